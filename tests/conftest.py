@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# The suite runs one worker a core.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real text and torchtitan's files, which lies beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("needs the real data in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """hub_model(name, weights=False) gives a local folder of a hub model, or skips if out of reach."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(name, weights=False):
+        patterns = ["config.json", "generation_config.json", "tok*.json", "special*.json", "*.jinja"]
+        try:
+            return Path(snapshot_download(name, allow_patterns=patterns + ["model.safetensors"] * weights))
+        except OSError as error:
+            pytest.skip(f"cannot download {name}: {error}")
+
+    return fetch

@@ -1,0 +1,1 @@
+"""The `torchtitan-packing` commands."""

@@ -1,0 +1,1 @@
+"""Records to packed rows: sources, tokenizing, mixing, packing and the resumable stream."""
