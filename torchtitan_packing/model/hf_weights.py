@@ -1,0 +1,183 @@
+"""Reading Llama-family safetensors into a Decoder, whole or sharded."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.config import DecoderConfig
+from torchtitan_packing.model.hf_config import from_hf_config
+from torchtitan_packing.model.rope import frequencies
+from torchtitan_packing.model.shards import local_rows
+
+if TYPE_CHECKING:
+    from torchtitan_packing.model.decoder import Decoder
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+INDEX = "model.safetensors.index.json"
+_MUST_MATCH = "The settings under [model] must match those in its config.json."
+
+_NAMES = {
+    "tok_embeddings": "model.embed_tokens",
+    "norm": "model.norm",
+    "output": "lm_head",
+    "attention.wq": "self_attn.q_proj",
+    "attention.wk": "self_attn.k_proj",
+    "attention.wv": "self_attn.v_proj",
+    "attention.wo": "self_attn.o_proj",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+}
+
+
+def hf_name(name: str) -> str:
+    """What transformers calls the Decoder's parameter `name`."""
+    match = re.fullmatch(r"(layers\.\d+\.)?(.*)\.weight", name)
+    if match is None or match[2] not in _NAMES:
+        raise UserError(f"The parameter {name!r} has no counterpart in a Llama model of transformers.")
+    return (f"model.{match[1]}" if match[1] else "") + f"{_NAMES[match[2]]}.weight"
+
+
+def is_rotated(name: str) -> bool:
+    """Whether RoPE acts on this matrix's outputs. Its pairs are neighbours here, and halves over there."""
+    return name.endswith((".wq.weight", ".wk.weight"))
+
+
+def is_hf_model(path: PathLike) -> bool:
+    """Whether `path` is a folder with a config.json, or is no local path and has the form of a hub id."""
+    return (Path(path) / "config.json").is_file() or _is_hub_id(path)
+
+
+def config_from_hf(path: PathLike) -> DecoderConfig:
+    """The shape of the model in a Hugging Face folder or under a hub id. No weights are fetched."""
+    file = _folder(path, ["config.json"]) / "config.json"
+    return from_hf_config(read_json(file), str(path))
+
+
+def load_hf_weights(model: "Decoder", path: PathLike) -> None:
+    """Overwrites the weights of `model`. Each rank of a sharded model reads only its own rows."""
+    _warn_of_other_settings(model.config, path)
+    files = _files_by_tensor(_folder(path, ["model*.safetensors", INDEX]))
+    stored_tied = "lm_head.weight" not in files and config_from_hf(path).enable_weight_tying
+    sources = {
+        name: "model.embed_tokens.weight" if stored_tied and name == "output.weight" else hf_name(name)
+        for name, _ in model.named_parameters()
+    }
+    # Old checkpoints store the RoPE frequencies, and some store a tied output matrix twice.
+    unused = {key for key in files.keys() - sources.values() if not key.endswith("rotary_emb.inv_freq")}
+    if config_from_hf(path).enable_weight_tying:
+        unused.discard("lm_head.weight")
+    for problem, keys in (("lacks", set(sources.values()) - files.keys()), ("has no place for", unused)):
+        if keys:
+            subject = path if problem == "lacks" else f"The model, to be loaded from {path},"
+            raise UserError(
+                f"{subject} {problem} {len(keys)} of the weights, such as {min(keys)!r}. {_MUST_MATCH}"
+            )
+
+    for name, parameter in model.named_parameters():
+        with _open(files[sources[name]]) as file:
+            stored = file.get_slice(sources[name])
+            if stored.get_shape() != list(parameter.shape):
+                raise UserError(
+                    f"{sources[name]} in {path} is {stored.get_shape()}, but the model's {name} is "
+                    f"{list(parameter.shape)}. {_MUST_MATCH}"
+                )
+            local, first = local_rows(parameter)
+            if len(local):
+                head_size = model.config.head_size if is_rotated(name) else None
+                local.copy_(_read_rows(stored, first, first + len(local), head_size))
+
+
+def _read_rows(stored: Any, start: int, end: int, head_size: int | None) -> Tensor:
+    if head_size is None:
+        return stored[start:end]
+    # A shard may end inside a head, whose rows are in another order in the file.
+    top, bottom = start - start % head_size, end + -end % head_size
+    heads = stored[top:bottom].unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+    return heads[start - top : end - top]
+
+
+def _warn_of_other_settings(config: DecoderConfig, path: PathLike) -> None:
+    """Heads must be cut as they were. RoPE and the like may be changed on purpose, but not unnoticed."""
+    stored = config_from_hf(path)
+    if config.head_size != stored.head_size:
+        raise UserError(
+            f"{path} has heads of width {stored.head_size}, but the model's are {config.head_size} wide. "
+            f"{_MUST_MATCH}"
+        )
+    names = ["norm_eps", "kind_of_layer", "sliding_window"]
+    if not torch.equal(frequencies(config), frequencies(stored)):
+        names += ["rope_theta", "rope_scaling_args"]
+    for name in names:
+        ours, theirs = getattr(config, name), getattr(stored, name)
+        if ours != theirs:
+            logger.warning("%s was trained with %s = %s, but the model has %s.", path, name, theirs, ours)
+
+
+def _is_hub_id(path: PathLike) -> bool:
+    """`owner/name`, unless either is a folder here, as in a mistyped `outputs/step-7`."""
+    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", os.fspath(path))
+    return match is not None and not Path(match[1]).exists()
+
+
+def _folder(path: PathLike, patterns: list[str]) -> Path:
+    if Path(path).is_dir():
+        return Path(path)
+    if Path(path).exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", os.fspath(path)):
+        raise UserError(f"{path} is neither a folder nor a hub id. Give the folder that holds config.json.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(os.fspath(path), allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is not a folder, and fetching it from the hub failed: {error}") from None
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {file}: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} must hold a JSON object.")
+    return content
+
+
+def _files_by_tensor(folder: Path) -> dict[str, Path]:
+    if (folder / "model.safetensors").is_file():
+        names = {"model.safetensors"}
+    elif (folder / INDEX).is_file():
+        names = set(read_json(folder / INDEX).get("weight_map", {}).values())
+    else:
+        raise UserError(
+            f"{folder} has neither model.safetensors nor {INDEX}. Other formats are not read: load the "
+            "model with transformers, and save it again with save_pretrained."
+        )
+    files = {}
+    for name in sorted(names):
+        with _open(folder / name) as file:
+            files.update(dict.fromkeys(file.keys(), folder / name))
+    return files
+
+
+@contextmanager
+def _open(file: Path) -> Iterator[Any]:
+    try:
+        with safe_open(file, framework="pt") as opened:
+            yield opened
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {file}: {error}. Fetch or copy it again.") from None

@@ -1,0 +1,45 @@
+"""Filling a parameter, whole or sharded by rows, without building more of it than this rank holds."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+# Random weights are drawn in blocks of about this many values, each from a seed of its own.
+_BLOCK = 1 << 20
+
+
+def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
+    """This rank's rows of `parameter`, to be written in place, and the index of the first."""
+    if not isinstance(parameter, DTensor):
+        return parameter.detach(), 0
+    mesh, first = parameter.device_mesh, 0
+    sharded = [axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate()]
+    if sharded:
+        (axis,) = sharded
+        assert parameter.placements[axis].is_shard(0), parameter.placements
+        first = mesh.get_local_rank(axis) * -(-len(parameter) // mesh.size(axis))
+    with torch.no_grad():
+        return parameter.to_local().detach(), min(first, len(parameter))
+
+
+def fill_normal(matrix: Tensor, std: float, key: str, cutoff: float | None = None) -> None:
+    """Draws `matrix` from a normal distribution, cut off at `cutoff` deviations.
+
+    A row's values depend on `key` and its index, and not on how the matrix is sharded.
+    """
+    local, first = local_rows(matrix)
+    if local.is_meta:
+        return
+    rows = max(_BLOCK // matrix.shape[1], 1)
+    generator = torch.Generator(local.device)
+    for top in range(first - first % rows, first + len(local), rows):
+        generator.manual_seed(int.from_bytes(hashlib.sha256(f"{key}/{top}".encode()).digest()[:7]))
+        block = local.new_empty(min(rows, len(matrix) - top), matrix.shape[1], dtype=torch.float32)
+        if cutoff is None:
+            block.normal_(0, std, generator=generator)
+        else:
+            torch.nn.init.trunc_normal_(block, 0, std, -cutoff * std, cutoff * std, generator=generator)
+        start, end = max(top, first), min(top + rows, first + len(local))
+        local[start - first : end - first] = block[start - top : end - top]

@@ -1,0 +1,23 @@
+"""Positions and attention masks as pure functions of `seq_lens`. Imports only torch.
+
+`seq_lens` is an integer tensor [B, S]: each row lists the lengths of its segments, then zeros. Every
+row sums to the row length T. Results lie on the device of `seq_lens`.
+"""
+
+from torchtitan_packing.segments.lengths import (
+    positions_from_attention_mask,
+    positions_from_seq_lens,
+    seq_lens_from_attention_mask,
+    seq_lens_to,
+)
+from torchtitan_packing.segments.masks import Mask, VarlenMetadata, mask_from_seq_lens
+
+__all__ = [
+    "Mask",
+    "VarlenMetadata",
+    "mask_from_seq_lens",
+    "positions_from_attention_mask",
+    "positions_from_seq_lens",
+    "seq_lens_from_attention_mask",
+    "seq_lens_to",
+]

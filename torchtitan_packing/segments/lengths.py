@@ -1,0 +1,130 @@
+"""Checking `seq_lens` on the host, and the positions that follow from it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_HOST_COPY = "_seq_lens_on_host"
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`, without making the host wait for a GPU."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def seq_lens_to(seq_lens: Tensor, device: torch.device | str) -> Tensor:
+    """`seq_lens` on `device`, remembering its values on the host.
+
+    Shapes and the longest segment are read from those values, so the result gives positions and
+    masks with no device-to-host sync. Any other device tensor costs one sync a call.
+    """
+    # Inference tensors have no version counter, which is what shows a later in-place change.
+    with torch.inference_mode(False):
+        moved = upload(seq_lens, torch.device(device))
+    if seq_lens.is_cpu and not moved.is_cpu:
+        setattr(moved, _HOST_COPY, (seq_lens.clone(), moved._version))
+    return moved
+
+
+def _on_host(seq_lens: Tensor) -> Tensor:
+    values, version = getattr(seq_lens, _HOST_COPY, (None, None))
+    return values if values is not None and version == seq_lens._version else seq_lens.cpu()
+
+
+@dataclass(frozen=True)
+class Segments:
+    """The segments of a batch, row after row."""
+
+    lengths: Tensor
+    """int64 on the host, all positive, summing to B * T."""
+    shape: tuple[int, int]
+    """(B, T)."""
+    device: torch.device
+    """Where results go."""
+
+    @classmethod
+    def of(cls, seq_lens: Tensor) -> "Segments":
+        """Checks `seq_lens`, and drops its zeros."""
+        if seq_lens.is_floating_point() or seq_lens.is_complex() or seq_lens.dtype == torch.bool:
+            raise ValueError(f"seq_lens must hold integers, but its dtype is {seq_lens.dtype}.")
+        if seq_lens.ndim != 2:
+            raise ValueError(f"seq_lens must be [rows, segments], but its shape is {list(seq_lens.shape)}.")
+        lengths_BS = _on_host(seq_lens).long()
+        lengths = lengths_BS[lengths_BS != 0]
+        if (lengths < 0).any():
+            raise ValueError(f"seq_lens holds the negative length {int(lengths.min())}.")
+        sums = lengths_BS.sum(1).tolist()
+        for row, total in enumerate(sums):
+            if total != sums[0]:
+                raise ValueError(
+                    f"Every row of seq_lens must sum to the row length, but row 0 sums to {sums[0]} and "
+                    f"row {row} to {total}. List a row's padding as a segment of its own."
+                )
+        return cls(lengths, (len(sums), sums[0] if sums else 0), seq_lens.device)
+
+    def in_chunks(self, chunk: int) -> "Segments":
+        """Each segment cut every `chunk` tokens, counted from its own start."""
+        counts = (self.lengths + chunk - 1) // chunk
+        lengths = self.lengths.new_full((int(counts.sum()),), chunk)
+        lengths[counts.cumsum(0) - 1] = self.lengths - (counts - 1) * chunk
+        return Segments(lengths, self.shape, self.device)
+
+    def starts(self) -> Tensor:
+        """[B, T] int64: the column at which each token's segment starts."""
+        return self._per_token(self._start_columns())
+
+    def ends(self) -> Tensor:
+        """[B, T] int64: the column after each token's segment."""
+        return self._per_token(self._start_columns() + self.lengths)
+
+    def positions(self) -> Tensor:
+        """[B, T] int64: each token's index in its segment."""
+        return torch.arange(self.shape[1], device=self.device) - self.starts()
+
+    def _start_columns(self) -> Tensor:
+        return (self.lengths.cumsum(0) - self.lengths) % max(self.shape[1], 1)
+
+    def _per_token(self, values: Tensor) -> Tensor:
+        values, lengths = upload(torch.stack([values, self.lengths]), self.device)
+        tokens = self.shape[0] * self.shape[1]
+        return values.repeat_interleave(lengths, output_size=tokens).view(self.shape)
+
+
+def positions_from_seq_lens(seq_lens: Tensor) -> Tensor:
+    """[B, T] int64 positions that restart in each segment: [[2, 1, 3, 0]] gives [[0, 1, 0, 0, 1, 2]]."""
+    return Segments.of(seq_lens).positions()
+
+
+def positions_from_attention_mask(attention_mask: Tensor) -> Tensor:
+    """[B, T] int64 positions that count only real tokens: [[0, 0, 1, 1, 1]] gives [[0, 0, 0, 1, 2]]."""
+    real_BT = _real_tokens(attention_mask)
+    return (real_BT.cumsum(1) - 1) * real_BT
+
+
+def seq_lens_from_attention_mask(attention_mask: Tensor) -> Tensor:
+    """[B, 3] `seq_lens` of a padded batch: the padding on the left, the tokens, that on the right."""
+    if ((attention_mask != 0) & (attention_mask != 1)).any():
+        raise ValueError("attention_mask must hold only 0 and 1. Give packed documents as seq_lens.")
+    real_BT = _real_tokens(attention_mask)
+    left = (real_BT.cumsum(1) == 0).sum(1)
+    real = real_BT.sum(1)
+    columns = torch.arange(real_BT.shape[1], device=real_BT.device)
+    gaps = (real_BT & (columns >= (left + real)[:, None])).any(1)
+    if gaps.any():
+        raise ValueError(
+            f"Row {int(gaps.nonzero()[0])} of attention_mask has padding between real tokens. "
+            "Pad on the left or on the right, or give packed documents as seq_lens."
+        )
+    lengths = torch.stack([left, real, real_BT.shape[1] - left - real], dim=1)
+    return lengths.gather(1, (lengths == 0).int().argsort(dim=1, stable=True))
+
+
+def _real_tokens(attention_mask: Tensor) -> Tensor:
+    if attention_mask.ndim != 2:
+        raise ValueError(
+            f"attention_mask must be [rows, tokens], but its shape is {list(attention_mask.shape)}."
+        )
+    return attention_mask != 0

@@ -1,0 +1,126 @@
+"""One mask in the forms of the three attention back ends.
+
+Every mask here is one inequality: query q sees the keys `first[q] <= kv < end[q]`. The range holds q
+itself, and neither bound falls as q grows.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from torchtitan_packing.segments.lengths import Segments, upload
+
+BLOCK = 128
+
+
+class VarlenMetadata(NamedTuple):
+    """The segments of a batch as a variable-length attention kernel takes them."""
+
+    cu_seq_q: Tensor
+    """int32 boundaries over the B * T tokens, from 0. With `chunk`, each chunk is a segment."""
+    cu_seq_k: Tensor
+    max_q: int
+    """The length of the longest segment."""
+    max_k: int
+    causal: bool = True
+    window: int | None = None
+    shape: tuple[int, int] | None = None
+    """(B, T), so that a mask for another batch is noticed without reading the device."""
+
+    @property
+    def window_size(self) -> tuple[int, int]:
+        """How many keys a token sees before and after itself, -1 for all: `varlen_attn`'s argument."""
+        reach = -1 if self.window is None else self.window - 1
+        return reach, 0 if self.causal else reach
+
+
+Mask = Tensor | BlockMask | VarlenMetadata
+
+
+def mask_from_seq_lens(
+    seq_lens: Tensor,
+    attn_type: str = "flex",
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    chunk: int | None = None,
+) -> Mask:
+    """The mask that keeps attention inside each segment.
+
+    Args:
+        attn_type: "sdpa" gives a bool [B, 1, T, T] (True = may attend), "flex" a `BlockMask`, and
+            "varlen" a `VarlenMetadata`.
+        causal: whether a token is kept from seeing later ones.
+        window: a token sees itself and the `window - 1` before it (and after it, if not causal).
+        chunk: attention stays inside chunks of this many tokens, counted from the segment's start.
+    """
+    if attn_type not in ("sdpa", "flex", "varlen"):
+        raise ValueError(f"attn_type must be 'sdpa', 'flex' or 'varlen', not {attn_type!r}.")
+    for name, size in (("window", window), ("chunk", chunk)):
+        if size is not None and size < 1:
+            raise ValueError(f"{name} must be at least 1, or None, not {size}.")
+    segments = Segments.of(seq_lens)
+    if chunk is not None:
+        segments = segments.in_chunks(chunk)
+    if attn_type == "varlen":
+        return _varlen_metadata(segments, causal, window)
+
+    columns = torch.arange(segments.shape[1], device=segments.device)
+    first_BT = segments.starts()
+    end_BT = (columns + 1).expand(segments.shape) if causal else segments.ends()
+    if window is not None:
+        first_BT = torch.maximum(first_BT, columns - (window - 1))
+        end_BT = torch.minimum(end_BT, columns + window)
+    if attn_type == "sdpa":
+        return (first_BT[:, None, :, None] <= columns).logical_and_(columns < end_BT[:, None, :, None])
+    return _block_mask(first_BT, end_BT, causal)
+
+
+def _varlen_metadata(segments: Segments, causal: bool, window: int | None) -> VarlenMetadata:
+    lengths = F.pad(segments.lengths, (1, 0))
+    cu_seq = upload(lengths.cumsum(0, dtype=torch.int32), segments.device)
+    longest = int(lengths.max())
+    return VarlenMetadata(cu_seq, cu_seq, longest, longest, causal, window, segments.shape)
+
+
+def _block_mask(first_BT: Tensor, end_BT: Tensor, causal: bool) -> BlockMask:
+    """Classifies blocks from the bounds of their top and bottom queries: (T / BLOCK)² work a row."""
+    length = first_BT.shape[1]
+    # Kernels may evaluate the mask over the whole of a last, short block. Its spare queries see nothing,
+    # which also keeps that block from counting as full.
+    spare = -length % BLOCK
+    first = F.pad(first_BT.int(), (0, spare), value=length)
+    end = F.pad(end_BT.int(), (0, spare), value=length)
+
+    key_start = torch.arange(0, length, BLOCK, dtype=torch.int32, device=first.device)
+    key_end = key_start + BLOCK
+    top, bottom = slice(0, None, BLOCK), slice(BLOCK - 1, None, BLOCK)
+    seen_B1QK = (first[:, None, top, None] < key_end) & (key_start < end[:, None, bottom, None])
+    full_B1QK = (first[:, None, bottom, None] <= key_start) & (key_end <= end[:, None, top, None])
+    partial_B1QK = seen_B1QK ^ full_B1QK
+
+    def causal_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return (first[b, q] <= kv) & (kv <= q)
+
+    def bidirectional_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return (first[b, q] <= kv) & (kv < end[b, q])
+
+    return BlockMask(
+        (length, length),
+        *_block_list(partial_B1QK),
+        *_block_list(full_B1QK),
+        *_block_list(partial_B1QK.mT),
+        *_block_list(full_B1QK.mT),
+        BLOCK_SIZE=(BLOCK, BLOCK),
+        mask_mod=causal_mod if causal else bidirectional_mod,
+    )
+
+
+def _block_list(chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row of blocks, how many are chosen, and all their indices with the chosen ones first."""
+    chosen = chosen.to(torch.int8, memory_format=torch.contiguous_format)
+    order = chosen.argsort(dim=-1, descending=True, stable=True)
+    return chosen.sum(-1, dtype=torch.int32), order.to(torch.int32, memory_format=torch.contiguous_format)

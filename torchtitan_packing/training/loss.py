@@ -1,0 +1,91 @@
+"""Cross-entropy from hidden states, a chunk of tokens at a time, so that all logits never exist at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORE_INDEX = -100
+CHUNK_TOKENS = 1024
+
+ChunkLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+
+
+def chunk_loss(logits_NV: Tensor, labels_N: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+    """The summed loss in float32, and its gradient by the logits. Rows that are no target hold junk."""
+    log_p_NV = logits_NV.log_softmax(-1, dtype=torch.promote_types(logits_NV.dtype, torch.float32))
+    loss = F.nll_loss(log_p_NV, labels_N, ignore_index=IGNORE_INDEX, reduction="sum")
+    if not with_gradient:
+        return loss, None
+    labels_N1 = labels_N.clamp(min=0)[:, None]
+    # The comparison fuses into one pass when compiled. In eager mode it would be another [N, V] tensor.
+    if torch.compiler.is_compiling():
+        is_label_NV = torch.arange(logits_NV.shape[1], device=labels_N.device) == labels_N1
+        gradient_NV = log_p_NV.exp() - is_label_NV.to(log_p_NV.dtype)
+    else:
+        gradient_NV = log_p_NV.exp_().scatter_add_(1, labels_N1, log_p_NV.new_full(labels_N1.shape, -1))
+    return loss, gradient_NV.to(logits_NV.dtype)
+
+
+def chunked_cross_entropy(
+    hidden: Tensor,
+    weight_VC: Tensor,
+    labels: Tensor,
+    *,
+    chunk_tokens: int = CHUNK_TOKENS,
+    loss_of_chunk: ChunkLoss = chunk_loss,
+) -> Tensor:
+    """The float32 sum of the targets' losses, maybe of none, under the logits `hidden @ weight_VC.T`."""
+    with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight_VC.requires_grad)
+    return _ChunkedCrossEntropy.apply(
+        hidden.flatten(0, -2), weight_VC, labels.flatten().long(), chunk_tokens, loss_of_chunk, with_gradient
+    )
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes the gradients while a chunk's logits are at hand, so nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden_NC: Tensor,
+        weight_VC: Tensor,
+        labels_N: Tensor,
+        chunk_tokens: int,
+        loss_of_chunk: ChunkLoss,
+        with_gradient: bool,
+    ) -> Tensor:
+        wide = torch.promote_types(weight_VC.dtype, torch.float32)
+        total = hidden_NC.new_zeros((), dtype=wide)
+        if with_gradient:
+            # Chunks add up in float32: in bfloat16 each would round the sum again.
+            grad_hidden_NC, grad_weight_VC = (
+                torch.empty_like(hidden_NC),
+                torch.zeros_like(weight_VC, dtype=wide),
+            )
+            ctx.save_for_backward(grad_hidden_NC, grad_weight_VC)
+        for start in range(0, len(labels_N), chunk_tokens):
+            chunk = slice(start, start + chunk_tokens)
+            loss, grad_logits = loss_of_chunk(hidden_NC[chunk] @ weight_VC.T, labels_N[chunk], with_gradient)
+            total += loss
+            if grad_logits is None:
+                continue
+            is_target = (labels_N[chunk] != IGNORE_INDEX)[:, None]
+            grad_hidden_NC[chunk] = (grad_logits @ weight_VC) * is_target
+            if grad_logits.dtype == wide:
+                grad_weight_VC.addmm_(grad_logits.T, hidden_NC[chunk] * is_target)
+            else:
+                grad_weight_VC += grad_logits.T @ (hidden_NC[chunk] * is_target)
+            del grad_logits
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden_NC, grad_weight_VC = ctx.saved_tensors
+        scaled_VC = torch.mul(
+            grad_weight_VC, grad, out=torch.empty_like(grad_weight_VC, dtype=grad_hidden_NC.dtype)
+        )
+        # A 0-dim factor would be rounded to bfloat16 first, which biases every gradient alike.
+        return (grad_hidden_NC * grad[None]).to(grad_hidden_NC.dtype), scaled_VC, None, None, None, None
