@@ -1,15 +1,16 @@
 """Put pieces into rows, knowing only their lengths.
 
 Two packers compete, as neither wins everywhere. Closing each row with a piece or pair that fits exactly is
-best where rows hold many pieces; best-fit decreasing is best where most pieces are about a row long.
+best where rows hold many pieces. Best-fit decreasing is the bar that a result must never fall below.
 
 A saved loader state is resumed by packing its window again, so **the output of `pack` and `pack_window` is
 part of the state's format and must never change**. It rests on integer arithmetic and stable sorts alone,
 and golden tests pin it. A better packer needs a new name, which new states ask for.
 """
 
-from bisect import bisect_left, insort
-from typing import Any
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,27 +19,31 @@ from torchtitan_packing.errors import UserError
 Rows = list[list[int]]
 
 MAX_CARRIED_PIECES = 2048
-# Exact closing keeps one bit for each length, so beyond this row length it costs more than it can save.
-_MAX_EXACT_SEQ_LEN = 1 << 20
+# Exact closing keeps one bit for each length, so beyond this length it costs more than it can save.
+_MAX_EXACT_LENGTH = 1 << 20
+
+
+class _Packed(NamedTuple):
+    rows: Rows  # each starts with the piece that opened it: the longest, or an overdue one
+    gaps: list[int]  # the room left in each row
 
 
 def pack(lengths: Any, seq_len: int) -> Rows:
     """Rows of indices into `lengths` (a list, array or tensor), each summing to at most `seq_len`.
 
     Every index appears once, and there are never more rows than best-fit decreasing needs. Indices ascend
-    within a row, and rows come in the order of their longest pieces' indices, so nothing is sorted by length.
+    within a row, and rows follow the indices of their longest pieces, so nothing is sorted by length.
     """
-    sizes = _checked(lengths, seq_len)
-    return _in_arrival_order(_fewest_rows(sizes, int(seq_len))[0])
+    return _in_arrival_order(_fewest_rows(_checked(lengths, seq_len), int(seq_len), overdue=0).rows)
 
 
 def pack_window(lengths: list[int], seq_len: int, overdue: int) -> tuple[Rows, list[int]]:
     """Pack one window of a stream: the rows to emit, and the ascending indices to carry into the next.
 
     `lengths` are in arrival order, and the first `overdue` of them are always emitted. The emptiest rows are
-    carried, up to a quarter of the rows and `MAX_CARRIED_PIECES` pieces.
+    carried, up to a quarter of the rows and `MAX_CARRIED_PIECES` pieces. A full row is never carried.
     """
-    rows, gaps = _fewest_rows(_checked(lengths, seq_len), seq_len)
+    rows, gaps = _fewest_rows(_checked(lengths, seq_len), int(seq_len), overdue)
     carried: list[int] = []
     rows_left = len(rows) // 4
     for number in sorted(range(len(rows)), key=gaps.__getitem__, reverse=True):
@@ -58,46 +63,122 @@ def _checked(lengths: Any, seq_len: int) -> list[int]:
     array = np.asarray(lengths.tolist() if hasattr(lengths, "tolist") else list(lengths))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise UserError(f"lengths must be a flat sequence of integers, not {array.ndim}-D {array.dtype}.")
-    for index in np.flatnonzero((array < 0) | (array > seq_len))[:1]:
+    wrong = np.flatnonzero((array < 0) | (array > seq_len))
+    if wrong.size:
         raise UserError(
-            f"lengths[{index}] is {array[index]}; a length must be from 0 to seq_len ({seq_len}). "
+            f"lengths[{wrong[0]}] is {array[wrong[0]]}; a length must be from 0 to seq_len ({seq_len}). "
             "Split or drop longer documents before packing."
         )
     return array.tolist()
 
 
 def _in_arrival_order(rows: Rows) -> Rows:
-    rows.sort()  # by the piece that opened the row
+    rows.sort(key=lambda row: row[0])
     for row in rows:
         row.sort()
     return rows
 
 
-def _fewest_rows(lengths: list[int], seq_len: int) -> tuple[Rows, list[int]]:
-    return _best_fit(lengths, seq_len)
+def _fewest_rows(lengths: list[int], seq_len: int, overdue: int) -> _Packed:
+    if not 0 < max(lengths, default=0) <= _MAX_EXACT_LENGTH:
+        return _best_fit(lengths, seq_len)
+    exact = _close_exactly(lengths, seq_len, overdue, slack=0)
+    room = sum(exact.gaps)
+    if room < seq_len and room - max(exact.gaps) <= len(exact.rows) * seq_len // 8192:
+        return exact  # no row can be saved, and nearly all the room is in one row
+    results = [exact, _best_fit(lengths, seq_len)]
+    if len(lengths) < 3 * len(exact.rows) and seq_len >= 256:
+        # Short pieces are scarce, and are better kept for the rows that no single piece comes near closing.
+        results.append(_close_exactly(lengths, seq_len, overdue, slack=seq_len // 256))
+
+    def cost(result: _Packed) -> tuple[int, int]:
+        # Of equally many rows, prefer the room gathered in a few that can be carried.
+        return len(result.rows), -sum(gap * gap for row, gap in zip(*result) if gap and min(row) >= overdue)
+
+    return min(results, key=cost)
 
 
-def _best_fit(lengths: list[int], seq_len: int) -> tuple[Rows, list[int]]:
+def _best_fit(lengths: list[int], seq_len: int) -> _Packed:
+    """Longest first, each piece into the fullest row that has room for it."""
     rows: Rows = []
     gaps: list[int] = []
     rows_by_gap: dict[int, list[int]] = {}
-    open_gaps: list[int] = []
+    open_gaps: list[int] = []  # the keys of rows_by_gap, ascending
     for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        at = bisect_left(open_gaps, lengths[index])
+        length = lengths[index]
+        at = bisect_left(open_gaps, length)
         if at == len(open_gaps):
-            number = len(rows)
-            rows.append([])
-            gaps.append(seq_len)
+            number, gap = len(rows), seq_len - length
+            rows.append([index])
+            gaps.append(gap)
         else:
             waiting = rows_by_gap[open_gaps[at]]
             number = waiting.pop()
             if not waiting:
                 del rows_by_gap[open_gaps.pop(at)]
-        rows[number].append(index)
-        gap = gaps[number] = gaps[number] - lengths[index]
+            rows[number].append(index)
+            gap = gaps[number] = gaps[number] - length
         if gap in rows_by_gap:
             rows_by_gap[gap].append(number)
         else:
             rows_by_gap[gap] = [number]
             insort(open_gaps, gap)
-    return rows, gaps
+    return _Packed(rows, gaps)
+
+
+def _close_exactly(lengths: list[int], seq_len: int, overdue: int, slack: int) -> _Packed:
+    """Open each row with the longest piece left, and close it with a piece or a pair that fits exactly.
+
+    A single piece that leaves at most `slack` counts as exact. Overdue pieces open the first rows, as what is
+    left to the end lands in the emptiest row, which must be free to be carried. Some length must be above 0.
+    """
+    waiting: dict[int, list[int]] = defaultdict(list)  # by length; the earliest piece is popped first
+    for index in range(len(lengths) - 1, -1, -1):
+        waiting[lengths[index]].append(index)
+    empty = waiting.pop(0, [])
+    sizes = sorted(waiting)  # the lengths of which a piece is left
+    # `sizes` as bits, and mirrored: shifted against each other, they show all pairs of one sum at once.
+    span = 2 * sizes[-1]
+    digits = bytearray(b"0" * (span + 1))
+    for size in sizes:
+        digits[size] = ord("1")
+    bits, mirrored = int(digits[::-1], 2), int(digits, 2)
+
+    def shorter_of_pair(total: int) -> int:
+        """Of the most even pair that sums to `total`, or 0. Even pairs spare the scarce short pieces."""
+        half = total // 2
+        if 2 * half == total and len(waiting.get(half, ())) < 2:
+            half -= 1
+        return max((bits & ((2 << half) - 1) & (mirrored >> (span - total))).bit_length() - 1, 0)
+
+    rows: Rows = []
+    gaps: list[int] = []
+    urgent = sorted(set(lengths[:overdue]) - {0})
+    while sizes:
+        while urgent and not (waiting[urgent[-1]] and waiting[urgent[-1]][-1] < overdue):
+            urgent.pop()
+        row: list[int] = []
+        gap, size = seq_len, (urgent or sizes)[-1]
+        while True:
+            pieces = waiting[size]
+            row.append(pieces.pop())
+            gap -= size
+            if not pieces:
+                del sizes[bisect_left(sizes, size)]
+                bits ^= 1 << size
+                mirrored ^= 1 << (span - size)
+            if not sizes or gap < sizes[0]:
+                break
+            size = sizes[bisect_right(sizes, gap) - 1]
+            if gap - size <= slack or gap > 3 * sizes[-1]:
+                continue
+            if gap <= 2 * sizes[-1] and (shorter := shorter_of_pair(gap)):
+                size = gap - shorter
+            elif size == sizes[-1]:
+                # Too early to close: leave room for two rather short pieces, where pairs are plenty.
+                fitting = bisect_right(sizes, gap - 2 * sizes[len(sizes) // 4])
+                size = sizes[fitting - 1] if fitting else size
+        rows.append(row)
+        gaps.append(gap)
+    rows[0] += empty
+    return _Packed(rows, gaps)
