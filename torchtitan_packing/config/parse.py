@@ -1,0 +1,135 @@
+"""From a command line, and the TOML file that it names, to a checked `JobConfig`."""
+
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from torchtitan_packing.config.flags import read_flags
+from torchtitan_packing.config.schema import OVERRIDDEN, field_types, override_settings, settings
+from torchtitan_packing.config.sections import JobConfig
+from torchtitan_packing.config.torchtitan_keys import NO_EFFECT, SWITCHED_OFF
+from torchtitan_packing.config.values import checked, unknown_key
+from torchtitan_packing.data.settings import SourceConfig
+from torchtitan_packing.errors import UserError
+
+DEMO = Path(__file__).parents[1] / "assets" / "demo.toml"
+MAX_FILE_BYTES = 16 << 20
+
+
+def parse_config(argv: list[str]) -> JobConfig:
+    """Flags win over the config file, and the file over the defaults. With no file, the demo is the base."""
+    kinds = {key: setting.kind for key, setting in settings().items()}
+    kinds |= NO_EFFECT | {key: kind for key, (kind, _, _) in SWITCHED_OFF.items()}
+    flags = read_flags(argv, kinds)
+    path = Path(flags.get("job.config_file") or DEMO)
+    given = dict(_flatten(_read_toml(path), "", kinds, path)) | flags
+    mix = given.pop("training.mix", [])
+    values = {key: checked(key, kinds[key], value) for key, value in given.items()}
+    for key, (_, off, advice) in SWITCHED_OFF.items():
+        if values.get(key, off) != off:
+            raise UserError(
+                f"{key} is {given[key]!r}, but this torchtitan feature is not supported. "
+                f"Remove the setting. {advice}".strip()
+            )
+    values["training.mix"] = _mix(mix, values)
+    if mix and {"training.dataset", "training.dataset_path"} & flags.keys():
+        raise UserError(
+            "The command line names a dataset, but training.mix replaces it. Add --training.mix '[]' "
+            "to train on that dataset alone."
+        )
+    config = _build(JobConfig, "", values)
+    _check_together(config)
+    return config
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return tomli.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"job.config_file {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"job.config_file {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"job.config_file {path} cannot be read as TOML: {error}.") from None
+
+
+def _flatten(
+    table: dict[str, Any], prefix: str, kinds: dict[str, Any], path: Path
+) -> Iterator[tuple[str, Any]]:
+    for name, value in _underscored(table, prefix).items():
+        key = prefix + name
+        is_section = any(known.startswith(f"{key}.") for known in kinds)
+        if isinstance(value, dict) and (is_section or (value and key not in kinds)):
+            yield from _flatten(value, f"{key}.", kinds, path)
+        elif key in kinds:
+            yield key, value
+        elif is_section:
+            raise UserError(f"{key} in {path} is {value!r}; it should be a [{key}] table.")
+        else:
+            raise unknown_key(key, f"in {path}", kinds)
+
+
+def _underscored(table: dict[str, Any], prefix: str) -> dict[str, Any]:
+    for name in table:
+        if "-" in name and name.replace("-", "_") in table:
+            raise UserError(f"{prefix}{name} is set twice, with hyphens and with underscores. Remove one.")
+    return {name.replace("-", "_"): value for name, value in table.items()}
+
+
+def _mix(entries: Any, values: dict[str, Any]) -> tuple[SourceConfig, ...]:
+    """The `[[training.mix]]` tables, each with `[data]` as its defaults."""
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise UserError(f"training.mix is {entries!r}; write each source as a [[training.mix]] table.")
+    kinds = {f"training.mix.{name}": kind for name, kind in field_types(SourceConfig).items()}
+    defaults = {
+        f"training.mix.{k.removeprefix('data.')}": v for k, v in values.items() if k.startswith("data.")
+    }
+    sources = []
+    for number, entry in enumerate(entries, 1):
+        own = {f"training.mix.{name}": v for name, v in _underscored(entry, "training.mix.").items()}
+        for key in own.keys() - kinds.keys():
+            raise unknown_key(key, f"in source {number}", kinds)
+        if "dataset" not in entry:
+            raise UserError(f"training.mix.dataset is missing in source {number}.")
+        own = {key: checked(f"{key} in source {number}", kinds[key], value) for key, value in own.items()}
+        sources.append(_build(SourceConfig, "training.mix.", defaults | own))
+    return tuple(sources)
+
+
+def _build(section: type, prefix: str, values: dict[str, Any]) -> Any:
+    arguments = {}
+    for name, kind in field_types(section).items():
+        if name == "overrides":
+            names = [setting.key for setting in override_settings(OVERRIDDEN[section])]
+            arguments[name] = {other: values[prefix + other] for other in names if prefix + other in values}
+        elif isinstance(kind, type) and is_dataclass(kind):
+            arguments[name] = _build(kind, f"{prefix}{name}.", values)
+        elif prefix + name in values:
+            arguments[name] = values[prefix + name]
+    return section(**arguments)
+
+
+def _check_together(config: JobConfig) -> None:
+    """The rules that a single key's type cannot state."""
+    for key, value in [
+        ("training.global_batch_size", config.training.global_batch_size),
+        ("validation.steps", config.validation.steps),
+        ("parallelism.data_parallel_shard_degree", config.parallelism.data_parallel_shard_degree),
+    ]:
+        if value == 0:
+            raise UserError(f"{key} is 0; it should be positive, or -1.")
+    profiling = config.profiling
+    cycle = profiling.profiler_warmup + profiling.profiler_active
+    if profiling.enable_profiling and profiling.profile_freq < cycle:
+        raise UserError(
+            f"profiling.profile_freq is {profiling.profile_freq}; it should be at least "
+            f"profiler_warmup + profiler_active, which is {cycle}."
+        )
+    checkpoint = config.checkpoint
+    if checkpoint.load_step >= 0 and not checkpoint.enable:
+        raise UserError(f"checkpoint.load_step is {checkpoint.load_step}; it needs checkpoint.enable.")

@@ -1,0 +1,320 @@
+"""One dataclass per TOML section. The docstring under a field is its `--help` and its line in the manual."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from torchtitan_packing.data.settings import PackingConfig, ReadOptions, SourceConfig
+
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+CheckpointPart = Literal["model", "optimizer", "lr_scheduler", "dataloader", "train_state"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Where a job reads its settings and writes its results."""
+
+    config_file: str | None = None
+    """The TOML file that flags override. Without one, the base is the built-in demo."""
+    dump_folder: str = "./outputs"
+    """The folder for metrics, checkpoints and traces."""
+    description: str = "default job"
+    """A line that is logged at the start."""
+    print_config: bool = False
+    """Log every setting at the start."""
+    save_config_file: str | None = None
+    """Write every setting as JSON to this file in the dump folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """The decoder and its tokenizer. Any field of `DecoderConfig` overrides the flavor's."""
+
+    name: Literal["llama3"] = "llama3"
+    """The model family."""
+    flavor: str = "debugmodel"
+    """A named size, such as `tiny`, `debugmodel`, `1B` or `8B`."""
+    hf_assets_path: str = "builtin"
+    """The tokenizer: a folder, a `tokenizer.json`, a hub id, or `builtin`."""
+    tokenizer_path: str | None = None
+    """torchtitan's older name for `hf_assets_path`. It wins where both are set."""
+    bos_token: str | None = None
+    """The token that starts a document, in place of the tokenizer's."""
+    eos_token: str | None = None
+    """The token that ends a document, in place of the tokenizer's."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataLoader:
+    """How rows are prepared ahead of the step. None of this changes the rows."""
+
+    num_workers: NonNegativeInt = 0
+    """It has no effect: the loader tokenizes in threads, on all cores."""
+    pin_memory: bool = False
+    """Put batches in pinned memory, for faster copies to a GPU."""
+    prefetch_factor: PositiveInt | None = None
+    """Steps that are prepared ahead. Unset means 2."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What is trained on, for how long, and in which precision."""
+
+    dataset: str = "builtin"
+    """A registered name, a file, folder, glob or URL, a token store, or a hub id."""
+    dataset_path: str | None = None
+    """Where the data lives, in place of the registered name's own path."""
+    mix: tuple[SourceConfig, ...] = ()
+    """Several sources, as `[[training.mix]]` tables, in place of `dataset`."""
+    epochs: PositiveInt | None = None
+    """Stop and save after this many passes over the data. Unset repeats the data."""
+    data_stage: PositiveInt = 1
+    """Raise it by one to go on from a checkpoint with other data or another `seq_len`."""
+    skip_data_steps: tuple[PositiveInt, ...] = ()
+    """Steps that draw their batch and do not train on it."""
+    local_batch_size: PositiveInt = 8
+    """Rows in one forward pass on one rank."""
+    global_batch_size: Annotated[int, Field(ge=-1)] = -1
+    """Rows in a step, over all ranks and accumulation. -1: one pass a rank, or the checkpoint's size."""
+    seq_len: PositiveInt = 2048
+    """Tokens in a row."""
+    steps: PositiveInt = 10000
+    """The number of the last step."""
+    max_norm: Annotated[float, Field(gt=0)] = 1.0
+    """Gradients are scaled down to this global norm. `inf` leaves them as they are."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The precision in which weights, gradients and the optimizer's state are kept."""
+    mixed_precision_param: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The precision of the forward and backward passes. `auto` is bfloat16 on CUDA, `dtype` on CPU."""
+    mixed_precision_reduce: Literal["float32"] = "float32"
+    """The precision in which ranks sum their gradients."""
+    enable_cpu_offload: bool = False
+    """Keep weights, gradients and the optimizer's state in host memory."""
+    gc_freq: PositiveInt = 50
+    """Collect Python's garbage only every this many steps, so that all ranks pause at the same time."""
+    dataloader: DataLoader = DataLoader()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer:
+    """The optimizer. A resumed run takes these from the config, not from the checkpoint."""
+
+    name: Literal["AdamW", "Adam"] = "AdamW"
+    """The algorithm."""
+    lr: Amount = 8e-4
+    """The peak learning rate."""
+    beta1: Beta = 0.9
+    """The decay of the gradients' running mean."""
+    beta2: Beta = 0.95
+    """The decay of the squared gradients' running mean."""
+    eps: Amount = 1e-8
+    """Added to the denominator of the update."""
+    weight_decay: Amount = 0.1
+    """The weight decay, on all parameters."""
+    implementation: Literal["fused", "foreach", "for-loop"] = "fused"
+    """Which of PyTorch's kernels does the update."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LRScheduler:
+    """The learning rate rises in a line, stays level, then decays."""
+
+    warmup_steps: NonNegativeInt = 200
+    """Steps until the peak."""
+    total_steps: PositiveInt | None = None
+    """The length of the schedule. Unset means `training.steps`."""
+    decay_ratio: Fraction | None = None
+    """The share of the schedule, at its end, that decays. Unset means all that follows the warm-up."""
+    decay_type: Literal["linear", "sqrt", "cosine"] = "linear"
+    """The shape of the decay."""
+    min_lr_factor: Fraction = 0.0
+    """Where the decay ends, as a share of the peak."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallelism:
+    """How the ranks share the work. The three degrees multiply to the number of ranks."""
+
+    data_parallel_replicate_degree: PositiveInt = 1
+    """Copies of the sharded model. Above 1, this is HSDP."""
+    data_parallel_shard_degree: Annotated[int, Field(ge=-1)] = -1
+    """Ranks over which FSDP2 shards one copy. -1 takes the ranks that are left."""
+    context_parallel_degree: PositiveInt = 1
+    """Ranks that share each row."""
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
+    """Whether a block's whole weights are freed between forward and backward. `never` costs memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """Saving and resuming."""
+
+    enable: bool = False
+    """Save checkpoints, and resume from the newest whole one."""
+    folder: str = "checkpoint"
+    """Where they lie, inside the dump folder."""
+    interval: PositiveInt = 500
+    """Steps between saves. The last step is saved too."""
+    enable_first_step_checkpoint: bool = False
+    """Also save step 1, to find out early whether saving works."""
+    keep_latest_k: NonNegativeInt = 10
+    """How many checkpoints to keep. 0 keeps all."""
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
+    """Copy the state to host memory, pinned or not, and write it while training goes on."""
+    last_save_model_only: bool = False
+    """Save only the weights at the last step. Training cannot go on from such a checkpoint."""
+    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The precision of a weights-only save, and of the `export` command."""
+    load_step: Annotated[int, Field(ge=-1)] = -1
+    """Resume from this step. -1 means the newest."""
+    load_only: bool = False
+    """Resume, but save nothing."""
+    exclude_from_loading: tuple[CheckpointPart, ...] = ()
+    """Parts that start afresh. This acts once: checkpoints that are saved afterwards load whole."""
+    initial_load_path: str | None = None
+    """A `step-N` folder or a Hugging Face model to start from, while the run has no checkpoint of its own."""
+    initial_load_model_only: bool = True
+    """Take only the weights from `initial_load_path`. Off takes the optimizer, step and data too."""
+    initial_load_in_hf: bool = False
+    """Start from the Hugging Face model at `initial_load_path`, or else at `model.hf_assets_path`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationCheckpoint:
+    """Recomputing activations in the backward pass, to save memory."""
+
+    mode: Literal["selective", "full", "none"] = "selective"
+    """`full` recomputes every block; `selective` follows `selective_ac_option`."""
+    selective_ac_option: Annotated[str, Field(pattern=r"^(op|[1-9][0-9]*)$")] = "2"
+    """A number N recomputes every Nth block. `op` keeps only the results of costly operations."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compile:
+    """`torch.compile`."""
+
+    enable: bool = False
+    """Compile the components."""
+    components: tuple[Literal["model", "loss"], ...] = ("model", "loss")
+    """`model` compiles each block, `loss` the loss."""
+    backend: str = "inductor"
+    """The compiler's back end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    """The loss on held-out data. It is read as `[data]` says, and any key of `[data]` can be set here."""
+
+    enable: bool = False
+    """Validate after step 1 and then at intervals."""
+    dataset: str = "c4_validation"
+    """A source, as in `training.dataset`."""
+    dataset_path: str | None = None
+    """Where the data lives, in place of the registered name's own path."""
+    local_batch_size: PositiveInt = 8
+    """Rows in one forward pass on one rank."""
+    seq_len: PositiveInt = 2048
+    """Tokens in a row."""
+    freq: PositiveInt = 10
+    """Training steps between validations."""
+    steps: Annotated[int, Field(ge=-1)] = -1
+    """Batches that each rank scores. -1 scores the whole set."""
+    dataloader: DataLoader = DataLoader()
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    """What is reported, beside the console and `metrics.jsonl`."""
+
+    log_freq: PositiveInt = 10
+    """Steps between reports. Step 1 is always reported."""
+    disable_color_printing: bool = False
+    """Print no colours, even on a terminal."""
+    peak_tflops: Annotated[float, Field(gt=0)] | None = None
+    """One device's peak TFLOP/s, for the MFU. Common data-centre GPUs are known."""
+    enable_tensorboard: bool = False
+    """Write TensorBoard events."""
+    save_tb_folder: str = "tb"
+    """Where they lie, inside the dump folder."""
+    enable_wandb: bool = False
+    """Report to Weights & Biases, which its own `WANDB_*` variables set up."""
+    save_for_all_ranks: bool = False
+    """Report to TensorBoard and Weights & Biases from every rank, not only from rank 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profiling:
+    """Traces of the step."""
+
+    enable_profiling: bool = False
+    """Write a Chrome trace for each rank at intervals."""
+    save_traces_folder: str = "profile_traces"
+    """Where traces lie, inside the dump folder."""
+    profile_freq: PositiveInt = 10
+    """Steps between traces or snapshots."""
+    profiler_warmup: NonNegativeInt = 3
+    """Steps that are profiled and thrown away before each trace."""
+    profiler_active: PositiveInt = 1
+    """Steps in each trace."""
+    enable_memory_snapshot: bool = False
+    """Write snapshots of CUDA memory at intervals, and when it runs out."""
+    save_memory_snapshot_folder: str = "memory_snapshot"
+    """Where snapshots lie, inside the dump folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comm:
+    """How long a rank waits for the others."""
+
+    init_timeout_seconds: PositiveInt = 300
+    """The limit until the first step is done."""
+    train_timeout_seconds: PositiveInt = 100
+    """The limit inside later steps. Waiting for data or for a save has 30 minutes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Debug:
+    """Reproducibility."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """The seed of the initial weights. Unset, one is drawn and logged. `packing.seed` orders the data."""
+    deterministic: bool = False
+    """Use only PyTorch's deterministic kernels."""
+    deterministic_warn_only: bool = False
+    """With `deterministic`, warn of an operation that has no such kernel, instead of stopping."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experimental:
+    """Your own code."""
+
+    custom_import: str = ""
+    """A module to import at the start, such as one that calls `register_dataset`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobConfig:
+    """All settings of a job."""
+
+    job: Job = Job()
+    model: Model = field(default_factory=Model)
+    training: Training = Training()
+    data: ReadOptions = ReadOptions()
+    packing: PackingConfig = PackingConfig()
+    optimizer: Optimizer = Optimizer()
+    lr_scheduler: LRScheduler = LRScheduler()
+    parallelism: Parallelism = Parallelism()
+    checkpoint: Checkpoint = Checkpoint()
+    activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
+    compile: Compile = Compile()
+    validation: Validation = field(default_factory=Validation)
+    metrics: Metrics = Metrics()
+    profiling: Profiling = Profiling()
+    comm: Comm = Comm()
+    debug: Debug = Debug()
+    experimental: Experimental = Experimental()

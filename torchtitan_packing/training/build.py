@@ -1,0 +1,168 @@
+"""The tokenizer, architecture and datasets that a `JobConfig` describes. No process group is needed."""
+
+import importlib
+import os
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtitan_packing.config.sections import DataLoader, JobConfig
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.settings import ReadOptions
+from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.config import DecoderConfig, RoPEScalingArgs
+from torchtitan_packing.model.flavors import FLAVORS
+from torchtitan_packing.model.hf_weights import config_from_hf, is_hf_model
+
+
+def import_custom(config: JobConfig) -> None:
+    """Imports `experimental.custom_import`, which may lie in the working folder under any entry point."""
+    name = config.experimental.custom_import
+    if not name:
+        return
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        importlib.import_module(name)
+    except (ImportError, TypeError) as error:  # A path such as ./x.py raises the latter.
+        raise UserError(
+            f"experimental.custom_import is {name!r}, which cannot be imported: {error}. "
+            "Give the dotted name of a module in the working folder or on PYTHONPATH."
+        ) from None
+
+
+def initial_hf_model(config: JobConfig) -> str | None:
+    """The Hugging Face model that the run starts from, if it does."""
+    path = config.checkpoint.initial_load_path
+    if config.checkpoint.initial_load_in_hf:
+        return path or config.model.hf_assets_path
+    return path if path and is_hf_model(path) else None
+
+
+def tokenizer_path(config: JobConfig) -> str:
+    """A pretrained model's own tokenizer stands in for the built-in one, whose ids mean nothing to it."""
+    path = config.model.tokenizer_path or config.model.hf_assets_path
+    pretrained = initial_hf_model(config)
+    if path != "builtin" or pretrained is None:
+        return path
+    lacks_tokenizer = Path(pretrained).is_dir() and not Path(pretrained, "tokenizer.json").is_file()
+    return path if lacks_tokenizer else pretrained
+
+
+def build_tokenizer(config: JobConfig) -> HuggingFaceTokenizer:
+    import_custom(config)
+    model = config.model
+    return HuggingFaceTokenizer(tokenizer_path(config), bos_token=model.bos_token, eos_token=model.eos_token)
+
+
+def decoder_config(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> DecoderConfig:
+    """The flavor, or the pretrained model's architecture, with the fields of `[model]` on top."""
+    if pretrained := initial_hf_model(config):
+        base = config_from_hf(pretrained)
+    elif config.model.flavor in FLAVORS:
+        base = FLAVORS[config.model.flavor]
+        base = replace(base, vocab_size=max(base.vocab_size, tokenizer.vocab_size))
+    else:
+        raise UserError(f"model.flavor is {config.model.flavor!r}; choose one of {', '.join(FLAVORS)}.")
+    decoder = _overridden(base, config.model.overrides)
+    lengths = {"training": config.training.seq_len}
+    if config.validation.enable:
+        lengths["validation"] = config.validation.seq_len
+    for section, seq_len in lengths.items():
+        if seq_len > decoder.max_seq_len:
+            raise UserError(
+                f"{section}.seq_len is {seq_len}, beyond the model's {decoder.max_seq_len} positions. "
+                "Lower it, or raise model.max_seq_len."
+            )
+    return decoder
+
+
+def _overridden(base: DecoderConfig, overrides: dict[str, Any]) -> DecoderConfig:
+    """A key such as `rope_scaling_args.scaling_factor` changes that part, and leaves the others."""
+    decoder = replace(base, **{key: value for key, value in overrides.items() if "." not in key})
+    parts = {key.partition(".")[2]: value for key, value in overrides.items() if "." in key}
+    if not parts:
+        return decoder
+    return replace(
+        decoder, rope_scaling_args=replace(decoder.rope_scaling_args or RoPEScalingArgs(), **parts)
+    )
+
+
+def context_length(config: JobConfig, decoder: DecoderConfig) -> int:
+    """The context to declare for the trained model. A flavor's `max_seq_len` is only an upper limit."""
+    declared = initial_hf_model(config) or "max_seq_len" in config.model.overrides
+    return decoder.max_seq_len if declared else config.training.seq_len
+
+
+def build_dataset(
+    config: JobConfig, tokenizer: HuggingFaceTokenizer, dp_rank: int = 0, dp_size: int = 1, **overrides: Any
+) -> HuggingFaceTextDataset:
+    """The training data. `overrides` replace keyword arguments of `HuggingFaceTextDataset`."""
+    import_custom(config)
+    training = config.training
+    # Only what the user changed, so that a registered name keeps its own options.
+    changed = {key: value for key, value in asdict(config.data).items() if value != getattr(ReadOptions, key)}
+    arguments: dict[str, Any] = {
+        "dataset_name": training.dataset,
+        "dataset_path": training.dataset_path,
+        "seq_len": training.seq_len,
+        "infinite": training.epochs is None,
+        "packing": config.packing,
+        "mix": training.mix,
+        "epochs": training.epochs or 1,
+        "stage": training.data_stage,
+    }
+    arguments |= changed | overrides
+    if "vocab_size" not in arguments:
+        arguments["vocab_size"] = decoder_config(config, tokenizer).vocab_size
+    return HuggingFaceTextDataset(tokenizer=tokenizer, dp_rank=dp_rank, dp_world_size=dp_size, **arguments)
+
+
+def build_validation_dataset(
+    config: JobConfig, tokenizer: HuggingFaceTokenizer, dp_rank: int = 0, dp_size: int = 1
+) -> HuggingFaceTextDataset:
+    """One pass over the validation data, in one lane so that any batch size and any single file will do."""
+    validation = config.validation
+    return build_dataset(
+        replace(config, data=replace(config.data, **validation.overrides)),
+        tokenizer,
+        dp_rank,
+        dp_size,
+        dataset_name=validation.dataset,
+        dataset_path=validation.dataset_path,
+        seq_len=validation.seq_len,
+        infinite=False,
+        packing=replace(config.packing, lanes=1, group_rows=0),
+        mix=(),
+        epochs=1,
+        stage=1,
+    )
+
+
+def build_loader(dataset: HuggingFaceTextDataset, rows: int, passes: int, settings: DataLoader) -> StepLoader:
+    return StepLoader(
+        dataset,
+        rows,
+        passes,
+        num_workers=settings.num_workers,
+        prefetch=settings.prefetch_factor or 2,
+        pin_memory=settings.pin_memory and torch.cuda.is_available(),
+    )
+
+
+def global_batch_size(config: JobConfig, dp_size: int) -> int:
+    """The rows in a step of a fresh run on `dp_size` data-parallel ranks."""
+    local, wanted = config.training.local_batch_size, config.training.global_batch_size
+    if wanted == -1:
+        return local * dp_size
+    if wanted % (local * dp_size):
+        raise UserError(
+            f"training.global_batch_size is {wanted}; it must be a multiple of {local * dp_size}, which is "
+            f"training.local_batch_size ({local}) times the data-parallel ranks ({dp_size})."
+        )
+    return wanted
