@@ -1,5 +1,36 @@
 """Train on packed documents with right masks, positions and targets, and resume exactly."""
 
+from torchtitan_packing.batch import post_dataloading_process
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.data.packing import pack
+from torchtitan_packing.data.registry import register_dataset
+from torchtitan_packing.data.settings import PackingConfig, SourceConfig
+from torchtitan_packing.data.state import merge_states
+from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.config import DecoderConfig
+from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.segments import (
+    VarlenMetadata,
+    mask_from_seq_lens,
+    positions_from_attention_mask,
+    positions_from_seq_lens,
+)
 
-__all__ = ["UserError"]
+__all__ = [
+    "Decoder",
+    "DecoderConfig",
+    "HuggingFaceTextDataset",
+    "HuggingFaceTokenizer",
+    "PackingConfig",
+    "SourceConfig",
+    "UserError",
+    "VarlenMetadata",
+    "mask_from_seq_lens",
+    "merge_states",
+    "pack",
+    "positions_from_attention_mask",
+    "positions_from_seq_lens",
+    "post_dataloading_process",
+    "register_dataset",
+]

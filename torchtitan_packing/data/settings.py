@@ -130,4 +130,6 @@ class SourceConfig(ReadOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (math.isfinite(self.weight) and self.weight > 0):
-            raise UserError(f"training.mix: the weight of {self.dataset} is {self.weight}; it must be above 0.")
+            raise UserError(
+                f"training.mix: the weight of {self.dataset} is {self.weight}; it must be above 0."
+            )

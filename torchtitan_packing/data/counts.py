@@ -1,0 +1,39 @@
+"""What became of a source's records."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass
+
+
+@dataclass(slots=True)
+class Counts:
+    documents: int = 0
+    """Documents that went on to be packed."""
+
+    tokens: int = 0
+    """Their input tokens."""
+
+    empty: int = 0
+    """Records skipped because they are empty or have no target."""
+
+    broken: int = 0
+    """Records skipped because they cannot be read."""
+
+    split: int = 0
+    """Documents longer than a row that were split."""
+
+    truncated: int = 0
+    dropped: int = 0
+    lost_tokens: int = 0
+    """Input tokens lost to `truncate` and `drop`."""
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*(a + b for a, b in zip(astuple(self), astuple(other))))
+
+
+def total_counts(ranks: Iterable[Mapping[int, Sequence[Counts]]]) -> list[Counts]:
+    """Each source's counts over all lanes. Of the ranks that share a lane, the one furthest on counts."""
+    lanes: dict[int, Sequence[Counts]] = {}
+    for rank in ranks:
+        for lane, counts in rank.items():
+            lanes[lane] = max(lanes.get(lane, counts), counts, key=lambda c: astuple(sum(c, Counts())))
+    return [sum(source, Counts()) for source in zip(*lanes.values())]

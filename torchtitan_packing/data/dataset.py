@@ -1,0 +1,154 @@
+"""The stateful dataset of packed rows."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from torchtitan_packing.data.counts import Counts, total_counts
+from torchtitan_packing.data.fingerprint import fingerprint
+from torchtitan_packing.data.reading_order import lane_parts
+from torchtitan_packing.data.recipe import Recipe
+from torchtitan_packing.data.resume import resume, start_state
+from torchtitan_packing.data.rows import Tensors, row_tensors
+from torchtitan_packing.data.settings import PackingConfig, SourceConfig
+from torchtitan_packing.data.sources import Source, open_source
+from torchtitan_packing.data.state import StreamState, to_dict
+from torchtitan_packing.data.stream import Stream
+from torchtitan_packing.data.titan_state import from_torchtitan
+from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class HuggingFaceTextDataset(IterableDataset):
+    """Rows `({"input": [T], "seq_lens": [T]}, labels [T])`; rank r of W gets rows r, r + W, … of one stream.
+
+    Iterating goes on from the current state. Once an iteration has reached the end of finite data, the
+    next one starts from the beginning.
+
+    Args:
+        dataset_name: a registered name, a file, folder, glob or URL, a token store, or a hub id.
+        dataset_path: where the data lives, in place of a registered name's own path.
+        infinite: repeat the data without end.
+        mix: several weighted sources, in place of `dataset_name` and `dataset_path`.
+        epochs: the passes over each source, unless `infinite`.
+        stage: a state of a lower stage loads although the mix, `seq_len` or packing has changed.
+        vocab_size: token ids at or beyond it are refused.
+        read_options: the keys of `[data]`, such as `text_column` or `split`.
+    """
+
+    def __init__(
+        self,
+        dataset_name: str | os.PathLike[str],
+        dataset_path: str | os.PathLike[str] | None,
+        tokenizer: HuggingFaceTokenizer,
+        seq_len: int = 2048,
+        dp_rank: int = 0,
+        dp_world_size: int = 1,
+        infinite: bool = False,
+        *,
+        packing: PackingConfig = PackingConfig(),  # noqa: B008 (it is frozen)
+        mix: Sequence[SourceConfig] = (),
+        epochs: int = 1,
+        stage: int = 1,
+        vocab_size: int | None = None,
+        **read_options: Any,
+    ) -> None:
+        if not 0 <= dp_rank < dp_world_size:
+            raise UserError(
+                f"dp_rank is {dp_rank}; it must be from 0 to below dp_world_size, {dp_world_size}."
+            )
+        self.dp_rank, self.dp_world_size, self.seq_len = dp_rank, dp_world_size, seq_len
+        if not mix:
+            path = os.fspath(dataset_path) if dataset_path else None
+            mix = [SourceConfig(dataset=os.fspath(dataset_name), dataset_path=path, **read_options)]
+        sources = [open_source(config) for config in mix]
+        recipe = Recipe(sources, tokenizer, seq_len, packing, None if infinite else epochs, stage, vocab_size)
+        for source in sources:
+            _warn_of_uneven_lanes(source, packing.lanes)
+        self._set(recipe, start_state(recipe))
+
+    @property
+    def source_names(self) -> list[str]:
+        return [source.name for source in self.recipe.sources]
+
+    @property
+    def state(self) -> StreamState:
+        return StreamState(self._row, self._stream.lanes if self._stream else self._lanes)
+
+    def __iter__(self) -> Iterator[Tensors]:
+        # Every worker would have to tokenize the same stream, and the batches would depend on how many
+        # there are. So the first does it all, with its tokenizer on all cores.
+        worker = get_worker_info()
+        if worker is not None and worker.id > 0:
+            return iter(())
+        if self._ended:
+            self._set(self.recipe, start_state(self.recipe))
+        elif self._stream and self._process != os.getpid():  # its threads did not survive the fork
+            self._set(self.recipe, self.state)
+        return self._rows()
+
+    def state_dict(self) -> dict[str, Any]:
+        return to_dict(self.state, self.fingerprint)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes a state of any rank at any world size, or that of torchtitan's dataset on one rank."""
+        if "token_buffer" in state_dict:
+            self.load_torchtitan_state([state_dict])
+        else:
+            self.load_lanes(state_dict, range(self.recipe.packing.lanes))
+
+    def load_lanes(self, state_dict: Mapping[str, Any], lanes: Iterable[int]) -> None:
+        """Loads only some lanes, for a loader that will read no others."""
+        self._set(*resume(self.recipe, state_dict, list(lanes)))
+
+    def load_torchtitan_state(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Takes the dataset state of each of torchtitan's ranks, and logs where the data goes on."""
+        self._set(self.recipe, from_torchtitan(self.recipe, states))
+
+    def counts(self) -> list[Counts]:
+        """What became of each source's records in the lanes read, up to the end of the current window."""
+        counts = total_counts([self._stream.counts()]) if self._stream else []
+        return counts or [Counts() for _ in self.recipe.sources]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_stream": None, "_lanes": self.state.lanes}
+
+    def _set(self, recipe: Recipe, state: StreamState) -> None:
+        self.recipe, self._row, self._lanes = recipe, state.row, state.lanes
+        self.fingerprint = json.dumps(fingerprint(recipe))
+        self._stream: Stream | None = None
+        self._ended = False
+
+    def _rows(self) -> Iterator[Tensors]:
+        while True:
+            if self._stream is None:
+                self._stream, self._process = Stream(self.recipe, self._lanes), os.getpid()
+            row = self._stream.row(self._row + self.dp_rank)
+            if not row and not self._stream.has_rows_from(self._row):
+                self._ended = True
+                return
+            tensors = row_tensors(row, self.recipe)
+            self._row += self.dp_world_size
+            yield tensors
+
+
+def _warn_of_uneven_lanes(source: Source, lanes: int) -> None:
+    if lanes == 1:
+        return
+    sizes = [shard.size for shard in source.shards]
+    loads = [
+        sum(sizes[file] * (part.high - part.low) / part.period for file, part in parts.items())
+        for parts in (lane_parts(len(sizes), lane, lanes) for lane in range(lanes))
+    ]
+    if max(loads) > 1.25 * min(loads) >= 0:
+        logger.warning(
+            "The smallest lane of %s has %.0f%% of the data of the largest. Lanes give equally many rows, so "
+            "its data repeats sooner. Use files of like size, or fewer packing.lanes.",
+            *(source.name, 100 * min(loads) / max(loads)),
+        )

@@ -1,0 +1,31 @@
+"""Work done ahead of its consumer, in threads. An error reaches the consumer in its item's turn."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from itertools import repeat, takewhile
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T], pool: Executor, depth: int) -> Iterator[R]:
+    """Like `map`, with `depth` calls under way while the consumer works."""
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def read_ahead(items: Iterator[T], pool: Executor, depth: int) -> Iterator[T]:
+    """`pool` must have one thread, which keeps the items in order. No item is None."""
+    results = map_ahead(lambda source: next(source, None), repeat(items), pool, depth)
+    return takewhile(lambda item: item is not None, results)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Finds files, and reads records from them as they were typed."""

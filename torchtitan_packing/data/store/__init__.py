@@ -1,0 +1,1 @@
+"""Tokens on disk: our token store, and Megatron pairs."""
