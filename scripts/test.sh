@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs the tests, and makes the environment first if it is missing. Arguments go to pytest.
+set -euo pipefail
+EXTRAS=dev
+source "$(dirname "$0")/env.sh"
+cd "$ROOT"
+# The peer that some tests compare with. Its own requirements would replace torch, so they are named here.
+has_modules torchtitan || python -m pip install --quiet --no-deps torchtitan==0.2.2 triton einops pillow
+exec python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal "$@"
