@@ -1,0 +1,228 @@
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+
+from tests.hf.models import document, tiny_model, tiny_tokenizer, transformers
+from torchtitan_packing.hf import trainer
+from torchtitan_packing.hf.arguments import CausalArguments, MaskedArguments
+from torchtitan_packing.hf.run import main
+
+SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
+DOCUMENTS = [document(length, length) for length in (4, 30, 7, 12, 5, 21, 9, 3, 16, 6, 11)]
+TARGETS = sum(len(ids) - 1 for ids in DOCUMENTS)
+ENCODERS = ("bert", "roberta", "modernbert", "mpnet")
+NO_DROPOUT = {
+    "hidden_dropout_prob": 0,
+    "attention_probs_dropout_prob": 0,
+    "attn_pdrop": 0,
+    "embd_pdrop": 0,
+    "resid_pdrop": 0,
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hf")
+    texts = [" ".join(f"w{token}" for token in ids[1:-1]) for ids in DOCUMENTS] + [" "]
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    for name in ("llama", "gpt2", "bloom", *ENCODERS):
+        tiny_model(name, causal=name not in ENCODERS, **NO_DROPOUT).save_pretrained(folder / name)
+        tiny_tokenizer().save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture
+def run(folder, tmp_path, monkeypatch, capsys):
+    """run(model, flags) gives the metrics, or the error's text."""
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", folder / "cache")
+
+    def call(
+        model, flags, data="--train_file text.jsonl --validation_file text.jsonl", start="model_name_or_path"
+    ):
+        argv = f"{flags} --{start} {model} {data} --use_cpu --save_strategy no --disable_tqdm true".split()
+        if main(
+            MaskedArguments if model in ENCODERS else CausalArguments, [*argv, f"--output_dir={tmp_path}"]
+        ):
+            return capsys.readouterr().err
+        return json.loads((tmp_path / "all_results.json").read_text())
+
+    return call
+
+
+@torch.no_grad()
+def loss_alone(model):
+    losses = [
+        model(ids, labels=ids).loss * (ids.numel() - 1) for ids in (torch.tensor([d]) for d in DOCUMENTS)
+    ]
+    return float(sum(losses)) / TARGETS
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("llama", ""),
+        ("llama", "--pad_to_max_length"),
+        ("bloom", ""),
+        ("llama", "--packing --gradient_checkpointing"),
+        ("gpt2", "--packing --packing_strategy wrapped --packing_seq_length 16 --attn_implementation eager"),
+        ("llama", "--packing --packing_mask_document_starts false --packing_overflow drop --block_size 16"),
+        ("bert", ""),
+        ("bert", "--packing --packing_strategy wrapped --packing_seq_length 16"),
+        ("roberta", "--packing --packing_encoder_mode mask --packing_overflow truncate --max_seq_length 16"),
+        ("modernbert", "--packing --bf16"),
+        ("modernbert", "--packing --packing_encoder_mode unpad"),
+        ("mpnet", "--packing --max_seq_length 32"),
+    ],
+)
+def test_every_mode_trains_and_evaluates(run, model, flags):
+    flags += " --mlm_probability 0.5" * (model in ENCODERS)
+    before = run(model, f"{flags} --do_eval")
+    after = run(model, f"{flags} --do_train --do_eval --max_steps 6 --learning_rate 3e-3")
+    assert after["eval_loss"] < before["eval_loss"] - 0.02
+    assert after["eval_targets"] == before["eval_targets"] > 0
+
+
+@pytest.mark.parametrize("flags", ["", "--packing"])
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_losses_are_the_mean_over_all_targets(run, model, flags):
+    """One step over the whole data, in micro-batches with unlike numbers of targets."""
+    steps = "--per_device_train_batch_size 1 --gradient_accumulation_steps 11 --per_device_eval_batch_size 2"
+    metrics = run(model, f"{flags} {steps} --do_train --do_eval --max_steps 1 --learning_rate 0")
+    expected = loss_alone(tiny_model(model))
+    assert metrics["eval_targets"] == TARGETS
+    assert (metrics["train_loss"], metrics["eval_loss"]) == pytest.approx((expected, expected), abs=1e-4)
+
+
+@pytest.mark.parametrize("probability", [0, 1])
+def test_an_encoder_is_weighted_by_targets_under_accumulation(run, probability, monkeypatch):
+    monkeypatch.setattr(torch, "rand", lambda shape: torch.full(shape, 0.5))  # the same masking in any batch
+    common = (
+        f"--packing --mlm_probability {probability} --do_train --max_steps 1 --per_device_train_batch_size"
+    )
+    whole = run("bert", f"{common} 4")["train_loss"]
+    assert run("bert", f"{common} 1 --gradient_accumulation_steps 4")["train_loss"] == pytest.approx(
+        whole, abs=1e-4
+    )
+    assert (whole > 0) == bool(probability)
+
+
+def test_a_fresh_model_from_a_config_is_saved_with_its_cache_on(run, tmp_path):
+    flags = "--packing --do_train --do_eval --max_steps 1 --config_overrides num_hidden_layers=1"
+    metrics = run("llama", flags, data="--train_file text.jsonl", start="config_name")
+    assert metrics["eval_targets"] == len(DOCUMENTS[0]) - 1  # held out
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.config.use_cache and model.config.num_hidden_layers == 1
+    widths = []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    model.generate(torch.tensor([[0, 7, 8]]), min_new_tokens=3, max_new_tokens=3)
+    assert widths == [3, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "run.JSON",
+            '{"packing": true, "packing_seq_length": 8, "packing_overflow": "error", "do_eval": true}',
+        ),
+        ("run.yaml", "packing: true\r\npacking_seq_length: 8\r\ndo_eval: true\r\neval_strategy: no\r\n"),
+        ("run.toml", "packing = true\npacking_seq_length = 8\ndo_eval = true\nreport_to = ['none']\n"),
+    ],
+)
+def test_flags_override_a_config_file(run, tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
+    kept = sum(len(ids) - 1 for ids in DOCUMENTS if len(ids) <= 8)
+    assert run("llama", f"{tmp_path / name} --packing_overflow drop")["eval_targets"] == kept
+
+
+def test_text_stays_text_and_an_edited_file_is_read_again(run, tmp_path):
+    path = tmp_path / "notes.csv"
+    for text, targets in (("text\n007\nNA\n", 4), ("text\n007\nw5\nw6 w7\n", 7)):
+        path.write_text(text)
+        assert run("llama", "--do_eval", data=f"--validation_file {path}")["eval_targets"] == targets
+
+
+def test_a_named_dataset(run, tmp_path):
+    datasets.Dataset.from_dict({"body": ["w5 w6", None, "w7"]}).to_parquet(
+        tmp_path / "set/validation.parquet"
+    )
+    data = f"--dataset_name {tmp_path / 'set'}"
+    assert run("llama", "--do_eval --packing --text_column_name body", data=data)["eval_targets"] == 5
+    assert "Set text_column_name" in run("llama", "--do_eval", data=data)
+    assert "no train data" in run("llama", "--do_train --text_column_name body", data=data)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "message"),
+    [
+        ("llama", "--packing --packing_seq_length 32 --max_seq_length 16", "32, above max_seq_length (16)"),
+        ("bert", "--packing --packing_seq_length 32 --max_seq_length 16", "32, above max_seq_length (16)"),
+        ("roberta", "--packing --packing_seq_length 48", "48, above max_seq_length (46)"),
+        ("gpt2", "--max_seq_length 49", "at most 48"),
+        ("llama", "--packing --pad_to_max_length", "pad_to_max_length"),
+        ("bert", "--packing --pad_to_max_length", "pad_to_max_length"),
+        ("mpnet", "--packing --packing_encoder_mode mask", "mpnet model cannot honour"),
+        ("bloom", "--packing", "BloomForCausalLM with eager attention"),
+        ("llama", "--packing --packing_overflow error --block_size 16", "Document 1 has 30 tokens"),
+        ("llama", "--packing --packing_strategy ffd", "packing_strategy"),
+        ("llama", "--packin", "--packin"),
+        ("llama", "--text_column_name body", "Record 1 of text.jsonl"),
+        ("llama", "--attn_implementation fast", "Cannot load the model llama"),
+        ("llama", "missing.json", "Cannot read the config file missing.json"),
+    ],
+)
+def test_refusals_come_before_the_first_step(run, model, flags, message, monkeypatch):
+    monkeypatch.setattr(trainer.TargetWeightedTrainer, "train", None)
+    assert message in run(model, f"{flags} --do_train")
+
+
+def test_a_library_that_drops_the_boundaries_is_refused(run, monkeypatch):
+    monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda positions: None)
+    assert f"transformers {transformers.__version__} does not keep" in run("llama", "--packing --do_train")
+
+
+def test_an_attention_that_drops_the_mask_is_refused(run, monkeypatch):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    monkeypatch.setitem(
+        ALL_ATTENTION_FUNCTIONS._global_mapping,
+        "sdpa",
+        lambda m, q, k, v, mask, **kw: sdpa(m, q, k, v, None, **kw),
+    )
+    assert "with sdpa attention" in run("bert", "--packing --do_train")
+
+
+def test_the_script_on_two_ranks_counts_every_target_once(folder, tmp_path):
+    flags = (
+        "--model_name_or_path llama --train_file text.jsonl --validation_file text.jsonl --packing --use_cpu "
+        "--do_train --do_eval --max_steps 1 --learning_rate 0 --packing_seq_length 40 "
+        "--per_device_train_batch_size 1 --gradient_accumulation_steps 2 --per_device_eval_batch_size 3"
+    )
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    command = [*launcher, SCRIPTS / "run_clm.py", *flags.split(), "--output_dir", tmp_path]
+    environment = os.environ | {"HF_DATASETS_CACHE": str(tmp_path / "cache"), "OMP_NUM_THREADS": "1"}
+    subprocess.run(command, cwd=folder, env=environment, check=True, timeout=300)
+    metrics = json.loads((tmp_path / "all_results.json").read_text())
+    expected = loss_alone(tiny_model("llama"))
+    assert metrics["eval_targets"] == TARGETS
+    assert (metrics["train_loss"], metrics["eval_loss"]) == pytest.approx((expected, expected), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("script", "flag"),
+    [("run_clm.py", "--packing_mask_document_starts"), ("run_mlm.py", "--packing_encoder_mode")],
+)
+def test_each_script_has_its_own_flags(script, flag, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script, "--help"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(SCRIPTS / script), run_name="__main__")
+    assert flag in capsys.readouterr().out

@@ -1,0 +1,14 @@
+"""Packing for transformers models and their Trainer. Needs the `hf` extra."""
+
+from torchtitan_packing.hf.collators import PackedCausalLMCollator, PackedMLMCollator
+from torchtitan_packing.hf.dataset import pack_dataset
+from torchtitan_packing.hf.positions import derive_positions_from_mask
+from torchtitan_packing.hf.probe import check_isolation
+
+__all__ = [
+    "PackedCausalLMCollator",
+    "PackedMLMCollator",
+    "check_isolation",
+    "derive_positions_from_mask",
+    "pack_dataset",
+]

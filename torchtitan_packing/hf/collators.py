@@ -1,0 +1,227 @@
+"""Turn packed rows into batches that keep a transformers model's attention inside each document."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from importlib import import_module
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.segments import mask_from_seq_lens, positions_from_seq_lens
+
+Row = Mapping[str, Any]
+EncoderMode = Literal["auto", "mask", "unpad"]
+
+IGNORED = -100
+# These number their tokens from pad_token_id + 1.
+_ROBERTAS = ("camembert", "roberta", "roberta-prelayernorm", "xlm-roberta")
+# These take our positions and a 4-D mask, and tests show it.
+_PACKED_ENCODERS = ("albert", "bert", "distilbert", "electra", "modernbert", *_ROBERTAS)
+
+
+def first_position(config: Any) -> int:
+    """The position id that the model gives a document's first token."""
+    return config.pad_token_id + 1 if config.model_type in _ROBERTAS else 0
+
+
+def longest_document(config: Any) -> int | None:
+    """How many tokens the model has positions for, if it has a limit."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return positions - first_position(config) if positions and positions > 0 else None
+
+
+def _pieces(row: Row, column: str = "input_ids") -> list[Tensor]:
+    if "seq_lengths" not in row:
+        raise UserError(
+            "A row has no seq_lengths, so its documents cannot be told apart. Pack the data with pack_dataset, "
+            "and set remove_unused_columns=False, or the Trainer removes that column."
+        )
+    values = torch.from_numpy(np.array(row[column], dtype=np.int64))
+    lengths = [int(length) for length in row["seq_lengths"] if length]
+    if sum(lengths) != len(values) or min(lengths, default=0) < 0:
+        raise UserError(
+            f"A row has {len(values)} {column}, which its seq_lengths {lengths} do not add up to."
+        )
+    return list(values.split(lengths)) if lengths else []
+
+
+def _seq_lens(rows: list[list[Tensor]], multiple: int | None) -> Tensor:
+    """Of rows padded to the longest. The padding is a segment of its own."""
+    lengths = [[len(piece) for piece in row] for row in rows]
+    width = max(1, *map(sum, lengths))
+    width += -width % (multiple or 1)
+    return pad_sequence([torch.tensor([*row, width - sum(row)]) for row in lengths], batch_first=True)
+
+
+def _stacked(rows: list[list[Tensor]], seq_lens: Tensor, padding: int) -> Tensor:
+    batch = torch.full((len(rows), int(seq_lens[0].sum())), padding)
+    for number, row in enumerate(rows):
+        if row:
+            batch[number, : sum(map(len, row))] = torch.cat(row)
+    return batch
+
+
+def _is_real(rows: list[list[Tensor]], seq_lens: Tensor) -> Tensor:
+    return _stacked([[torch.ones_like(piece) for piece in row] for row in rows], seq_lens, 0)
+
+
+def _flash_boundaries(seq_lens: Tensor) -> dict[str, Any]:
+    varlen: Any = mask_from_seq_lens(seq_lens, "varlen")
+    longest = int(seq_lens.max())
+    return {
+        "cu_seq_lens_q": varlen.cu_seq_q,
+        "cu_seq_lens_k": varlen.cu_seq_k,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
+
+
+@dataclass
+class PackedCausalLMCollator:
+    """Batches rows of `pack_dataset` for a causal model: `model(**batch)` keeps the documents apart.
+
+    transformers finds documents in restarting `position_ids` only if there is no `attention_mask` and no
+    cache, so the batch has no mask and holds `use_cache=False`. Labels are unshifted, as models expect.
+    """
+
+    pad_token_id: int
+    mask_document_starts: bool = True
+    """Ignore each document's first label, which only the previous document's last token could predict."""
+    _: KW_ONLY
+    pad_to_multiple_of: int | None = None
+    """Rows are padded to the batch's longest, rounded up to this. The row length gives one fixed shape."""
+
+    def __post_init__(self) -> None:
+        if self.pad_token_id is None:
+            raise UserError(
+                "pad_token_id is None. Pass any id, such as the EOS id: padding is never a target."
+            )
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        pieces = [_pieces(row) for row in rows]
+        seq_lens = _seq_lens(pieces, self.pad_to_multiple_of)
+        positions = positions_from_seq_lens(seq_lens)
+        labels = [_pieces(row, "labels") if "labels" in row else ids for row, ids in zip(rows, pieces)]
+        batch = {
+            "input_ids": _stacked(pieces, seq_lens, self.pad_token_id),
+            "labels": _stacked(labels, seq_lens, IGNORED),
+            "position_ids": positions,
+        }
+        if self.mask_document_starts:
+            batch["labels"][positions == 0] = IGNORED
+        return batch | _flash_boundaries(seq_lens) | {"use_cache": False}
+
+
+def padded_causal_batch(
+    rows: Sequence[Row], pad_token_id: int, multiple: int | None = None
+) -> dict[str, Any]:
+    """The usual right-padded batch, of rows that hold one document each. Any causal model takes it."""
+    pieces = [_pieces(row) for row in rows]
+    seq_lens = _seq_lens(pieces, multiple)
+    return {
+        "input_ids": _stacked(pieces, seq_lens, pad_token_id),
+        "labels": _stacked(pieces, seq_lens, IGNORED),
+        "attention_mask": _is_real(pieces, seq_lens),
+        "use_cache": False,
+    }
+
+
+def _takes_packed_rows(config: Any) -> bool:
+    if config.model_type == "modernbert":
+        # Releases that lack this name build their own masks, and take no mask for each kind of layer.
+        module = import_module("transformers.models.modernbert.modeling_modernbert")
+        return hasattr(module, "create_bidirectional_sliding_window_mask")
+    return config.model_type in _PACKED_ENCODERS and not getattr(config, "is_decoder", False)
+
+
+class PackedMLMCollator:
+    """Batches rows of `pack_dataset` for masked language modelling, and masks tokens as BERT does.
+
+    Mode `mask` keeps rows packed, with a block-diagonal mask and positions for each document. `unpad` splits
+    them back into padded documents, which any model takes. `auto` is `mask` where the model can honour it.
+    Pass the loaded model's own `config`: it names the attention implementation and the dtype of the mask.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: Any,
+        mode: EncoderMode = "auto",
+        mlm_probability: float = 0.15,
+        *,
+        pad_to_multiple_of: int | None = None,
+    ) -> None:
+        if mode not in get_args(EncoderMode):
+            raise UserError(
+                f"The encoder mode is {mode!r}; choose one of {', '.join(get_args(EncoderMode))}."
+            )
+        if mode == "mask" and not _takes_packed_rows(config):
+            raise UserError(
+                f"The encoder mode is mask, which this {config.model_type} model cannot honour. "
+                f"Use unpad or auto. Packed rows work for the encoders {', '.join(sorted(_PACKED_ENCODERS))}."
+            )
+        if not 0 <= mlm_probability <= 1:
+            raise UserError(f"mlm_probability is {mlm_probability}; it must be from 0 to 1.")
+        for name in ("mask_token", "pad_token"):
+            if getattr(tokenizer, f"{name}_id") is None:
+                raise UserError(f"The tokenizer has no {name}. Use an encoder's tokenizer, or add one.")
+        self.tokenizer, self.config = tokenizer, config
+        self.mode = mode if mode != "auto" else "mask" if _takes_packed_rows(config) else "unpad"
+        self.mlm_probability, self.pad_to_multiple_of = mlm_probability, pad_to_multiple_of
+        added = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+        self._special = torch.tensor([*tokenizer.all_special_ids, *added])
+        ids = torch.arange(len(tokenizer))
+        self.ordinary_ids = ids[~torch.isin(ids, self._special)]
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        pieces = [[part for piece in _pieces(row) for part in self.framed(piece)] for row in rows]
+        if self.mode == "unpad":
+            pieces = [[piece] for row in pieces for piece in row] or [[]]
+        seq_lens = _seq_lens(pieces, self.pad_to_multiple_of)
+        batch = self._masked(_stacked(pieces, seq_lens, self.tokenizer.pad_token_id))
+        if self.mode == "unpad":
+            return batch | {"attention_mask": _is_real(pieces, seq_lens)}
+        # Padding may be longer than the model has positions for.
+        positions = positions_from_seq_lens(seq_lens) * _is_real(pieces, seq_lens)
+        return batch | {"position_ids": positions + first_position(self.config)} | self._boundaries(seq_lens)
+
+    def framed(self, piece: Tensor) -> list[Tensor]:
+        """`piece` with any missing CLS and SEP, and cut where it would outrun the model's positions."""
+        cls, sep = (
+            torch.tensor([] if index is None else [index], dtype=torch.int64)
+            for index in (self.tokenizer.cls_token_id, self.tokenizer.sep_token_id)
+        )
+        body = piece[len(cls) :] if torch.equal(piece[: len(cls)], cls) else piece
+        body = body[:-1] if torch.equal(body[-1:], sep) else body
+        limit = longest_document(self.config)
+        parts = body.split(limit - len(cls) - len(sep)) if limit else [body]
+        return [torch.cat([cls, part, sep]) for part in parts]
+
+    def _masked(self, ids: Tensor) -> dict[str, Any]:
+        """Of the tokens to predict, 80% become the mask token, 10% a random one, and 10% stay."""
+        chosen = (torch.rand(ids.shape) < self.mlm_probability) & ~torch.isin(ids, self._special)
+        draw = torch.rand(ids.shape)
+        random_ids = self.ordinary_ids[torch.randint(len(self.ordinary_ids), ids.shape)]
+        hidden = torch.where(
+            draw < 0.8, self.tokenizer.mask_token_id, torch.where(draw < 0.9, random_ids, ids)
+        )
+        return {"input_ids": torch.where(chosen, hidden, ids), "labels": torch.where(chosen, ids, IGNORED)}
+
+    def _boundaries(self, seq_lens: Tensor) -> dict[str, Any]:
+        if "flash" in (self.config._attn_implementation or ""):
+            return _flash_boundaries(seq_lens)
+        dtype = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+
+        def additive(window: int | None = None) -> Tensor:
+            # Eager attention adds the mask to the scores, so a boolean one would leak.
+            allowed: Any = mask_from_seq_lens(seq_lens, "sdpa", causal=False, window=window)
+            return torch.where(allowed, torch.zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+        if self.config.model_type != "modernbert":
+            return {"attention_mask": additive()}
+        local = additive(self.config.local_attention // 2 + 1)
+        return {"attention_mask": {"full_attention": additive(), "sliding_attention": local}}

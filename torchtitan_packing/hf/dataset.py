@@ -1,0 +1,235 @@
+"""Pack a `datasets.Dataset` of token ids into rows.
+
+Rows are planned on lengths, a block of documents at a time, and Arrow then copies spans of each column.
+No token passes through Python.
+"""
+
+import logging
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple, get_args
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchtitan_packing.data.packing import pack
+from torchtitan_packing.data.settings import Overflow, Strategy
+from torchtitan_packing.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# Documents packed together. Each block ends on at most one loose row, and must fit in memory.
+_BLOCK_DOCUMENTS = 10_000
+
+
+def pack_dataset(
+    dataset: Any,
+    seq_length: int,
+    strategy: Strategy = "bfd",
+    overflow: Overflow = "split",
+    *,
+    repeat_ends: bool = False,
+) -> Any:
+    """Rows of at most `seq_length` tokens, with a `seq_lengths` column that lists each row's pieces.
+
+    `dataset` is a `Dataset` or `DatasetDict` with `input_ids`. Columns with a value for each token, such as
+    `labels`, are packed alike; the others are left out. `strategy` and `overflow` are those of `[packing]`.
+    With `repeat_ends`, each piece of a cut document starts and ends with the document's own first and last
+    token, which is how an encoder's pieces keep their CLS and SEP inside `seq_length`.
+    """
+    if isinstance(dataset, datasets.DatasetDict):
+        return datasets.DatasetDict(
+            (name, pack_dataset(split, seq_length, strategy, overflow, repeat_ends=repeat_ends))
+            for name, split in dataset.items()
+        )
+    for name, value, kind in (("strategy", strategy, Strategy), ("overflow", overflow, Overflow)):
+        if value not in get_args(kind):
+            raise UserError(f"{name} is {value!r}; choose one of {', '.join(get_args(kind))}.")
+    if seq_length < 1 + 2 * repeat_ends:
+        raise UserError(f"seq_length is {seq_length}; it must be at least {1 + 2 * repeat_ends}.")
+    if not isinstance(dataset, datasets.Dataset):
+        raise UserError(f"pack_dataset takes a datasets.Dataset, not a {type(dataset).__name__}.")
+
+    source = dataset.with_format("arrow")
+    columns = _token_columns(source[:1000])
+    _report_losses(source, seq_length, overflow)
+    packer = _BlockPacker(columns, seq_length, strategy, overflow, int(repeat_ends), len(source))
+    packed = source.map(
+        packer,
+        batched=True,
+        batch_size=_BLOCK_DOCUMENTS,
+        with_indices=True,
+        remove_columns=source.column_names,
+        desc="Packing",
+    )
+    if not len(source):  # map is not called
+        packed = datasets.Dataset.from_dict({name: [] for name in [*columns, "seq_lengths"]})
+    shown = [name for name in packed.column_names if name in [*dataset.format["columns"], "seq_lengths"]]
+    return packed.with_format(dataset.format["type"], shown, **dataset.format["format_kwargs"])
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _lengths(column: pa.ChunkedArray) -> np.ndarray:
+    return pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
+
+
+def _token_columns(sample: pa.Table) -> list[str]:
+    """The columns to pack, told from the first documents."""
+    names = sample.column_names
+    if "seq_lengths" in names:
+        raise UserError("The dataset has a seq_lengths column, so it is packed already. Pack it only once.")
+    if "input_ids" not in names or (len(sample) and not _is_list(sample["input_ids"].type)):
+        raise UserError(
+            f"The dataset needs lists of token ids in input_ids; it has {names}. Tokenize it first."
+        )
+    if not len(sample):
+        return names
+    lengths = _lengths(sample["input_ids"])
+    kept = [
+        name
+        for name in names
+        # Labels that do not line up are refused later, and must not vanish here.
+        if _is_list(sample[name].type) and (name == "labels" or (_lengths(sample[name]) == lengths).all())
+    ]
+    if left_out := [name for name in names if name not in kept]:
+        logger.warning("Packing leaves out the columns that have no value for each token: %s.", left_out)
+    return kept
+
+
+def _report_losses(source: Any, seq_length: int, overflow: Overflow) -> None:
+    """Apart from the packing, so that it also speaks when the rows come from the cache."""
+    if overflow == "split" or not len(source):
+        return
+    blocks = source.select_columns("input_ids").iter(_BLOCK_DOCUMENTS)
+    lengths = np.concatenate([_lengths(block["input_ids"]) for block in blocks])
+    long = np.flatnonzero(lengths > seq_length)
+    if long.size and overflow == "error":
+        raise UserError(
+            f"Document {long[0]} has {lengths[long[0]]} tokens, and a row holds {seq_length}. "
+            "Make rows longer, or set the overflow to split, truncate or drop."
+        )
+    if long.size:
+        lost = (lengths[long] - seq_length * (overflow == "truncate")).sum()
+        message = "Overflow %s loses %d of %d tokens, in %d documents longer than %d."
+        logger.warning(message, overflow, lost, lengths.sum(), long.size, seq_length)
+
+
+class _Pieces(NamedTuple):
+    """Spans of documents, in row order. With repeated ends, a span lies between the two ends."""
+
+    document: np.ndarray
+    offset: np.ndarray
+    size: np.ndarray
+    row_edges: np.ndarray  # row r holds the pieces from row_edges[r] up to row_edges[r + 1]
+
+
+def _edges(sizes: Any) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def _whole(bodies: np.ndarray, ends: np.ndarray, seq_length: int, strategy: Strategy) -> _Pieces:
+    """Cut only what is longer than a row. `ends` is how many tokens each of a document's pieces repeats."""
+    room = seq_length - ends
+    counts = np.where(bodies + ends > 0, np.maximum(-(-bodies // room), 1), 0)
+    document = np.repeat(np.arange(len(bodies)), counts)
+    offset = (np.arange(len(document)) - _edges(counts)[document]) * room[document]
+    size = np.minimum(bodies[document] - offset, room[document])
+    if strategy == "none":
+        return _Pieces(document, offset, size, np.arange(len(document) + 1))
+    rows = pack(size + ends[document], seq_length)
+    order = np.fromiter(chain.from_iterable(rows), np.int64)
+    return _Pieces(document[order], offset[order], size[order], _edges([len(row) for row in rows]))
+
+
+def _wrapped(bodies: np.ndarray, ends: np.ndarray, seq_length: int) -> _Pieces:
+    """Concatenate, and cut wherever a row ends."""
+    spans: list[tuple[int, int, int]] = []
+    row_edges, room = [], 0
+    for document, (body, repeated) in enumerate(zip(bodies.tolist(), ends.tolist())):
+        offset = 0
+        while body + repeated:
+            if room < repeated + min(body, 1):
+                row_edges.append(len(spans))
+                room = seq_length
+            size = min(body - offset, room - repeated)
+            spans.append((document, offset, size))
+            room -= size + repeated
+            offset += size
+            if offset == body:
+                break
+    documents, offsets, sizes = np.array(spans, np.int64).reshape(-1, 3).T
+    return _Pieces(documents, offsets, sizes, np.array([*row_edges, len(spans)]))
+
+
+@dataclass
+class _BlockPacker:
+    """Turns each block of documents into rows, in order."""
+
+    columns: list[str]
+    seq_length: int
+    strategy: Strategy
+    overflow: Overflow
+    end_tokens: int  # repeated at each end of a piece: 0 or 1
+    documents: int
+    # The pieces of the row that `wrapped` left unfinished: the first documents of the next block.
+    unfinished: list[pa.Table] = field(default_factory=list)
+
+    def __call__(self, block: pa.Table, indices: list[int]) -> pa.Table:
+        block = block.select(self.columns)
+        self._check(block, indices[0])
+        # 64-bit offsets, as a block of long documents can pass 2**31 tokens.
+        schema = pa.schema((column.name, pa.large_list(column.type.value_type)) for column in block.schema)
+        block = pa.concat_tables([*self.unfinished, block.cast(schema)])
+        values = {name: pc.list_flatten(block[name]).combine_chunks() for name in self.columns}
+
+        lengths = kept = _lengths(block["input_ids"])
+        if self.overflow != "split":
+            kept = np.where(lengths > self.seq_length, self.seq_length * (self.overflow != "drop"), lengths)
+        end = self.end_tokens * (kept > 1)
+        if self.strategy == "wrapped":
+            pieces = _wrapped(kept - 2 * end, 2 * end, self.seq_length)
+        else:
+            pieces = _whole(kept - 2 * end, 2 * end, self.seq_length, self.strategy)
+
+        # A piece is three spans of the block's tokens: its document's first token, a body, and its last.
+        edges, end = _edges(lengths), end[pieces.document]
+        first, stop = edges[pieces.document], edges[pieces.document + 1]
+        starts = np.stack([first, first + end + pieces.offset, stop - end], axis=1).ravel()
+        sizes = np.stack([end, pieces.size, end], axis=1).ravel()
+        tokens = {
+            name: pa.LargeListViewArray.from_arrays(starts, sizes, column).flatten()
+            for name, column in values.items()
+        }
+
+        def grouped(token_edges: np.ndarray) -> pa.Table:
+            return pa.table(
+                {name: pa.LargeListArray.from_arrays(token_edges, tokens[name]) for name in tokens}
+            )
+
+        piece_lengths, row_edges = pieces.size + 2 * end, pieces.row_edges
+        piece_edges = _edges(piece_lengths)
+        if self.strategy == "wrapped" and indices[-1] + 1 < self.documents and len(row_edges) > 1:
+            row_edges = row_edges[:-1]
+            self.unfinished = [grouped(piece_edges[row_edges[-1] :])]
+        seq_lengths = pa.ListArray.from_arrays(
+            pa.array(row_edges, pa.int32()), pa.array(piece_lengths, pa.int32())
+        )
+        return grouped(piece_edges[row_edges]).append_column("seq_lengths", seq_lengths)
+
+    def _check(self, block: pa.Table, first_index: int) -> None:
+        lengths = _lengths(block["input_ids"])
+        for name in self.columns:
+            found = _lengths(block[name])
+            wrong = np.flatnonzero(found != lengths)
+            if wrong.size:
+                raise UserError(
+                    f"Document {first_index + wrong[0]} has {lengths[wrong[0]]} input_ids but "
+                    f"{found[wrong[0]]} {name}. Give one for each token, or remove the column."
+                )
+        if "attention_mask" in self.columns and pc.min(pc.list_flatten(block["attention_mask"])).as_py() == 0:
+            raise UserError("attention_mask holds zeros, so documents are padded. Tokenize without padding.")

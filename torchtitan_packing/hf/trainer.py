@@ -1,0 +1,90 @@
+"""transformers' Trainer, with every target weighing the same in training and in evaluation.
+
+Left to itself it averages the means of batches in evaluation, and in training too where a model's own loss
+ignores the number of targets, as BERT's does.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import datasets
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Trainer
+
+from torchtitan_packing.hf.collators import IGNORED
+
+
+def _targets(labels: Tensor, causal: bool) -> Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED) if causal else labels
+
+
+def _loss(causal: bool, outputs: Any, labels: Tensor, num_items_in_batch: Any = 1) -> Tensor:
+    logits = outputs["logits"].flatten(0, 1).float()
+    total = F.cross_entropy(logits, _targets(labels, causal).flatten().to(logits.device), reduction="sum")
+    return total / torch.as_tensor(num_items_in_batch).to(total).clamp(min=1)
+
+
+def _collate(collator: Callable[[Any], dict[str, Any]], rows: Any) -> dict[str, Any]:
+    batch = collator(rows)
+    batch["labels"][:, 0] = IGNORED  # nothing predicts it, yet for some models the Trainer would count it
+    return batch
+
+
+class TargetWeightedTrainer(Trainer):
+    """Evaluation reports `loss`, `perplexity`, `accuracy` and `targets` over the whole set."""
+
+    def __init__(self, model: Any, args: Any, collator: Any, *, causal: bool, **kwargs: Any) -> None:
+        use_cache = getattr(model.config, "use_cache", None)
+        collator = partial(_collate, collator) if causal else collator
+        super().__init__(model, args, collator, compute_loss_func=partial(_loss, causal), **kwargs)
+        if use_cache is not None:
+            # The Trainer switches it off, and would save it so. Our batches switch it off call by call.
+            model.config.use_cache = use_cache
+        self._causal = causal
+        self._totals = torch.zeros(3)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        rows = self.eval_dataset if eval_dataset is None else eval_dataset
+        # Several ranks would fill their last batch with repeated rows. Empty rows count for nothing.
+        if self.args.world_size > 1 and (
+            missing := -len(rows) % (self.args.eval_batch_size * self.args.world_size)
+        ):
+            empty = datasets.Dataset.from_dict(
+                {name: [[]] * missing for name in rows.features}, rows.features
+            )
+            rows = datasets.concatenate_datasets([rows, empty])
+        return super().get_eval_dataloader(rows)
+
+    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        inputs = self._prepare_inputs(inputs)
+        labels = inputs.pop("labels")
+        with torch.no_grad(), self.compute_loss_context_manager():
+            outputs = model(**inputs)
+        targets = _targets(labels, self._causal)
+        correct = (outputs["logits"].argmax(-1).to(targets.device) == targets).sum()
+        sums = [_loss(self._causal, outputs, labels), correct, (targets != IGNORED).sum()]
+        self._totals += torch.tensor([float(value) for value in sums], dtype=torch.float64)
+        return None, None, None
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._totals = torch.zeros(3, dtype=torch.float64)
+        with torch.random.fork_rng(devices=[]):  # every evaluation masks the same tokens
+            torch.default_generator.manual_seed(self.args.seed)
+            output = super().evaluation_loop(*args, **kwargs)
+        if self.args.world_size > 1:
+            self._totals = self.accelerator.reduce(self._totals.to(self.args.device), "sum")
+        loss, correct, targets = self._totals.tolist()
+        loss /= max(targets, 1)
+        results = {
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 700)),
+            "accuracy": correct / max(targets, 1),
+            "targets": int(targets),
+        }
+        prefix = kwargs.get("metric_key_prefix", "eval")
+        output.metrics.update({f"{prefix}_{name}": value for name, value in results.items()})
+        return output
