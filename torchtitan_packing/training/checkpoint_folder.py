@@ -143,7 +143,7 @@ def choose_checkpoint(
             steps = ", ".join(map(str, found)) or "none"
             raise UserError(f"There is no checkpoint step-{step}. The steps that are saved: {steps}.")
         return require_whole(found[step], check)
-    problems = []
+    problems: list[tuple[Path, str]] = []
     for checkpoint in reversed(found.values()):
         if (problem := check(checkpoint)) is None:
             for passed_over, problem in problems:

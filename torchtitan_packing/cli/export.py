@@ -1,0 +1,53 @@
+"""`torchtitan-packing export`: a checkpoint as a folder that transformers loads."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from torchtitan_packing.config import parse_config
+from torchtitan_packing.errors import UserError, printable
+from torchtitan_packing.model.hf_export import export_hf
+from torchtitan_packing.training import build
+from torchtitan_packing.training import checkpoint_folder as files
+from torchtitan_packing.training.checkpoint_load import whole_weights
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="torchtitan-packing export",
+        description="Write a checkpoint as a transformers model. Also give the run's config file and flags.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--step", type=int, metavar="N", help="the step (default: the newest whole one)")
+    options, trainer_flags = parser.parse_known_args(argv)
+    config = parse_config(trainer_flags)
+
+    folder = files.checkpoint_folder(config)
+    checkpoint = files.choose_checkpoint(files.checkpoints(folder), options.step)
+    if checkpoint is None:
+        raise UserError(
+            f"{folder} holds no checkpoint. Give the run's job.dump_folder and checkpoint.folder."
+        )
+    state = files.read_state(checkpoint) or files.RunState()
+    tokenizer = build.build_tokenizer(config)
+    if state.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
+        raise UserError(
+            f"{checkpoint} was trained with the tokenizer {state.tokenizer_path}, and "
+            f"{build.tokenizer_path(config)} is another. Set model.hf_assets_path as the run did."
+        )
+    decoder = state.model or build.decoder_config(config, tokenizer)
+    export_hf(
+        whole_weights(checkpoint),
+        decoder,
+        options.output,
+        context_length=state.context_length or build.context_length(config, decoder),
+        tokenizer_folder=tokenizer.folder,
+        bos_id=tokenizer.bos_id,
+        eos_id=tokenizer.eos_id,
+        chat_template=tokenizer.chat_template,
+        dtype=getattr(torch, config.checkpoint.export_dtype),
+    )
+    print(printable(f"Exported {checkpoint} to {options.output}."))
+    return 0

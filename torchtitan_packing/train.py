@@ -1,0 +1,53 @@
+"""The trainer's entry point: `python -m torchtitan_packing.train`, alone or under torchrun."""
+
+import os
+import re
+import sys
+
+import torch
+
+from torchtitan_packing.config import JobConfig, parse_config
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.training.console import print_error, set_up_logging
+from torchtitan_packing.training.ranks import SharedError, connect, local_device, local_rank
+from torchtitan_packing.training.stopping import StopRequest
+from torchtitan_packing.training.trainer import train
+
+# gloo reports a peer that has died, or is stuck, as a plain RuntimeError.
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting \d+ms")
+
+
+def main(argv: list[str]) -> int:
+    """Trains, and returns the exit status. A run that is told to stop, and saves, has succeeded."""
+    stop = StopRequest()
+    stop.listen()
+    set_up_logging()
+    mistake = None
+    try:
+        config, device = parse_config(argv), local_device()
+    except UserError as error:
+        # Connect all the same: torchrun would end the rank that is to print once another had left.
+        config, device, mistake = JobConfig(), torch.device("cpu"), error
+    try:
+        with connect(device, config.comm.init_timeout_seconds) as ranks:
+            try:
+                ranks.raise_first(mistake)
+                train(config, ranks, stop)
+            except SharedError as error:
+                if local_rank() == 0:
+                    print_error(error)
+                ranks.gather(None)
+                return 1
+    except (UserError, OSError) as error:
+        print_error(error)
+        return 1
+    except RuntimeError as error:
+        if not (lost := _LOST_PEER.search(str(error))):
+            raise
+        print_error(f"Rank {os.environ.get('RANK', 0)} stops, as another has died or is stuck ({lost[0]}).")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

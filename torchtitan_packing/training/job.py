@@ -1,0 +1,185 @@
+"""Everything before step 1. Cheap checks come first, and the metrics files are touched last."""
+
+import gc
+import json
+import logging
+import os
+import secrets
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torchtitan_packing.config import JobConfig
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.model.attention import resolve_attn_type
+from torchtitan_packing.model.config import DecoderConfig
+from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.training import build, resume
+from torchtitan_packing.training.checkpoint_folder import RunState, checkpoint_folder
+from torchtitan_packing.training.checkpoint_save import Saver
+from torchtitan_packing.training.forward import LossFunction, make_loss
+from torchtitan_packing.training.mesh import Mesh, build_mesh
+from torchtitan_packing.training.metric_files import open_sinks
+from torchtitan_packing.training.metrics import Reporter
+from torchtitan_packing.training.optimizer import build_optimizer, optimizer_tensors
+from torchtitan_packing.training.parallelize import build_model
+from torchtitan_packing.training.probe import probe_isolation
+from torchtitan_packing.training.ranks import Ranks, set_model_timeout
+from torchtitan_packing.training.stopping import locked
+from torchtitan_packing.training.tally import Drawer
+from torchtitan_packing.training.validation import Validator
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    """The parts that the training loop drives."""
+
+    state: RunState
+    loader: StepLoader
+    drawer: Drawer
+    model: Decoder
+    weights: dict[str, Tensor]
+    loss_of: LossFunction
+    optimizer: torch.optim.Optimizer
+    validator: Validator | None
+    saver: Saver | None
+    reporter: Reporter
+
+
+def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
+    """Each `together` block ends before the next collective, so that none waits for a rank that failed."""
+    degrees = config.parallelism
+    with ranks.together():
+        mesh = build_mesh(
+            ranks.device.type,
+            degrees.data_parallel_replicate_degree,
+            degrees.data_parallel_shard_degree,
+            degrees.context_parallel_degree,
+        )
+        set_model_timeout(config.comm.init_timeout_seconds, but=[ranks])
+        build.global_batch_size(config, mesh.dp_size)
+        tokenizer = build.build_tokenizer(config)
+        decoder = build.decoder_config(config, tokenizer)
+        backend = resolve_attn_type(decoder.attn_type, ranks.device.type, _compute_dtype(config, ranks), True)
+        dataset = build.build_dataset(config, tokenizer, mesh.dp_rank, mesh.dp_size)
+        drawer = Drawer(ranks, mesh, decoder)
+        validator = Validator(config, tokenizer, drawer) if config.validation.enable else None
+    ranks.from_first(lambda: _claim_folders(config, stack))
+
+    with ranks.together():
+        start = resume.find_start(config, ranks)
+        rows, passes = resume.batch_shape(config, mesh.dp_size, start.state.global_batch_size)
+        loader = stack.enter_context(
+            closing(build.build_loader(dataset, rows, passes, config.training.dataloader))
+        )
+        resume.load_data(start, loader)
+    global_rows = rows * passes * mesh.dp_size
+    seed = _seed(config, ranks, start.state.seed)
+    with ranks.together():
+        model = _build_model(config, ranks, mesh, decoder, seed)
+        weights: dict[str, Tensor] = dict(model.named_parameters())
+        optimizer = build_optimizer(list(weights.values()), config.optimizer)
+        resume.load_tensors(start, model, optimizer_tensors(optimizer, weights))
+    logger.info(
+        "Model: %s parameters, %s attention, on %d %s rank(s), seed %d. A step has %d rows of %d tokens.",
+        *(f"{sum(weight.numel() for weight in weights.values()):,}", backend, ranks.size, ranks.device.type),
+        *(seed, global_rows, config.training.seq_len),
+    )
+    with ranks.together():
+        error = probe_isolation(model, mesh, config.training.seq_len, rows)
+        logger.info("Probe: a packed document gives its own logits (relative error %.1e).", error)
+        if not config.packing.mask_documents:
+            logger.warning("packing.mask_documents is off, so the documents in a row attend to each other.")
+
+    saver = None
+    if config.checkpoint.enable and not config.checkpoint.load_only:
+        saver = Saver(checkpoint_folder(config), config.checkpoint, ranks, start.state.step)
+        stack.callback(saver.close)
+    with ranks.together():
+        sinks = open_sinks(config, ranks.rank, start.state.step, stack)
+    gc.disable()
+    stack.callback(gc.enable)
+    return Job(
+        state=replace(
+            start.state,
+            global_batch_size=global_rows,
+            seed=seed,
+            model=decoder,
+            context_length=build.context_length(config, decoder),
+            tokenizer_path=build.tokenizer_path(config),
+            tokenizer_fingerprint=tokenizer.fingerprint,
+            excluded=config.checkpoint.exclude_from_loading,
+        ),
+        loader=loader,
+        drawer=drawer,
+        model=model,
+        weights=weights,
+        loss_of=make_loss(model, mesh, _compiler(config, "loss")),
+        optimizer=optimizer,
+        validator=validator,
+        saver=saver,
+        reporter=Reporter(config, ranks, mesh.dp_size, global_rows, dataset.source_names, sinks),
+    )
+
+
+def _claim_folders(config: JobConfig, stack: ExitStack) -> None:
+    dump = Path(config.job.dump_folder)
+    stack.enter_context(locked(dump / ".lock", dump))
+    if config.checkpoint.enable and not config.checkpoint.load_only:
+        folder = checkpoint_folder(config).resolve()
+        # Jobs with two dump folders can still name one checkpoint folder.
+        stack.enter_context(locked(folder.with_name(f".{folder.name}.lock"), folder))
+    logger.info("%s. Results go to %s.", config.job.description.rstrip("."), dump)
+    settings = json.dumps(asdict(config), indent=2, ensure_ascii=False)
+    if config.job.print_config:
+        logger.info("Settings: %s", settings)
+    if config.job.save_config_file:
+        file = dump / config.job.save_config_file
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(settings + "\n", encoding="utf-8")
+
+
+def _seed(config: JobConfig, ranks: Ranks, saved: int | None) -> int:
+    debug = config.debug
+    if debug.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=debug.deterministic_warn_only)
+    drawn = ranks.from_first(lambda: secrets.randbits(31))
+    seed = next(seed for seed in (debug.seed, saved, drawn) if seed is not None)
+    torch.manual_seed(seed)
+    return seed
+
+
+def _compute_dtype(config: JobConfig, ranks: Ranks) -> torch.dtype:
+    name: str = config.training.mixed_precision_param
+    if name == "auto":
+        name = "bfloat16" if ranks.device.type == "cuda" else config.training.dtype
+    return getattr(torch, name)
+
+
+def _compiler(config: JobConfig, component: str) -> str | None:
+    return (
+        config.compile.backend if config.compile.enable and component in config.compile.components else None
+    )
+
+
+def _build_model(config: JobConfig, ranks: Ranks, mesh: Mesh, decoder: DecoderConfig, seed: int) -> Decoder:
+    return build_model(
+        decoder,
+        mesh,
+        ranks.device,
+        seed=seed,
+        dtype=getattr(torch, config.training.dtype),
+        param_dtype=_compute_dtype(config, ranks),
+        reduce_dtype=getattr(torch, config.training.mixed_precision_reduce),
+        reshard_after_forward=config.parallelism.fsdp_reshard_after_forward,
+        cpu_offload=config.training.enable_cpu_offload,
+        ac_mode=config.activation_checkpoint.mode,
+        ac_option=config.activation_checkpoint.selective_ac_option,
+        compile_backend=_compiler(config, "model"),
+    )

@@ -1,0 +1,114 @@
+"""Where metrics go beside the console: `metrics.jsonl`, TensorBoard, and Weights & Biases."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torchtitan_packing.config import JobConfig
+from torchtitan_packing.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+Sink = Callable[[dict[str, Any]], None]
+
+# The names that torchtitan's dashboards have, where it has the figure.
+_CHART_NAMES = {
+    "loss": "loss_metrics/global_avg_loss",
+    "tps": "throughput(tps)",
+    "mfu": "mfu(%)",
+    "tokens_seen": "n_tokens_seen",
+    "memory_gib": "memory/max_reserved(GiB)",
+    "step_seconds": "time_metrics/end_to_end(s)",
+    "data_wait_seconds": "time_metrics/data_loading(s)",
+    "val_loss": "validation_metrics/loss",
+    "val_targets": "validation_metrics/targets",
+}
+
+
+def open_sinks(config: JobConfig, rank: int, steps_done: int, stack: ExitStack) -> list[Sink]:
+    settings, folder = config.metrics, Path(config.job.dump_folder)
+    sinks: list[Sink] = []
+    if rank == 0 or settings.save_for_all_ranks:
+        if settings.enable_wandb:
+            sinks.append(_wandb(config, stack))
+        if settings.enable_tensorboard:
+            own = f"rank_{rank}" if settings.save_for_all_ranks else ""
+            sinks.append(_tensorboard(folder / settings.save_tb_folder / own, steps_done, stack))
+    if rank == 0:
+        sinks.append(_json_lines(folder / "metrics.jsonl", steps_done))
+    return sinks
+
+
+def _json_lines(path: Path, steps_done: int) -> Sink:
+    if path.exists():
+        rewind(path, steps_done)
+
+    def append(record: dict[str, Any]) -> None:
+        try:
+            with path.open("a") as file:
+                file.write(json.dumps(record) + "\n")
+        except OSError as error:
+            raise UserError(f"{path} cannot be written: {error.strerror}.") from None
+
+    return append
+
+
+def rewind(path: Path, step: int) -> None:
+    """Moves the lines that follow `step`, and one that a kill cut short, to `metrics.superseded.jsonl`."""
+    with path.open("r+b") as file:
+        kept = 0
+        for line in file:
+            if not _is_whole_and_before(line, step):
+                break
+            kept += len(line)
+        file.seek(kept)
+        if later := file.read():
+            superseded = path.with_suffix(".superseded.jsonl")
+            with superseded.open("ab") as other:
+                other.write(later.rstrip(b"\n") + b"\n")
+            file.truncate(kept)
+            logger.info("Moved the metrics from step %d on to %s.", step + 1, superseded)
+
+
+def _is_whole_and_before(line: bytes, step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+    except (ValueError, LookupError, TypeError):
+        return False
+
+
+def _scalars(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _scalars(value, f"{prefix}{key}/")
+        elif value is not None and prefix + key != "step":
+            yield _CHART_NAMES.get(prefix + key, prefix + key), float(value)
+
+
+def _tensorboard(folder: Path, steps_done: int, stack: ExitStack) -> Sink:
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer = stack.enter_context(SummaryWriter(str(folder), purge_step=steps_done + 1))
+
+    def add(record: dict[str, Any]) -> None:
+        for name, value in _scalars(record):
+            writer.add_scalar(name, value, record["step"])
+
+    return add
+
+
+def _wandb(config: JobConfig, stack: ExitStack) -> Sink:
+    try:
+        import wandb
+    except ImportError:
+        raise UserError("metrics.enable_wandb needs the wandb package: pip install wandb.") from None
+    try:
+        run = wandb.init(dir=config.job.dump_folder, config=asdict(config))
+    except wandb.Error as error:
+        raise UserError(f"metrics.enable_wandb is on, but wandb did not start: {error}") from None
+    stack.callback(run.finish)
+    return lambda record: run.log(dict(_scalars(record)), step=record["step"])

@@ -1,0 +1,61 @@
+"""Adam, and a learning rate that is a pure function of the step."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchtitan_packing.config.sections import LRScheduler, Optimizer
+
+_DECAYS = {
+    "linear": lambda progress: 1 - progress,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
+
+
+def lr_factor(schedule: LRScheduler, training_steps: int, step: int) -> float:
+    """The share of the peak rate that `step` uses, counting from 1. Past the schedule it stays at the end."""
+    total = schedule.total_steps or training_steps
+    warmup = min(schedule.warmup_steps, total)
+    if step <= warmup:
+        return step / warmup
+    decay = total - warmup
+    if schedule.decay_ratio is not None:
+        decay = min(decay, round(total * schedule.decay_ratio))
+    # The first step of the decay still has the peak rate, so that the last one has a rate above the floor.
+    decayed = step - 1 - (total - decay)
+    if decayed <= 0 or decay == 0:
+        return 1.0
+    floor = schedule.min_lr_factor
+    return floor + (1 - floor) * _DECAYS[schedule.decay_type](min(decayed / decay, 1.0))
+
+
+def build_optimizer(parameters: list[Tensor], settings: Optimizer) -> torch.optim.Optimizer:
+    """An optimizer whose state exists from the start, so that a checkpoint can load into it in place."""
+    fused = settings.implementation == "fused"
+    optimizer = getattr(torch.optim, settings.name)(
+        parameters,
+        lr=settings.lr,
+        betas=(settings.beta1, settings.beta2),
+        eps=settings.eps,
+        weight_decay=settings.weight_decay,
+        fused=fused,
+        foreach=settings.implementation == "foreach",
+    )
+    for parameter in parameters:
+        optimizer.state[parameter] = {
+            "step": torch.zeros((), dtype=torch.float32, device=parameter.device if fused else "cpu"),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+    return optimizer
+
+
+def optimizer_tensors(optimizer: torch.optim.Optimizer, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The live state, under the keys that torchtitan's checkpoints give it."""
+    return {
+        f"optimizer.state.{name}.{part}": tensor
+        for name, parameter in weights.items()
+        for part, tensor in optimizer.state[parameter].items()
+    }

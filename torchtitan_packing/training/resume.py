@@ -1,0 +1,162 @@
+"""Where a run starts: its own newest checkpoint, else `checkpoint.initial_load_path`, else fresh weights."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import get_args
+
+from torch import Tensor
+
+from torchtitan_packing.config.sections import CheckpointPart, JobConfig
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.model.hf_weights import load_hf_weights
+from torchtitan_packing.training import checkpoint_folder as files
+from torchtitan_packing.training.build import global_batch_size, initial_hf_model
+from torchtitan_packing.training.checkpoint_folder import RunState
+from torchtitan_packing.training.checkpoint_load import (
+    check_weights_fit,
+    load_into,
+    torchtitan_dataset_states,
+    torchtitan_state,
+)
+from torchtitan_packing.training.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+ALL_PARTS = frozenset(get_args(CheckpointPart))
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path | None = None
+    parts: frozenset[str] = frozenset()
+    """What is taken from the checkpoint."""
+    state: RunState = RunState()
+    """Its state, with what is not taken set back to the beginning."""
+    hf_model: str | None = None
+
+
+def find_start(config: JobConfig, ranks: Ranks) -> Start:
+    """The same answer on every rank. The ranks share the checking of the files."""
+    settings = config.checkpoint
+
+    def check(checkpoint: Path) -> str | None:
+        return next(filter(None, ranks.gather(files.damage(checkpoint, ranks.rank, ranks.size))), None)
+
+    if settings.enable:
+        found = ranks.from_first(lambda: files.checkpoints(files.checkpoint_folder(config)))
+        step = settings.load_step if settings.load_step >= 0 else None
+        if own := files.choose_checkpoint(found, step, check):
+            return _start_from(own, config, is_own=True)
+    if hf_model := initial_hf_model(config):
+        if not settings.initial_load_model_only:
+            raise UserError(
+                f"{hf_model} holds only weights, so checkpoint.initial_load_model_only must be on."
+            )
+        return Start(hf_model=hf_model)
+    if not settings.initial_load_path:
+        return Start()
+    initial = Path(settings.initial_load_path)
+    ranks.from_first(lambda: _require_checkpoint(initial))
+    return _start_from(files.require_whole(initial, check), config, is_own=False)
+
+
+def _require_checkpoint(path: Path) -> None:
+    if not (path / ".metadata").exists() and not any(path.glob("*.distcp")):
+        inside = files.checkpoints(path)
+        example = f", such as {inside[max(inside)]}," if inside else ""
+        raise UserError(
+            f"checkpoint.initial_load_path is {path}, which is no checkpoint. Name a step-N folder{example} "
+            "or a folder with a Hugging Face model. For a hub id, add --checkpoint.initial_load_in_hf."
+        )
+
+
+def _start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
+    if not is_own and config.checkpoint.initial_load_model_only:
+        return Start(checkpoint, frozenset({"model"}), RunState(model=_state_of(checkpoint).model))
+    state = _state_of(checkpoint)
+    excluded: set[str] = set(config.checkpoint.exclude_from_loading)
+    if is_own and (done := excluded & set(state.excluded)):
+        logger.info("checkpoint.exclude_from_loading has already acted on %s.", ", ".join(sorted(done)))
+        excluded -= done
+    keys = files.read_metadata(checkpoint).state_dict_metadata
+    present = {key.partition(".")[0] for key in keys} | ({"dataloader"} if state.data else set())
+    absent = {"optimizer", "dataloader"} - present - excluded
+    if is_own and absent and not state.step:  # torchtitan's weights-only saves say nothing of their step.
+        state = replace(state, step=int(checkpoint.name.removeprefix("step-")))
+    # Neither a seed checkpoint nor a finished run needs more than the weights.
+    if absent and not (is_own and (state.step == 0 or state.step >= config.training.steps)):
+        raise UserError(
+            f"{checkpoint} holds no state of the {' or the '.join(sorted(absent))}, as is so after "
+            "checkpoint.last_save_model_only. Resume from a full checkpoint with checkpoint.load_step, "
+            "or start those parts afresh with --checkpoint.exclude_from_loading "
+            f"{','.join(sorted(absent | excluded))}."
+        )
+    if "train_state" in excluded:
+        state = replace(state, step=0, tokens_seen=0)
+    if "lr_scheduler" in excluded:
+        state = replace(state, schedule_step=0)
+    if "dataloader" in excluded:
+        state = replace(state, data=None, global_batch_size=None)
+    return Start(checkpoint, ALL_PARTS - excluded - absent, state)
+
+
+def _state_of(checkpoint: Path) -> RunState:
+    return files.read_state(checkpoint) or torchtitan_state(checkpoint)
+
+
+def batch_shape(config: JobConfig, dp_size: int, saved: int | None) -> tuple[int, int]:
+    """Rows in one pass on one rank, and passes in a step. `saved` is the checkpoint's global batch size."""
+    rows = config.training.local_batch_size
+    wanted = global_batch_size(config, dp_size)
+    if saved is None or saved == wanted:
+        return rows, wanted // (rows * dp_size)
+    if config.training.global_batch_size != -1:
+        logger.warning("The global batch changes from the checkpoint's %d rows to %d.", saved, wanted)
+        return rows, wanted // (rows * dp_size)
+    if saved % dp_size:
+        raise UserError(
+            f"The checkpoint's global batch of {saved} rows does not divide among {dp_size} data-parallel "
+            "ranks. Use a number of ranks that divides it, or change it with "
+            f"--training.global_batch_size {wanted}."
+        )
+    rows = max(fewer for fewer in range(1, rows + 1) if saved // dp_size % fewer == 0)
+    passes = saved // dp_size // rows
+    logger.info(
+        "Keeping the checkpoint's global batch of %d rows: %d ranks x %d passes x %d rows. "
+        "training.global_batch_size changes it.",
+        *(saved, dp_size, passes, rows),
+    )
+    return rows, passes
+
+
+def load_data(start: Start, loader: StepLoader) -> None:
+    if start.checkpoint is None or "dataloader" not in start.parts:
+        return
+    if start.state.data is not None:
+        loader.load_state_dict(start.state.data)
+    else:
+        loader.load_torchtitan_state(torchtitan_dataset_states(start.checkpoint))
+
+
+def load_tensors(start: Start, model: Decoder, optimizer_state: dict[str, Tensor]) -> None:
+    if start.hf_model:
+        load_hf_weights(model, start.hf_model)
+        logger.info("Starting from the weights of %s.", start.hf_model)
+    if start.checkpoint is None:
+        return
+    tensors = dict(optimizer_state) if "optimizer" in start.parts else {}
+    if "model" in start.parts:
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        check_weights_fit(start.checkpoint, weights)
+        tensors |= weights
+    load_into(start.checkpoint, tensors)
+    if start.parts == ALL_PARTS:
+        logger.info("Resuming from %s, after step %d.", start.checkpoint, start.state.step)
+    else:
+        logger.info("Loaded only %s from %s.", ", ".join(sorted(start.parts)), start.checkpoint)
+    for key, saved in asdict(start.state.model).items() if start.state.model else ():
+        if key != "attn_type" and saved != (now := asdict(model.config)[key]):
+            logger.warning("model.%s is %s, but the checkpoint was trained with %s.", key, now, saved)

@@ -1,0 +1,55 @@
+"""Requests to stop, and the lock that keeps a second job out of a folder."""
+
+import errno
+import fcntl
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+from torchtitan_packing.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class StopRequest:
+    """Set by SIGTERM or Ctrl-C, or when torchrun is gone: its workers would otherwise train on unseen."""
+
+    def __init__(self) -> None:
+        self._signalled = False
+        self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+    def is_set(self) -> bool:
+        return self._signalled or self._torchrun not in (None, os.getppid())
+
+    def listen(self) -> None:
+        signal.signal(signal.SIGTERM, self._note)
+        signal.signal(signal.SIGINT, self._note)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._signalled = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C ends the process at once.
+
+
+@contextmanager
+def locked(lock: Path, folder: Path) -> Iterator[None]:
+    """Holds a POSIX lock, which ends with this process however it dies, and which no child inherits."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("a+") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(
+                    f"Another job ({lock.read_text()}) is using {folder}. "
+                    "Wait for it to end, or give this job its own job.dump_folder."
+                ) from None
+            logger.warning("%s cannot be locked (%s): make sure that no other job uses it.", folder, error)
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.flush()
+        yield

@@ -1,0 +1,133 @@
+"""The training loop."""
+
+import gc
+import logging
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from torchtitan_packing.config import JobConfig
+from torchtitan_packing.data.counts import Counts, total_counts
+from torchtitan_packing.data.loader import Step
+from torchtitan_packing.data.state import merge_states
+from torchtitan_packing.training.job import Job, set_up
+from torchtitan_packing.training.optimizer import lr_factor, optimizer_tensors
+from torchtitan_packing.training.parallelize import clip_gradients
+from torchtitan_packing.training.profiling import profiling
+from torchtitan_packing.training.ranks import Ranks, SharedError, set_model_timeout
+from torchtitan_packing.training.stopping import StopRequest
+from torchtitan_packing.training.tally import Tally, sum_over_ranks
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: JobConfig, ranks: Ranks, stop: StopRequest) -> None:
+    with ExitStack() as stack:
+        Trainer(config, ranks, set_up(config, ranks, stack), stop).run()
+
+
+class Trainer:
+    def __init__(self, config: JobConfig, ranks: Ranks, job: Job, stop: StopRequest) -> None:
+        self.config, self.ranks, self.job, self.stop = config, ranks, job, stop
+        self.state = job.state
+        # Kept apart from the loader's, which is one draw ahead when the ranks learn that they must stop.
+        self.data_state = job.loader.state_dict()
+
+    def run(self) -> None:
+        config, job = self.config, self.job
+        first = self.state.step + 1
+        ending = f"Training is complete at step {max(config.training.steps, first - 1)}."
+        with profiling(config, self.ranks, self.state.step) as after_step:
+            for step in range(first, config.training.steps + 1):
+                started = time.perf_counter()
+                error = job.reporter.error or (job.saver.failure() if job.saver else None)
+                data, tally = job.drawer.draw(
+                    job.loader, len(job.reporter.sources), self.stop.is_set(), error
+                )
+                if tally.stop or tally.rows == 0:
+                    ending = f"{'Told to stop' if tally.stop else 'The data ended'} after step {step - 1}."
+                    break
+                self._advance(step, data, tally, started)
+                self._after_step(step)
+                after_step(step)
+                if step == first:
+                    self._tighten_timeouts()
+        self._save()
+        if job.saver:
+            job.saver.wait()
+        self.ranks.raise_first(job.reporter.error)
+        job.reporter.report_data(self._counts())
+        logger.info("%s", ending)
+
+    def _train_step(self, step: int, data: Step, targets: int, lr: float) -> tuple[float, float]:
+        """One update. `targets` counts those of the global batch, so the ranks' gradients simply add up."""
+        job = self.job
+        job.optimizer.zero_grad()
+        own_loss = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        for input_dict, labels in data.batches:
+            loss_sum = job.loss_of(input_dict, labels)
+            (loss_sum / max(targets, 1)).backward()
+            own_loss += loss_sum.detach()
+        grad_norm = clip_gradients(job.model, self.config.training.max_norm).item()
+        loss = sum_over_ranks(own_loss) / max(targets, 1)
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            raise SharedError(
+                f"Step {step} has a non-finite loss or gradient (loss {loss}, grad_norm {grad_norm}), so "
+                f"the run stops before the weights change. `torchtitan-packing inspect --step {step}` shows "
+                f"its data, and --training.skip_data_steps {step} passes over it. Or lower optimizer.lr."
+            )
+        job.optimizer.param_groups[0]["lr"] = lr
+        job.optimizer.step()
+        return loss, grad_norm
+
+    def _advance(self, step: int, data: Step, tally: Tally, started: float) -> None:
+        config, reporter = self.config, self.job.reporter
+        self.state = replace(self.state, step=step, schedule_step=self.state.schedule_step + 1)
+        self.data_state = self.job.loader.state_dict()
+        if step in config.training.skip_data_steps:
+            reporter.report_skip(step)
+            return
+        lr = config.optimizer.lr * lr_factor(
+            config.lr_scheduler, config.training.steps, self.state.schedule_step
+        )
+        loss, grad_norm = self._train_step(step, data, tally.targets, lr)
+        self.state = replace(self.state, tokens_seen=self.state.tokens_seen + tally.tokens)
+        reporter.add(tally, time.perf_counter() - started)
+        if reporter.is_due(step):
+            figures = {"loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens_seen": self.state.tokens_seen}
+            reporter.report_step(step, figures, self._counts())
+
+    def _after_step(self, step: int) -> None:
+        job, settings = self.job, self.config.checkpoint
+        # Before the save, so that a resume never lacks the validation of the step that it starts from.
+        if job.validator and job.validator.is_due(step):
+            score = job.validator.score(job.loss_of, self.stop)
+            if score is not None:
+                job.reporter.report_validation(step, *score)
+        if step % settings.interval == 0 or (step == 1 and settings.enable_first_step_checkpoint):
+            self._save()
+        if step % self.config.training.gc_freq == 0:
+            gc.collect()
+
+    def _save(self) -> None:
+        job, settings = self.job, self.config.checkpoint
+        if job.saver is None or job.saver.last_step == self.state.step:
+            return
+        if settings.last_save_model_only and self.state.step == self.config.training.steps:
+            dtype = getattr(torch, settings.export_dtype)
+            weights = {name: weight.detach().to(dtype) for name, weight in job.weights.items()}
+            job.saver.save(weights, replace(self.state, data=None))
+        else:
+            data = merge_states(self.ranks.gather(self.data_state))
+            tensors = job.weights | optimizer_tensors(job.optimizer, job.weights)
+            job.saver.save(tensors, replace(self.state, data=data))
+
+    def _counts(self) -> list[Counts]:
+        return total_counts(self.ranks.gather(self.job.loader.counts()))
+
+    def _tighten_timeouts(self) -> None:
+        patient = [self.ranks, self.job.saver.ranks] if self.job.saver else [self.ranks]
+        set_model_timeout(self.config.comm.train_timeout_seconds, but=patient)

@@ -1,0 +1,47 @@
+"""The loss on held-out data: a mean over its targets, from the start of the set every time."""
+
+from contextlib import closing
+from itertools import count
+
+import torch
+
+from torchtitan_packing.config import JobConfig
+from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.training.build import build_loader, build_validation_dataset
+from torchtitan_packing.training.forward import LossFunction
+from torchtitan_packing.training.ranks import SharedError
+from torchtitan_packing.training.stopping import StopRequest
+from torchtitan_packing.training.tally import Drawer, sum_over_ranks
+
+
+class Validator:
+    def __init__(self, config: JobConfig, tokenizer: HuggingFaceTokenizer, drawer: Drawer) -> None:
+        self.settings, self.drawer = config.validation, drawer
+        try:
+            self.dataset = build_validation_dataset(
+                config, tokenizer, drawer.mesh.dp_rank, drawer.mesh.dp_size
+            )
+        except UserError as error:
+            raise UserError(f"validation.dataset: {error}") from None
+
+    def is_due(self, step: int) -> bool:
+        return step == 1 or step % self.settings.freq == 0
+
+    @torch.no_grad()
+    def score(self, loss_of: LossFunction, stop: StopRequest) -> tuple[float, int] | None:
+        """The loss and the number of targets. None if the job is told to stop: its save cannot wait."""
+        settings = self.settings
+        total, targets = torch.zeros((), dtype=torch.float64, device=self.drawer.ranks.device), 0
+        with closing(build_loader(self.dataset, settings.local_batch_size, 1, settings.dataloader)) as loader:
+            for _ in count() if settings.steps == -1 else range(settings.steps):
+                step, tally = self.drawer.draw(loader, 1, stop.is_set())
+                if tally.stop:
+                    return None
+                if tally.rows == 0:
+                    break
+                total += loss_of(*step.batches[0])
+                targets += tally.targets
+        if targets == 0:
+            raise SharedError(f"validation.dataset is {settings.dataset!r}, which holds no target.")
+        return sum_over_ranks(total) / targets, targets
