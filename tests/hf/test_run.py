@@ -150,14 +150,24 @@ def test_text_stays_text_and_an_edited_file_is_read_again(run, tmp_path):
         assert run("llama", "--do_eval", data=f"--validation_file {path}")["eval_targets"] == targets
 
 
-def test_a_named_dataset(run, tmp_path):
-    datasets.Dataset.from_dict({"body": ["w5 w6", None, "w7"]}).to_parquet(
-        tmp_path / "set/validation.parquet"
-    )
-    data = f"--dataset_name {tmp_path / 'set'}"
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_a_named_dataset(run, tmp_path, monkeypatch, on_hub):
+    texts = datasets.Dataset.from_dict({"body": ["w5 w6", None, "w7"]})
+    texts.to_json(tmp_path / "set/validation.jsonl")
+    monkeypatch.setattr(datasets, "load_dataset", lambda *args, **kwargs: {"validation": texts})
+    data = f"--dataset_name {'owner/name' if on_hub else tmp_path / 'set'}"
     assert run("llama", "--do_eval --packing --text_column_name body", data=data)["eval_targets"] == 5
     assert "Set text_column_name" in run("llama", "--do_eval", data=data)
     assert "no train data" in run("llama", "--do_train --text_column_name body", data=data)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"text": " "}', "has no text"), ('{"text": 7}', "Record 1"), (r'{"text": "\ud800"}', "surrogate")],
+)
+def test_a_file_without_usable_text_is_refused(run, tmp_path, text, message):
+    (tmp_path / "bad.jsonl").write_text(text)
+    assert message in run("llama", "--do_train", data=f"--train_file {tmp_path / 'bad.jsonl'}")
 
 
 @pytest.mark.parametrize(
@@ -205,7 +215,8 @@ def test_the_script_on_two_ranks_counts_every_target_once(folder, tmp_path):
     flags = (
         "--model_name_or_path llama --train_file text.jsonl --validation_file text.jsonl --packing --use_cpu "
         "--do_train --do_eval --max_steps 1 --learning_rate 0 --packing_seq_length 40 "
-        "--per_device_train_batch_size 1 --gradient_accumulation_steps 2 --per_device_eval_batch_size 3"
+        "--per_device_train_batch_size 1 --gradient_accumulation_steps 2 --per_device_eval_batch_size 3 "
+        "--logging_steps 1"  # or train_loss is only the first rank's share
     )
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
     command = [*launcher, SCRIPTS / "run_clm.py", *flags.split(), "--output_dir", tmp_path]

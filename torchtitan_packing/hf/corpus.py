@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +16,8 @@ from torchtitan_packing.hf.arguments import Arguments
 from torchtitan_packing.hf.dataset import pack_dataset
 
 logger = logging.getLogger(__name__)
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def load_rows(
@@ -41,7 +44,8 @@ def load_rows(
             raise UserError(f"The {split} data has no text.")
         strategy: Any = arguments.packing_strategy if arguments.packing else "none"
         overflow: Any = arguments.packing_overflow if arguments.packing else "split"
-        rows[split] = pack_dataset(documents, row_length, strategy, overflow, repeat_ends=not causal)
+        framed = not causal and tokenizer.num_special_tokens_to_add() == 2
+        rows[split] = pack_dataset(documents, row_length, strategy, overflow, repeat_ends=framed)
         if not len(rows[split]):
             raise UserError(
                 f"packing_overflow drops every {split} document: all are longer than {row_length}."
@@ -64,31 +68,37 @@ def _tokenized(tokenizer: Any, causal: bool, texts: list[str | None]) -> dict[st
 
 
 def _texts(arguments: Arguments, splits: list[str]) -> dict[str, Any]:
-    if arguments.dataset_name:
-        found = _named(arguments, arguments.dataset_name)
-    else:
-        files = {"train": arguments.train_file, "validation": arguments.validation_file}
-        wanted = splits if arguments.validation_file else ["train"]
-        found = {split: _local(arguments, path) for split, path in files.items() if path and split in wanted}
-    if "train" in found and "validation" in splits and "validation" not in found:
-        whole = found["train"]
-        held_out = max(1, round(len(whole) * arguments.validation_split_percentage / 100))
-        if held_out >= len(whole):
-            raise UserError(
-                f"The data has {len(whole)} records, too few to hold any out. Set validation_file."
-            )
-        found = {"validation": whole.take(held_out), "train": whole.skip(held_out)}
+    sources = _sources(arguments)
+    holds_out = "validation" in splits and "validation" not in sources
     for split in splits:
-        if split not in found:
+        if split not in sources and not (split == "validation" and "train" in sources):
             raise UserError(f"There is no {split} data. Set {split}_file, or a dataset_name with that split.")
-    return found
+    found = {
+        split: _local(arguments, sources[split]) if isinstance(sources[split], list) else sources[split]
+        for split in (["train"] if holds_out else splits)
+    }
+    if not holds_out:
+        return found
+    whole = found["train"]
+    count = max(1, round(len(whole) * arguments.validation_split_percentage / 100))
+    if count >= len(whole):
+        raise UserError(f"The data has {len(whole)} records, too few to hold any out. Set validation_file.")
+    return {"validation": whole.take(count), "train": whole.skip(count)}
 
 
-def _named(arguments: Arguments, name: str) -> dict[str, Any]:
+def _sources(arguments: Arguments) -> dict[str, Any]:
+    """For each split that exists, a list of local paths or a dataset from the hub."""
+    name, config = arguments.dataset_name, arguments.dataset_config_name
+    if not name:
+        files = {"train": arguments.train_file, "validation": arguments.validation_file}
+        return {split: [path] for split, path in files.items() if path}
     if os.path.isfile(name):
-        return {"train": _local(arguments, name)}
+        return {"train": [name]}
     try:
-        found = datasets.load_dataset(name, arguments.dataset_config_name, cache_dir=arguments.cache_dir)
+        if os.path.isdir(name):
+            builder = datasets.load_dataset_builder(name, config, cache_dir=arguments.cache_dir)
+            return {str(split): list(paths) for split, paths in builder.config.data_files.items()}
+        found = datasets.load_dataset(name, config, cache_dir=arguments.cache_dir)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the dataset_name {name}: {error}") from error
     for split in found.values():
@@ -97,34 +107,34 @@ def _named(arguments: Arguments, name: str) -> dict[str, Any]:
     return dict(found)
 
 
-def _local(arguments: Arguments, path: str) -> Any:
+def _local(arguments: Arguments, paths: list[str]) -> Any:
     """Read by our own reader, as the loaders of `datasets` turn texts such as "007" into numbers."""
     # The cache is keyed on the texts, so an edited file is never taken for the old one.
-    digest, count = hashlib.sha256(arguments.text_column_name.encode()), 0
-    for count, record in enumerate(_records(arguments, path), 1):
-        try:
-            text = record[arguments.text_column_name].encode()
-        except UnicodeEncodeError as error:
-            raise UserError(
-                f"Record {count} of {path} is not valid Unicode ({error.reason}). Fix it."
-            ) from error
-        digest.update(b"%d:%b" % (len(text), text))
+    column = arguments.text_column_name
+    digest, count = hashlib.sha256(column.encode()), 0
+    for record in _records(arguments, paths):
+        digest.update(f"{len(record[column])}:{record[column]}".encode())
+        count += 1
     if not count:
-        raise UserError(f"{path} has no records.")
+        raise UserError(f"{', '.join(paths)} has no records.")
     return datasets.Dataset.from_generator(
-        partial(_records, arguments, path),
-        features=datasets.Features({arguments.text_column_name: datasets.Value("large_string")}),
+        partial(_records, arguments, paths),
+        features=datasets.Features({column: datasets.Value("large_string")}),
         cache_dir=arguments.cache_dir,
         fingerprint=digest.hexdigest()[:32],
     )
 
 
-def _records(arguments: Arguments, path: str) -> Iterator[dict[str, str]]:
+def _records(arguments: Arguments, paths: list[str]) -> Iterator[dict[str, Any]]:
     column = arguments.text_column_name
-    for number, record in enumerate(read_records(path, text_unit=arguments.text_unit), 1):
-        if not isinstance(record.get(column, False), str | None):
-            raise _no_text(arguments, f"Record {number} of {path}", list(record))
-        yield {column: record[column] or ""}
+    for path in paths:
+        for number, record in enumerate(read_records(path, text_unit=arguments.text_unit), 1):
+            text = record.get(column, False)
+            if not isinstance(text, str | None):
+                raise _no_text(arguments, f"Record {number} of {path}", list(record))
+            if text and _SURROGATE.search(text):
+                raise UserError(f"Record {number} of {path} holds half a surrogate pair. Fix or remove it.")
+            yield {column: text or ""}
 
 
 def _no_text(arguments: Arguments, where: str, columns: list[str]) -> UserError:
