@@ -13,6 +13,7 @@ from torchtitan_packing.model.attention import default_attn_type, prepare_mask, 
 from torchtitan_packing.model.config import AttnType, DecoderConfig
 from torchtitan_packing.model.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.model.layers import Block
+from torchtitan_packing.model.pointwise import RMSNorm
 from torchtitan_packing.model.rope import RotaryEmbedding
 from torchtitan_packing.model.shards import fill_normal, local_rows
 from torchtitan_packing.segments import Mask, mask_from_seq_lens, seq_lens_to
@@ -29,7 +30,7 @@ class Decoder(nn.Module):
         self.tok_embeddings = nn.Embedding(config.vocab_size, config.dim)
         self.rope = RotaryEmbedding(config)
         self.layers = nn.ModuleDict({str(index): Block(config) for index in range(config.n_layers)})
-        self.norm = nn.RMSNorm(config.dim, eps=config.norm_eps)
+        self.norm = RMSNorm(config.dim, eps=config.norm_eps)
         self.output = nn.Linear(config.dim, config.vocab_size, bias=False)
         self._tie_weights()
 
@@ -57,9 +58,9 @@ class Decoder(nn.Module):
             key = f"{seed}/{name}"
             if weight.ndim == 1:
                 local_rows(weight)[0].fill_(0 if name.endswith("bias") else 1)
-            elif weight is self.output.weight:
+            elif name == "output.weight":
                 fill_normal(weight, config.dim**-0.5, key, cutoff=3)
-            elif weight is self.tok_embeddings.weight:
+            elif name == "tok_embeddings.weight" and not config.enable_weight_tying:
                 fill_normal(weight, 1.0, key)
             elif name.endswith((".wo.weight", ".w2.weight", ".w3.weight")):
                 depth = int(name.split(".")[1]) + 1 if config.depth_init else config.n_layers

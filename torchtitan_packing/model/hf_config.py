@@ -60,6 +60,9 @@ def from_hf_config(hf: dict[str, Any], source: str) -> DecoderConfig:
         scaling = {ours: rope[theirs] for ours, theirs in _SCALING.items() if rope_type == "llama3"}
     except KeyError as error:
         raise UserError(f"{source} lacks the key {error}.") from None
+    for ours, value in shape.items():
+        if not isinstance(value, int):
+            raise UserError(f"{source} has {_REQUIRED[ours]} = {value!r}, where an integer belongs.")
     return DecoderConfig(
         **shape,
         n_kv_heads=hf.get("num_key_value_heads", None if llama else 8),

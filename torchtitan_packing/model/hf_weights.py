@@ -96,6 +96,10 @@ def load_hf_weights(model: "Decoder", path: PathLike) -> None:
                     f"{sources[name]} in {path} is {stored.get_shape()}, but the model's {name} is "
                     f"{list(parameter.shape)}. {_MUST_MATCH}"
                 )
+            if stored.get_dtype() not in ("BF16", "F16", "F32", "F64"):
+                raise UserError(
+                    f"{sources[name]} in {path} is {stored.get_dtype()}. Give unquantized weights."
+                )
             local, first = local_rows(parameter)
             if len(local):
                 head_size = model.config.head_size if is_rotated(name) else None

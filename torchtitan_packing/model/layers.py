@@ -1,10 +1,10 @@
 """The blocks of the Decoder, under torchtitan's parameter names."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_packing.model.attention import attend
 from torchtitan_packing.model.config import DecoderConfig
+from torchtitan_packing.model.pointwise import RMSNorm, swiglu
 from torchtitan_packing.model.rope import rotate
 from torchtitan_packing.segments import Mask
 
@@ -42,7 +42,7 @@ class FeedForward(nn.Module):
         self.w3 = nn.Linear(config.dim, config.ffn_dim, bias=False)
 
     def forward(self, x_BTC: Tensor) -> Tensor:
-        return self.w2(F.silu(self.w1(x_BTC)) * self.w3(x_BTC))
+        return self.w2(swiglu(self.w1(x_BTC), self.w3(x_BTC)))
 
 
 class Block(nn.Module):
@@ -50,8 +50,8 @@ class Block(nn.Module):
         super().__init__()
         self.attention = Attention(config)
         self.feed_forward = FeedForward(config)
-        self.attention_norm = nn.RMSNorm(config.dim, eps=config.norm_eps)
-        self.ffn_norm = nn.RMSNorm(config.dim, eps=config.norm_eps)
+        self.attention_norm = RMSNorm(config.dim, eps=config.norm_eps)
+        self.ffn_norm = RMSNorm(config.dim, eps=config.norm_eps)
 
     def forward(self, x_BTC: Tensor, rotation: Tensor, mask: Mask | None) -> Tensor:
         x_BTC = x_BTC + self.attention(self.attention_norm(x_BTC), rotation, mask)

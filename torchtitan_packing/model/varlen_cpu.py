@@ -19,6 +19,11 @@ _kernel_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_ba
 # Under a window, a segment's queries go this many at a time, so that no mask is as large as the segment.
 _WINDOW_TILE = 128
 
+# The kernel takes keys 512 at a time, and computes whole blocks across the diagonal. Gradients just add
+# up over keys, so the backward pass can take narrower strips, each from the diagonal down.
+_KEY_STRIP = 128
+_MOST_STRIPS = 16
+
 
 class _Call(NamedTuple):
     queries: slice
@@ -57,6 +62,17 @@ def _band(width: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(offset.shape, dtype=dtype).masked_fill_((offset < 0) | (offset > width), -torch.inf)
 
 
+def _in_key_strips(calls: Iterator[_Call]) -> Iterator[_Call]:
+    for call in calls:
+        if not call.is_causal:
+            yield call
+            continue
+        start, end = call.keys.start, call.keys.stop
+        width = _KEY_STRIP * -(-(end - start) // (_KEY_STRIP * _MOST_STRIPS))
+        for left in range(start, end, width):
+            yield _Call(slice(left, end), slice(left, min(left + width, end)), True, None)
+
+
 def _heads_first(*tensors_NH: Tensor) -> list[Tensor]:
     return [tensor.transpose(0, 1)[None] for tensor in tensors_NH]
 
@@ -65,8 +81,8 @@ def _outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
-def _zero_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+def _gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
 @torch.library.custom_op("torchtitan_packing::varlen_cpu", mutates_args=())
@@ -95,16 +111,17 @@ def _varlen_cpu_backward(
     causal: bool,
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradients = _zero_gradients(grad, q, k, v)
+    gradients = [x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v)]
     inputs, totals = _heads_first(grad.contiguous(), q, k, v, out, lse), _heads_first(*gradients)
-    for queries, keys, is_causal, bias in _calls(cu_seq, causal, window, q):
+    for queries, keys, is_causal, bias in _in_key_strips(_calls(cu_seq, causal, window, q)):
         spans = (queries, queries, keys, keys, queries, queries)
         parts = _kernel_backward(
             *(x[:, :, span] for x, span in zip(inputs, spans)), 0.0, is_causal, attn_mask=bias
         )
         for total, span, part in zip(totals, (queries, keys, keys), parts):
             total[:, :, span].add_(part)
-    return gradients
+    grad_q, grad_k, grad_v = (gradient.to(q.dtype) for gradient in gradients)
+    return grad_q, grad_k, grad_v
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -118,4 +135,4 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 
 varlen_cpu.register_fake(_outputs)
 varlen_cpu.register_autograd(_backward, setup_context=_save)
-_varlen_cpu_backward.register_fake(_zero_gradients)
+_varlen_cpu_backward.register_fake(_gradients)

@@ -76,7 +76,7 @@ def _measure(model: Decoder, mesh: Mesh, seq_len: int, rows: int) -> tuple[Tenso
     vocab_size = model.config.vocab_size
     tokens = torch.randint(vocab_size, (rows, seq_len), generator=torch.Generator().manual_seed(0))
     changed, alone = (tokens + 1) % vocab_size, tokens.clone()
-    layouts = [_layout(seq_len, row) for row in range(rows)]
+    layouts = [_layout(seq_len, row, model.config.attention_chunk) for row in range(rows)]
     spans = []
     for row, (first, second, length, _) in enumerate(layouts):
         start = first + second
@@ -103,9 +103,13 @@ def _measure(model: Decoder, mesh: Mesh, seq_len: int, rows: int) -> tuple[Tenso
     return torch.cat([worst.new_tensor([wrong_positions]), worst]), rounding
 
 
-def _layout(seq_len: int, row: int) -> list[int]:
-    """Four segments, of which the third is watched. It starts at an odd column, off any block's edge."""
-    start = min((seq_len // 4 + 2 * row) % max(seq_len // 2, 1) | 1, seq_len - 1)
+def _layout(seq_len: int, row: int, chunk: int | None) -> list[int]:
+    """Four segments, of which the third is watched."""
+    # On the edge of a kernel's block, or of a chunk counted from the row, a leak would be hidden.
+    start = (seq_len // 4 + 2 * row) % max(seq_len // 2, 1) | 1
+    if chunk is not None and start % chunk == 0:
+        start += 2
+    start = min(start, seq_len - 1)
     length = max(min(seq_len // 2, seq_len - start), 1)
     return [start // 3, start - start // 3, length, seq_len - start - length]
 

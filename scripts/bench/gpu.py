@@ -1,0 +1,192 @@
+"""On one GPU: checks isolation in bfloat16, then measures training of the `1B` flavor on each back end.
+
+A step is forward, backward and AdamW under FSDP2 with compiled blocks, on packed `c4_web`. The baselines
+run in the same model on the same rows:
+
+  causal    plain causal SDPA, which leaks across documents
+  eos-scan  FlexAttention, with documents found by scanning for EOS and a compiled `create_block_mask`
+
+MFU counts only the attention inside documents, for the baselines too. `--cpu` is a small run of the
+same code that says nothing about speed. FlexAttention cannot train there, so it times forward passes.
+"""
+
+import argparse
+import gc
+import json
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from common import parser
+from measure import BOS, EOS, Batch, c4_documents, packed_batches
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+from torchtitan_packing.model.config import DecoderConfig
+from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.model.flavors import FLAVORS
+from torchtitan_packing.model.flops import training_flops
+from torchtitan_packing.segments.lengths import upload
+from torchtitan_packing.training.forward import make_loss
+from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy
+from torchtitan_packing.training.mesh import Mesh, build_mesh
+from torchtitan_packing.training.parallelize import build_model
+from torchtitan_packing.training.probe import probe_isolation
+
+BACK_ENDS = ["sdpa", "flex", "varlen"]
+BASELINES = {"causal": "sdpa", "eos-scan": "flex"}
+GOALS = {8192: 1.15, 32768: 1.8}
+WARM_UP = 3
+
+
+def eos_scan_mask(labels_BT: Tensor, create: Callable[..., BlockMask]) -> BlockMask:
+    # Rows are shifted before packing, so a document's EOS is its last label.
+    is_end = (labels_BT == EOS).int()
+    document_BT = is_end.cumsum(1) - is_end
+
+    def same_document(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return (document_BT[b, q] == document_BT[b, kv]) & (kv <= q)
+
+    rows, length = labels_BT.shape
+    return create(same_document, rows, None, length, length, device=labels_BT.device)
+
+
+def baseline_loss(name: str, model: Decoder, mesh: Mesh, backend: str | None) -> Callable[..., Tensor]:
+    create = torch.compile(create_block_mask) if mesh.device.type == "cuda" else create_block_mask
+    loss_of_chunk = torch.compile(chunk_loss, backend=backend) if backend else chunk_loss
+
+    def loss(input_dict: dict[str, Tensor], labels: Tensor) -> Tensor:
+        inputs, labels = upload(input_dict["input"], mesh.device), upload(labels, mesh.device)
+        mask = eos_scan_mask(labels, create) if name == "eos-scan" else None
+        head = partial(chunked_cross_entropy, labels=labels, loss_of_chunk=loss_of_chunk)
+        return model(inputs, mask, head=head)
+
+    return loss
+
+
+def measure(
+    name: str, config: DecoderConfig, mesh: Mesh, batches: list[Batch], args: argparse.Namespace
+) -> dict:
+    """Tokens/s, MFU and peak memory of one back end or baseline."""
+    backend = None if args.no_compile else "aot_eager" if args.cpu else "inductor"
+    config = replace(config, attn_type=BASELINES.get(name, name))
+    model = build_model(
+        config,
+        mesh,
+        mesh.device,
+        seed=0,
+        param_dtype=torch.bfloat16,
+        ac_mode=args.ac_mode,
+        compile_backend=backend,
+    )
+    rows, seq_len = batches[0][1].shape
+    error = probe_isolation(model, mesh, seq_len, rows) if name in BACK_ENDS else None
+    loss = make_loss(model, mesh, backend) if name in BACK_ENDS else baseline_loss(name, model, mesh, backend)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+    def train(batches: list[Batch]) -> float:
+        start = time.perf_counter()
+        for input_dict, labels in batches:
+            with torch.set_grad_enabled(not args.cpu or config.attn_type != "flex"):
+                total = loss(input_dict, labels)
+            if total.requires_grad:
+                (total / labels.numel()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        # Reading the loss waits for all that the device has queued.
+        if not total.isfinite():
+            raise SystemExit(f"{name}: the loss is {total.item()}")
+        return time.perf_counter() - start
+
+    train(batches[:WARM_UP])
+    if not args.cpu:
+        torch.cuda.reset_peak_memory_stats()
+    seconds = train(batches)
+    flops = sum(training_flops(config, input_dict["seq_lens"]) for input_dict, _ in batches)
+    return {
+        "tokens_per_second": len(batches) * rows * seq_len / seconds,
+        "mfu": flops / seconds / (args.peak_tflops * 1e12),
+        "peak_gib": None if args.cpu else torch.cuda.max_memory_allocated() / 2**30,
+        "probe_error": error,
+    }
+
+
+def report(seq_len: int, results: dict[str, dict | None]) -> None:
+    goal = f" (goal: {GOALS[seq_len]}x causal, 1x eos-scan)" if seq_len in GOALS else ""
+    print(f"\nrows of {seq_len}{goal}")
+    print(f"{'':>9} {'tokens/s':>9} {'MFU':>6} {'GiB':>6} {'causal':>8} {'eos-scan':>8}  probe error")
+    for name, result in results.items():
+        if result is None:
+            print(f"{name:>9} out of memory")
+            continue
+        speed, memory, error = result["tokens_per_second"], result["peak_gib"], result["probe_error"]
+        peers = [results.get(baseline) for baseline in BASELINES]
+        ratios = " ".join(f"{speed / p['tokens_per_second']:7.2f}x" if p else f"{'-':>8}" for p in peers)
+        print(
+            f"{name:>9} {speed:9.0f} {result['mfu']:6.1%} {'-' if memory is None else f'{memory:.1f}':>6} "
+            f"{ratios}  {'-' if error is None else f'{error:.1e}'}",
+            flush=True,
+        )
+
+
+def parse_arguments() -> argparse.Namespace:
+    options = parser(__doc__)
+    options.add_argument("--cpu", action="store_true", help="a tiny model on made-up documents")
+    options.add_argument("--seq-len", type=int, nargs="+", help="default: 2048 8192 32768")
+    options.add_argument(
+        "--only", nargs="+", choices=[*BASELINES, *BACK_ENDS], default=[*BASELINES, *BACK_ENDS]
+    )
+    options.add_argument(
+        "--tokens", type=int, default=16384, help="tokens a step, or one row if that is longer"
+    )
+    options.add_argument("--steps", type=int, default=10)
+    options.add_argument(
+        "--tokenizer", type=Path, help="a tokenizer.json; default: torchtitan's test tokenizer"
+    )
+    options.add_argument("--ac-mode", choices=["none", "selective", "full"], default="none")
+    options.add_argument("--no-compile", action="store_true")
+    options.add_argument("--peak-tflops", type=float, default=989, help="in bfloat16; default: an H100 SXM's")
+    options.add_argument("--json", type=Path, help="also write the figures to this file")
+    args = options.parse_args()
+    if not args.cpu and not torch.cuda.is_available():
+        options.error("no CUDA device was found. Pass --cpu for a small run without one.")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    if args.cpu:
+        config, seq_lens, tokens = FLAVORS["tiny"], args.seq_len or [256], 512
+        documents = [[BOS, *range(length), EOS] for length in range(5, 300, 7)]
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        config, seq_lens, tokens = FLAVORS["1B"], args.seq_len or [2048, 8192, 32768], args.tokens
+        documents = c4_documents(args.shared, args.tokenizer)
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    mesh = build_mesh("cpu" if args.cpu else "cuda")
+    print(f"torch {torch.__version__} on {'CPU' if args.cpu else torch.cuda.get_device_name()}")
+
+    figures: dict[int, dict[str, dict | None]] = {}
+    for seq_len in seq_lens:
+        batches = packed_batches(documents, max(tokens // seq_len, 1), seq_len, args.steps)
+        results = figures[seq_len] = {}
+        for name in args.only:
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+            try:
+                results[name] = measure(name, config, mesh, batches, args)
+            except torch.OutOfMemoryError:
+                results[name] = None
+        report(seq_len, results)
+        if args.json:
+            args.json.write_text(json.dumps(figures, indent=2) + "\n")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

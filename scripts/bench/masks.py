@@ -1,0 +1,72 @@
+"""Building a BlockMask for packed `c4_web` rows, beside compiled `create_block_mask`.
+
+We start from `seq_lens` as the loader gives it, checks included. The peer is given each token's
+document index ready made. The block lists of the two are compared on every batch.
+"""
+
+import time
+
+import torch
+from common import parser
+from measure import c4_documents, medians, packed_batches, seconds_by_turns
+from memory import peak_megabytes
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+from torchtitan_packing.segments import mask_from_seq_lens, positions_from_seq_lens
+
+# Rows, row length, and the goal for the ratio of speeds.
+CASES = [(8, 2048, 5), (2, 8192, 30)]
+LONG_ROW = 131072
+BATCHES = 30
+LISTS = [
+    f"{full}{side}_{part}"
+    for full in ("", "full_")
+    for side in ("kv", "q")
+    for part in ("num_blocks", "indices")
+]
+
+compiled_create_block_mask = torch.compile(create_block_mask, dynamic=False)
+
+
+def peer_mask(document_BT: Tensor) -> BlockMask:
+    def same_document(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return (document_BT[b, q] == document_BT[b, kv]) & (kv <= q)
+
+    rows, length = document_BT.shape
+    return compiled_create_block_mask(same_document, rows, None, length, length, device="cpu")
+
+
+def compare(documents: list[list[int]], rows: int, seq_len: int) -> dict[str, float]:
+    seq_lens = [batch["seq_lens"] for batch, _ in packed_batches(documents, rows, seq_len, BATCHES)]
+    indices = [(positions_from_seq_lens(lengths) == 0).cumsum(1, dtype=torch.int32) for lengths in seq_lens]
+    for lengths, document_BT in zip(seq_lens, indices):
+        ours, theirs = mask_from_seq_lens(lengths), peer_mask(document_BT)
+        for name in LISTS:
+            if not torch.equal(getattr(ours, name), getattr(theirs, name)):
+                raise SystemExit(f"{name} differs from create_block_mask's at {rows} x {seq_len}")
+    runs = {"ours": lambda n: mask_from_seq_lens(seq_lens[n]), "peer": lambda n: peer_mask(indices[n])}
+    return medians(seconds_by_turns(runs, BATCHES))
+
+
+def main() -> None:
+    documents = c4_documents(parser(__doc__).parse_args().shared)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; medians of {BATCHES} batches")
+    for rows, seq_len, goal in CASES:
+        seconds = compare(documents, rows, seq_len)
+        print(
+            f"{rows} x {seq_len}: ours {seconds['ours'] * 1e3:.2f} ms, compiled create_block_mask "
+            f"{seconds['peer'] * 1e3:.2f} ms, {seconds['peer'] / seconds['ours']:.1f}x (goal {goal}x), "
+            "same block lists"
+        )
+    seq_lens = packed_batches(documents, 1, LONG_ROW, 1)[0][0]["seq_lens"]
+    megabytes = peak_megabytes(lambda: mask_from_seq_lens(seq_lens))
+    start = time.perf_counter()
+    mask_from_seq_lens(seq_lens)
+    print(
+        f"1 x {LONG_ROW}: {(time.perf_counter() - start) * 1e3:.0f} ms, peak {megabytes:.0f} MB (goal 200 MB)"
+    )
+
+
+if __name__ == "__main__":
+    main()

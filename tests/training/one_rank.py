@@ -1,0 +1,27 @@
+"""A process group of one rank, inside the test's own process."""
+
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from torchtitan_packing.training.mesh import build_mesh
+
+
+@contextmanager
+def one_rank(device_type="cpu"):
+    backend = "gloo" if device_type == "cpu" else "cuda:nccl,cpu:gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    torch.compiler.reset()
+    try:
+        yield build_mesh(device_type)
+    finally:
+        dist.destroy_process_group()
+
+
+def whole(named_tensors):
+    return {name: tensor.full_tensor() for name, tensor in named_tensors}
+
+
+def gradients(model):
+    return whole((name, weight.grad) for name, weight in model.named_parameters())

@@ -1,0 +1,54 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from scripts.bench.memory import peak_megabytes
+from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy
+
+
+def plain_loss(hidden, weight, labels):
+    return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1).float(), labels.flatten(), reduction="sum")
+
+
+def inputs(dtype=torch.float32, tokens=25, vocab_size=50):
+    torch.manual_seed(0)
+    labels = torch.randint(vocab_size, (2, tokens))
+    labels[0, 5:20] = -100
+    hidden, weight = torch.randn(2, tokens, 8), torch.randn(vocab_size, 8) / 3
+    return hidden.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_(), labels
+
+
+def with_gradients(loss, hidden, weight, labels, **options):
+    total = loss(hidden, weight, labels, **options)
+    return total, *torch.autograd.grad(total / 35, (hidden, weight))
+
+
+@pytest.mark.parametrize(("chunk_tokens", "compiled"), [(1, False), (7, False), (1024, False), (25, True)])
+def test_it_equals_the_plain_loss(chunk_tokens, compiled):
+    loss_of_chunk = torch.compile(chunk_loss, backend="aot_eager", fullgraph=True) if compiled else chunk_loss
+    options = {"chunk_tokens": chunk_tokens, "loss_of_chunk": loss_of_chunk}
+    expected = with_gradients(plain_loss, *inputs())
+    torch.testing.assert_close(with_gradients(chunked_cross_entropy, *inputs(), **options), expected)
+    with torch.no_grad():
+        torch.testing.assert_close(chunked_cross_entropy(*inputs(), **options), expected[0])
+
+
+def test_many_chunks_in_bfloat16_lose_no_more_than_the_plain_loss():
+    hidden, weight, labels = inputs(torch.bfloat16, tokens=500)
+    exact = with_gradients(plain_loss, hidden.float(), weight.float(), labels)
+    ours = with_gradients(chunked_cross_entropy, hidden, weight, labels, chunk_tokens=4)
+    assert ours[0].dtype == torch.float32
+    for found, right in zip(ours, exact):
+        assert (found - right).norm() < 0.005 * right.norm()
+
+
+def test_no_target_gives_zeros():
+    hidden, weight, labels = inputs()
+    results = with_gradients(chunked_cross_entropy, hidden, weight, torch.full_like(labels, -100))
+    assert [result.abs().sum().item() for result in results] == [0, 0, 0]
+
+
+def test_it_takes_under_half_the_memory():
+    arguments = inputs(tokens=4096, vocab_size=512)
+    chunked = peak_megabytes(lambda: with_gradients(chunked_cross_entropy, *arguments))
+    assert 0 < chunked < peak_megabytes(lambda: with_gradients(plain_loss, *arguments)) / 2

@@ -1,0 +1,112 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.model.reference import plain_config, small_config
+from tests.training.one_rank import one_rank, whole
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model import decoder
+from torchtitan_packing.model.hf_weights import config_from_hf, load_hf_weights
+from torchtitan_packing.segments import mask_from_seq_lens
+from torchtitan_packing.segments.lengths import Segments
+from torchtitan_packing.training.parallelize import build_model
+from torchtitan_packing.training.probe import probe_isolation
+
+both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+@pytest.fixture
+def mesh():
+    with one_rank() as mesh:
+        yield mesh
+
+
+def build(mesh, dtype=torch.float32, config=None):
+    return build_model(config or small_config(), mesh, mesh.device, seed=0, param_dtype=dtype)
+
+
+@both_precisions
+@pytest.mark.parametrize("attn_type", ["sdpa", "varlen"])
+def test_a_sound_model_passes_untouched(mesh, attn_type, dtype):
+    model = build(mesh, dtype, small_config(attn_type=attn_type))
+    weights, random_state = whole(model.named_parameters()), torch.get_rng_state()
+    for seq_len in (1, 2, 3, 4, 5, 64, 301):
+        assert probe_isolation(model, mesh, seq_len) < (1e-5 if dtype == torch.float32 else 0.02)
+    torch.testing.assert_close(whole(model.named_parameters()), weights, atol=0, rtol=0)
+    assert all(weight.grad is None for weight in model.parameters())
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@both_precisions
+def test_pretrained_weights_raise_no_false_alarm(mesh, hub_model, dtype):
+    folder = hub_model("HuggingFaceTB/SmolLM2-135M", weights=True)
+    model = build(mesh, dtype, config_from_hf(folder))
+    load_hf_weights(model, folder)
+    assert probe_isolation(model, mesh, 32) < (3e-5 if dtype == torch.float32 else 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attn_type", ["sdpa", "flex", "varlen"])
+def test_on_cuda_it_passes_and_can_fail(hub_model, monkeypatch, attn_type):
+    folder = hub_model("HuggingFaceTB/SmolLM2-135M", weights=True)
+    with one_rank("cuda") as mesh:
+        model = build(mesh, torch.bfloat16, replace(config_from_hf(folder), attn_type=attn_type))
+        assert probe_isolation(model, mesh, 2048, 2) < 0.1
+        load_hf_weights(model, folder)
+        assert probe_isolation(model, mesh, 2048, 2) < 0.1
+        plant(monkeypatch, "full", whole_rows)
+        with pytest.raises(UserError, match="other documents"):
+            probe_isolation(model, mesh, 2048, 2)
+
+
+def whole_rows(seq_lens, attn_type, **options):
+    return mask_from_seq_lens(seq_lens.sum(1, keepdim=True), attn_type, **options)
+
+
+def bidirectional(seq_lens, attn_type, **options):
+    return mask_from_seq_lens(seq_lens, attn_type, causal=False, **options)
+
+
+def plant(monkeypatch, kind, faulty):
+    def mask(seq_lens, attn_type, window, chunk):
+        this_kind = "sliding" if window else "chunked" if chunk else "full"
+        build = faulty if this_kind == kind else mask_from_seq_lens
+        return build(seq_lens, attn_type, window=window, chunk=chunk)
+
+    monkeypatch.setattr(decoder, "mask_from_seq_lens", mask)
+
+
+@both_precisions
+@pytest.mark.parametrize("faulty", [whole_rows, bidirectional])
+@pytest.mark.parametrize("kind", ["full", "sliding", "chunked"])
+def test_a_leak_in_one_layer_is_caught(mesh, monkeypatch, kind, faulty, dtype):
+    model = build(mesh, dtype)
+    plant(monkeypatch, kind, faulty)
+    # At some of these lengths, a document starts on the edge of a chunk counted from the row.
+    for seq_len in (16, 28, 56, 64, 84):
+        with pytest.raises(UserError, match="other documents or later ones"):
+            probe_isolation(model, mesh, seq_len)
+
+
+def test_chunks_counted_from_the_row_are_caught(mesh, monkeypatch):
+    def misaligned(seq_lens, attn_type, **options):
+        return mask_from_seq_lens(seq_lens, "sdpa") & whole_rows(seq_lens, "sdpa", **options)
+
+    plant(monkeypatch, "chunked", misaligned)
+    with pytest.raises(UserError, match="gives alone"):
+        probe_isolation(build(mesh), mesh, 64)
+
+
+def test_running_positions_are_caught(mesh, monkeypatch):
+    monkeypatch.setattr(Segments, "positions", lambda self: torch.arange(self.shape[1]).expand(self.shape))
+    with pytest.raises(UserError, match="positions that reach RoPE"):
+        probe_isolation(build(mesh), mesh, 64)
+
+
+def test_broken_weights_are_named(mesh):
+    model = build(mesh, config=plain_config())
+    with torch.no_grad():
+        model.norm.weight.fill_(torch.nan)
+    with pytest.raises(UserError, match="not finite"):
+        probe_isolation(model, mesh, 64)
