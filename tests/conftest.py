@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -42,3 +43,12 @@ def hub_model():
             pytest.skip(f"cannot download {name}: {error}")
 
     return fetch
+
+
+@pytest.fixture(autouse=True)
+def restore_logging():
+    """A command that ran in this process has sent our log to its own stream, where caplog cannot see it."""
+    yield
+    logger = logging.getLogger("torchtitan_packing")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)

@@ -174,8 +174,12 @@ class ChatTemplate:
     def _span(self, messages: list[Any], tools: list[Any], text: str) -> Span | None:
         """Where the last of `messages` stands in `text`, or None if the template has rewritten it there."""
         through = _unmarked(self._apply(messages, tools))
-        if not text.startswith(through):  # some templates close the whole conversation with an EOS
-            through = through.rstrip().removesuffix(self._tokenizer.eos_token)
+        if through == text or not text.startswith(through):
+            # Some templates close a conversation that gets no generation prompt with one more EOS.
+            unclosed = through.rstrip().removesuffix(self._tokenizer.eos_token)
+            goes_on = text if through != text else _unmarked(self._apply(messages, tools, prompt=True))
+            if goes_on.startswith(unclosed) and not goes_on.startswith(through.rstrip()):
+                through = unclosed
         if not text.startswith(through):
             return None
         start = self._turn_start(messages, tools, through)

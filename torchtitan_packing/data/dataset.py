@@ -1,5 +1,6 @@
 """The stateful dataset of packed rows."""
 
+import copy
 import json
 import logging
 import os
@@ -115,6 +116,17 @@ class HuggingFaceTextDataset(IterableDataset):
         """What became of each source's records in the lanes read, up to the end of the current window."""
         counts = total_counts([self._stream.counts()]) if self._stream else []
         return counts or [Counts() for _ in self.recipe.sources]
+
+    def variant(self, recipe: Recipe, dp_rank: int = 0, dp_world_size: int = 1) -> "HuggingFaceTextDataset":
+        """Another dataset at its start, made without opening the sources again."""
+        other = copy.copy(self)
+        other.dp_rank, other.dp_world_size, other.seq_len = dp_rank, dp_world_size, recipe.seq_len
+        other._set(recipe, start_state(recipe))
+        return other
+
+    def pin_to(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes the file lists and commits of a state, and refuses one of other data. The place stays."""
+        self._set(resume(self.recipe, state_dict, [])[0], self.state)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_stream": None, "_lanes": self.state.lanes}

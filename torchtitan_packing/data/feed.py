@@ -60,7 +60,7 @@ class Feed:
         epoch, epochs = self._cursor.epoch + 1, self._recipe.epochs
         if epochs is not None and epoch >= epochs:
             return False
-        if self.taken == self._taken_before_epoch:
+        if epochs is None and self.taken == self._taken_before_epoch:
             lanes, counts = self._recipe.packing.lanes, self._counts
             raise UserError(
                 f"{self._source.name} has no document to train on"

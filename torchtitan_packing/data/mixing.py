@@ -20,6 +20,7 @@ class Mixer:
         self._feeds = [
             Feed(recipe, i, lane, feed, rest_of.get(i), pool) for i, feed in enumerate(state.feeds)
         ]
+        self.is_mix = len(self._feeds) > 1
         self._running = list(zip(self._feeds, recipe.shares))
 
     def state(self, first_row: int) -> LaneState:
@@ -37,7 +38,7 @@ class Mixer:
             if rest:
                 self.carried.appendleft(rest)
             return piece
-        if len(self._feeds) == 1:
+        if not self.is_mix:
             return self._feeds[0].take(limit)
         while self._running:
             behind = min(self._running, key=lambda entry: entry[0].taken / entry[1])
@@ -49,4 +50,4 @@ class Mixer:
 
     def next_epoch(self) -> bool:
         """Whether anything follows a None from `take`."""
-        return len(self._feeds) == 1 and self._feeds[0].next_epoch()
+        return not self.is_mix and self._feeds[0].next_epoch()

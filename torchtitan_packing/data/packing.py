@@ -37,15 +37,17 @@ def pack(lengths: Any, seq_len: int) -> Rows:
     return _in_arrival_order(_fewest_rows(_checked(lengths, seq_len), int(seq_len), overdue=0).rows)
 
 
-def pack_window(lengths: list[int], seq_len: int, overdue: int) -> tuple[Rows, list[int]]:
+def pack_window(
+    lengths: list[int], seq_len: int, overdue: int, most_rows: int | None = None
+) -> tuple[Rows, list[int]]:
     """Pack one window of a stream: the rows to emit, and the ascending indices to carry into the next.
 
     `lengths` are in arrival order, and the first `overdue` of them are always emitted. The emptiest rows are
-    carried, up to a quarter of the rows and `MAX_CARRIED_PIECES` pieces. A full row is never carried.
+    carried, up to a quarter of the rows, `most_rows` and `MAX_CARRIED_PIECES` pieces. No full row is.
     """
     rows, gaps = _fewest_rows(_checked(lengths, seq_len), int(seq_len), overdue)
     carried: list[int] = []
-    rows_left = len(rows) // 4
+    rows_left = min(len(rows) // 4, len(rows) if most_rows is None else most_rows)
     for number in sorted(range(len(rows)), key=gaps.__getitem__, reverse=True):
         if not rows_left or not gaps[number]:
             break

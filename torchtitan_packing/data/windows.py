@@ -19,6 +19,7 @@ from torchtitan_packing.data.row_order import order_rows
 from torchtitan_packing.data.state import LaneState
 
 MAX_CARRIES = 4
+_MIX_CARRIED_ROWS = 3  # what is carried tends to be of one source, and would hold back its share
 _MAX_PIECES = 1 << 18  # bounds a window's memory where documents are only a few tokens long
 _MIN_RUNS = 16  # fewer runs of `group_rows` in a window would not be alike
 
@@ -50,7 +51,8 @@ def _best_fit(mixer: Mixer, seq_len: int, count: int) -> list[Row]:
         rows = pack(lengths, seq_len)
     else:
         overdue = next(i for i, piece in enumerate(pool) if piece.age < MAX_CARRIES)
-        rows, carried = pack_window(lengths, seq_len, overdue)
+        most_rows = _MIX_CARRIED_ROWS if mixer.is_mix else None
+        rows, carried = pack_window(lengths, seq_len, overdue, most_rows)
         mixer.carried.extend(pool[i]._replace(age=pool[i].age + 1) for i in carried)
     # A row takes the turn of its longest piece. By its first piece, rows of many short ones would lead.
     rows = sorted(map(sorted, rows), key=lambda row: max(row, key=lengths.__getitem__))

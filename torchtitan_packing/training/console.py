@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from typing import TextIO
 
 from torchtitan_packing.errors import printable
 from torchtitan_packing.training.ranks import local_rank
@@ -23,13 +24,13 @@ class _Formatter(logging.Formatter):
         return f"{rank}{self.formatTime(record, '%H:%M:%S')}  {message}"
 
 
-def set_up_logging() -> None:
+def set_up_logging(stream: TextIO | None = None) -> None:
     """Rank 0 speaks; or, on every node, the local ranks that `LOG_RANK` lists."""
     if listed := os.environ.get("LOG_RANK"):
         speaks = str(local_rank()) in listed.replace(" ", "").split(",")
     else:
         speaks = os.environ.get("RANK", "0") == "0"
-    handler = logging.StreamHandler(sys.stdout) if speaks else logging.NullHandler()
+    handler = logging.StreamHandler(stream or sys.stdout) if speaks else logging.NullHandler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("torchtitan_packing")
     logger.handlers, logger.propagate = [handler], False

@@ -65,7 +65,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
         build.global_batch_size(config, mesh.dp_size)
         tokenizer = build.build_tokenizer(config)
         decoder = build.decoder_config(config, tokenizer)
-        backend = resolve_attn_type(decoder.attn_type, ranks.device.type, _compute_dtype(config, ranks), True)
+        backend = resolve_attn_type(decoder.attn_type, ranks.device.type, compute_dtype(config, ranks), True)
         dataset = build.build_dataset(config, tokenizer, mesh.dp_rank, mesh.dp_size)
         drawer = Drawer(ranks, mesh, decoder)
         validator = Validator(config, tokenizer, drawer) if config.validation.enable else None
@@ -81,7 +81,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
     global_rows = rows * passes * mesh.dp_size
     seed = _seed(config, ranks, start.state.seed)
     with ranks.together():
-        model = _build_model(config, ranks, mesh, decoder, seed)
+        model = sharded_model(config, ranks, mesh, decoder, seed)
         weights: dict[str, Tensor] = dict(model.named_parameters())
         optimizer = build_optimizer(list(weights.values()), config.optimizer)
         resume.load_tensors(start, model, optimizer_tensors(optimizer, weights))
@@ -155,7 +155,7 @@ def _seed(config: JobConfig, ranks: Ranks, saved: int | None) -> int:
     return seed
 
 
-def _compute_dtype(config: JobConfig, ranks: Ranks) -> torch.dtype:
+def compute_dtype(config: JobConfig, ranks: Ranks) -> torch.dtype:
     name: str = config.training.mixed_precision_param
     if name == "auto":
         name = "bfloat16" if ranks.device.type == "cuda" else config.training.dtype
@@ -168,14 +168,14 @@ def _compiler(config: JobConfig, component: str) -> str | None:
     )
 
 
-def _build_model(config: JobConfig, ranks: Ranks, mesh: Mesh, decoder: DecoderConfig, seed: int) -> Decoder:
+def sharded_model(config: JobConfig, ranks: Ranks, mesh: Mesh, decoder: DecoderConfig, seed: int) -> Decoder:
     return build_model(
         decoder,
         mesh,
         ranks.device,
         seed=seed,
         dtype=getattr(torch, config.training.dtype),
-        param_dtype=_compute_dtype(config, ranks),
+        param_dtype=compute_dtype(config, ranks),
         reduce_dtype=getattr(torch, config.training.mixed_precision_reduce),
         reshard_after_forward=config.parallelism.fsdp_reshard_after_forward,
         cpu_offload=config.training.enable_cpu_offload,

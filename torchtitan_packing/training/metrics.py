@@ -41,7 +41,7 @@ class Reporter:
         self, config: JobConfig, ranks: Ranks, dp_size: int, rows: int, sources: list[str], sinks: list[Sink]
     ) -> None:
         self.settings, self.ranks, self.dp_size, self.sinks = config.metrics, ranks, dp_size, sinks
-        self.capacity = rows * config.training.seq_len
+        self.rows, self.capacity = rows, rows * config.training.seq_len
         # One dataset may be in a mix twice, with other options.
         self.sources = [
             name if sources.count(name) == 1 else f"{name} #{n}" for n, name in enumerate(sources, 1)
@@ -73,6 +73,7 @@ class Reporter:
         record: dict[str, Any] = {
             "step": step,
             **figures,
+            "global_batch_size": self.rows,
             "targets": tallies[-1].targets,
             "fill": tallies[-1].tokens / self.capacity,
             "tps": sum(tally.tokens for tally in tallies) / seconds / self.ranks.size,

@@ -49,7 +49,7 @@ def find_start(config: JobConfig, ranks: Ranks) -> Start:
         found = ranks.from_first(lambda: files.checkpoints(files.checkpoint_folder(config)))
         step = settings.load_step if settings.load_step >= 0 else None
         if own := files.choose_checkpoint(found, step, check):
-            return _start_from(own, config, is_own=True)
+            return start_from(own, config, is_own=True)
     if hf_model := initial_hf_model(config):
         if not settings.initial_load_model_only:
             raise UserError(
@@ -60,7 +60,7 @@ def find_start(config: JobConfig, ranks: Ranks) -> Start:
         return Start()
     initial = Path(settings.initial_load_path)
     ranks.from_first(lambda: _require_checkpoint(initial))
-    return _start_from(files.require_whole(initial, check), config, is_own=False)
+    return start_from(files.require_whole(initial, check), config, is_own=False)
 
 
 def _require_checkpoint(path: Path) -> None:
@@ -73,7 +73,7 @@ def _require_checkpoint(path: Path) -> None:
         )
 
 
-def _start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
+def start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
     if not is_own and config.checkpoint.initial_load_model_only:
         return Start(checkpoint, frozenset({"model"}), RunState(model=_state_of(checkpoint).model))
     state = _state_of(checkpoint)

@@ -1,0 +1,186 @@
+"""The loader on c4_web with torchtitan's test tokenizer, in rows of 2,048.
+
+speed    tokens/s over one epoch in batches of 8, beside torchtitan 0.2.2's loader
+scale    peak memory, state size and time to resume at ten times the data
+ranks    CPU time a row for one of 1,024 ranks, over that of a lone rank
+"""
+
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from common import parser, texts
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig, SourceConfig
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.sources import open_source
+from torchtitan_packing.data.store.manifest import MANIFEST, MANIFEST_JSON, read_manifest
+from torchtitan_packing.data.store.writer import write_store
+
+SEQ_LEN, BATCH, RANKS = 2048, 8, 1024
+
+
+def count_tokens(batches: Iterable[Any]) -> int:
+    return sum(labels.numel() for _, labels in batches)
+
+
+def step_tokens(dataset: HuggingFaceTextDataset) -> int:
+    total = 0
+    for step in StepLoader(dataset, BATCH):
+        if not step.rows:
+            break
+        total += step.tokens
+    return total
+
+
+def speed(folder: Path, tokenizer_path: str, repeats: int) -> None:
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+    os.environ["HF_DATASETS_CACHE"] = str(folder / "cache")
+    from torchtitan.components.tokenizer import HuggingFaceTokenizer as TitanTokenizer
+    from torchtitan.hf_datasets.text_datasets import HuggingFaceTextDataset as TitanDataset
+
+    tokenizer, titan_tokenizer = HuggingFaceTokenizer(tokenizer_path), TitanTokenizer(tokenizer_path)
+
+    def titan() -> Any:
+        return TitanDataset("c4_test", str(folder / "text"), titan_tokenizer, SEQ_LEN)
+
+    def ours(name: str) -> Callable[[], Any]:
+        return lambda: HuggingFaceTextDataset(folder / name, None, tokenizer, SEQ_LEN)
+
+    def stateful(dataset: Any) -> int:
+        return count_tokens(StatefulDataLoader(dataset, BATCH))
+
+    cases = {
+        "torchtitan 0.2.2, text": (titan, stateful),
+        "text, trainer's loader": (ours("text"), step_tokens),
+        "text, StatefulDataLoader": (ours("text"), stateful),
+        "store, trainer's loader": (ours("store"), step_tokens),
+        "store, StatefulDataLoader": (ours("store"), stateful),
+    }
+    rates: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(repeats):
+        for name, (make, read) in cases.items():
+            dataset, started = make(), time.perf_counter()
+            rates[name].append(read(dataset) / (time.perf_counter() - started))
+    peer = statistics.median(rates["torchtitan 0.2.2, text"])
+    print("| loader | M tokens/s | over torchtitan |\n|---|---|---|")
+    for name, values in rates.items():
+        print(f"| {name} | {statistics.median(values) / 1e6:.2f} | {statistics.median(values) / peer:.2f}× |")
+
+
+def one_epoch(path: Path, tokenizer_path: str, repeats: int) -> tuple[float, float, float]:
+    """Peak MB, the largest state in kB, and milliseconds from a late state to its first row."""
+    tokenizer = HuggingFaceTokenizer(tokenizer_path)
+    dataset = HuggingFaceTextDataset(path, None, tokenizer, SEQ_LEN)
+    states = [dataset.state_dict() for row, _ in enumerate(dataset) if row % 100 == 0]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    seconds = []
+    for state in states[-10:-3][:repeats]:
+        started = time.perf_counter()
+        resumed = HuggingFaceTextDataset(path, None, tokenizer, SEQ_LEN)
+        resumed.load_state_dict(state)
+        rows = iter(resumed)
+        next(rows)
+        seconds.append(time.perf_counter() - started)
+        for _ in rows:  # leaves no thread at work for the next timing
+            pass
+    return peak, max(len(json.dumps(state)) for state in states) / 1e3, 1e3 * statistics.median(seconds)
+
+
+def scale(folder: Path, tokenizer_path: str, repeats: int) -> None:
+    print("| data | peak MB | largest state, kB | resume, ms |\n|---|---|---|---|")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for name in ("text", "store"):
+            small, large = (
+                pool.apply(one_epoch, (folder / n, tokenizer_path, repeats)) for n in (name, f"{name}10")
+            )
+            print(
+                f"| {name} | "
+                + " | ".join(f"{a:.1f} → {b:.1f} ({b / a - 1:+.0%})" for a, b in zip(small, large))
+                + " |"
+            )
+
+
+def ranks(folder: Path, tokenizer_path: str, repeats: int) -> None:
+    tokenizer = HuggingFaceTokenizer(tokenizer_path)
+
+    def microseconds(name: str, world: int, lanes: int, rows: int) -> float:
+        packing = PackingConfig(lanes=lanes)
+        dataset = HuggingFaceTextDataset(
+            folder / name, None, tokenizer, SEQ_LEN, world - 1, world, True, packing=packing
+        )
+        loader, started = StepLoader(dataset, BATCH), time.process_time()
+        for _ in islice(loader, rows // BATCH):
+            pass
+        spent = time.process_time() - started
+        loader.close()
+        time.sleep(1)  # its threads finish the window that they are in
+        return 1e6 * spent / rows
+
+    print("| data | lanes | lone rank, µs a row | one of 1,024 | ratio |\n|---|---|---|---|---|")
+    for name, lanes, rows in [("files", RANKS, 4096), ("store64", RANKS, 16384), ("store64", 1, 128)]:
+        lone = min(microseconds(name, 1, 1, max(rows, 16384 * (lanes == 1))) for _ in range(repeats))
+        one = min(microseconds(name, RANKS, lanes, rows) for _ in range(repeats))
+        kind = "text in 1,024 files" if name == "files" else "store"
+        print(f"| {kind} | {lanes:,} | {lone:,.0f} | {one:,.0f} | {one / lone:.2f}× |")
+
+
+def repeat_store(store: Path, folder: Path, times: int) -> None:
+    """What tokenizing the text that many times over would write."""
+    folder.mkdir()
+    manifest = read_manifest(store)
+    arrays = {name: array.array for name, array in manifest.arrays(store).items()}
+    with (folder / "tokens.bin").open("wb") as file:
+        file.writelines([arrays["tokens"].tobytes()] * times)
+    np.concatenate([[0], np.tile(np.diff(arrays["offsets"]), times).cumsum()]).tofile(folder / "offsets.bin")
+    manifest.tokens *= times
+    manifest.records = [manifest.records[0] * times]
+    (folder / MANIFEST).write_bytes(MANIFEST_JSON.dump_json(manifest))
+
+
+def prepare(folder: Path, shared: Path, tokenizer_path: str) -> None:
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts(shared, "c4_web"))
+    for name in ("text", "text10", "files"):
+        (folder / name).mkdir()
+    (folder / "text/data.jsonl").write_text(lines)
+    (folder / "text10/data.jsonl").write_text(lines * 10)
+    for file in range(RANKS):
+        (folder / f"files/{file}.jsonl").symlink_to(folder / "text/data.jsonl")
+    tokenizer = HuggingFaceTokenizer(tokenizer_path)
+    write_store(
+        open_source(SourceConfig(dataset=str(folder / "text"))),
+        tokenizer,
+        folder / "store",
+        tokenizer.vocab_size,
+    )
+    for times in (10, 64):
+        repeat_store(folder / "store", folder / f"store{times}", times)
+
+
+def main() -> None:
+    parts = {"speed": speed, "scale": scale, "ranks": ranks}
+    arguments = parser(__doc__)
+    arguments.add_argument("--only", choices=parts)
+    arguments.add_argument("--repeats", type=int, default=5)
+    options = arguments.parse_args()
+    tokenizer_path = str(options.shared / "torchtitan/tokenizer")
+    with tempfile.TemporaryDirectory() as folder:
+        prepare(Path(folder), options.shared, tokenizer_path)
+        for name, part in parts.items():
+            if options.only in (None, name):
+                part(Path(folder), tokenizer_path, options.repeats)
+                print(flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+import json
+import shutil
+
+import pytest
+
+from tests.data.streams import documents, write_ids, write_jsonl
+from tests.training import launch
+from torchtitan_packing.cli.main import main
+
+
+def inspect(capsys, *words):
+    assert main(["inspect", "--json", *map(str, words)]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_figures_of_one_epoch(tmp_path, capsys):
+    records = [{"input_ids": ids} for ids in documents([4] * 6 + [12])] + [{"text": ""}, {"text": 5}]
+    records[0]["labels"] = [-100] * 3 + records[0]["input_ids"][3:]
+    flags = "--training.seq_len 9 --packing.overflow truncate --data.on_broken_record skip --training.steps 2"
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    found = inspect(
+        capsys, "--training.dataset", path, *flags.split(), "--training.local_batch_size", 2, "--ranks", 3
+    )
+    expected = {"documents": 7, "tokens": 33, "targets": 31, "rows": 4, "fill": 33 / 36, "sampled": False}
+    expected |= {
+        "truncated": 1,
+        "lost_tokens": 3,
+        "empty": 1,
+        "broken": 1,
+        "attention_cost": (3 * 33 + 81) / 324,
+    }
+    assert {key: found[key] for key in expected} == expected
+    assert found["sources"][0]["epochs"] == pytest.approx(3)
+    assert {name: (s["rows"], s["cuts"]) for name, s in found["strategies"].items()} == {
+        "bfd": (4, 0),
+        "wrapped": (4, 3),
+        "none": (7, 0),
+    }
+
+
+def test_shares_and_epochs_of_a_mix(tmp_path, capsys):
+    for name, count in (("a", 10), ("b", 40)):
+        write_ids(tmp_path / f"{name}.jsonl", documents([8] * count))
+    mix = "".join(
+        f"[[training.mix]]\ndataset = '{tmp_path}/{n}.jsonl'\nweight = {w}\n" for n, w in ("a3", "b1")
+    )
+    (tmp_path / "job.toml").write_text(f"[training]\nseq_len = 8\nsteps = 5\n[packing]\nlanes = 2\n{mix}")
+    found = inspect(capsys, "--job.config_file", tmp_path / "job.toml")
+    assert [(s["share"], s["epochs"]) for s in found["sources"]] == [(0.75, 3), (0.25, 0.25)]
+
+
+def test_a_sample_says_so(capsys):
+    flags = ["--max-tokens", "3000", "--packing.window_rows", "8", "--training.seq_len", "256"]
+    found = inspect(capsys, *flags)
+    assert found["sampled"] and 3000 <= found["tokens"] < 6000 and found["sources"][0]["epochs"] is None
+    assert main(["inspect", *flags]) == 0
+    assert "A sample from the start" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("step", [[], ["--step", "1"]])
+def test_users_text_stays_text_and_targets_are_coloured(tmp_path, capsys, monkeypatch, step):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    record = {"prompt": "[/red] :smile: \x1b[2J\x9b\u202e", "completion": "[bold]yes"}
+    path = write_jsonl(tmp_path / "[blink]$x^$\x1b[5m.jsonl", [record])
+    assert main(["inspect", "--training.dataset", str(path), "--data.chat_template", "none", *step]) == 0
+    out = capsys.readouterr().out
+    assert "\x1b[2m<|bos|>[/red] :smile: \\x1b[2J\\x9b\\u202e\x1b[0m\x1b[32m[bold]yes<|eos|>" in out
+    assert "[blink]$x^$\\x1b[5m.jsonl, line 1" in out and "\x1b[5m" not in out
+
+
+def test_the_plot(tmp_path, capsys):
+    image = pytest.importorskip("matplotlib.image")
+    inspect(capsys, "--plot", tmp_path / "rows.png", "--max-tokens", 1, "--packing.window_rows", 8)
+    assert image.imread(tmp_path / "rows.png")[..., :3].std() > 0.1
+    assert main(["inspect", "--plot", str(tmp_path / "rows.doc")]) == 1
+    assert "--plot is" in capsys.readouterr().err
+
+
+def test_a_planted_document_is_found_and_skipped(tmp_path, capsys):
+    records = [{"text": "The old barge left at dawn. " * (1 + i % 3)} for i in range(200)]
+    records[135] = {"text": "QZXJ#@~^" * 3}
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    flags = f"--training.dataset {path} --training.steps 24 --training.local_batch_size 2 --packing.lanes 2"
+    flags += " --checkpoint.enable --checkpoint.interval 5 --lr_scheduler.min_lr_factor 1"
+    run = launch.train(tmp_path / "run", flags, ranks=2)
+    loss = run.column("loss")
+    spike = max(range(1, len(loss)), key=lambda i: loss[i] - loss[i - 1]) + 1
+
+    def shown(step):
+        return inspect(capsys, *launch.flags_for(run.folder, [flags]), "--step", step)
+
+    [planted] = [d for d in shown(spike)["documents"] if "QZXJ" in d["text"]]
+    assert (planted["source"], planted["file"], planted["record"], planted["line"]) == (
+        str(path),
+        str(path),
+        136,
+        136,
+    )
+    with_checkpoints = [shown(step) for step in (1, 5, 6, spike, 24)]
+    assert [found["targets"] for found in with_checkpoints] == [
+        run.lines[f["step"] - 1]["targets"] for f in with_checkpoints
+    ]
+    assert main(["inspect", *launch.flags_for(run.folder, [flags, "--packing.seed 1 --step 2"])]) == 1
+    assert "packing.seed was 0 and is 1" in capsys.readouterr().err
+    shutil.rmtree(run.folder / "checkpoint")
+    assert [shown(found["step"]) for found in with_checkpoints] == with_checkpoints
+
+    again = launch.train(tmp_path / "again", flags, f"--training.skip_data_steps {spike}", ranks=2)
+    assert again.column("targets") == [line["targets"] for line in run.lines if line["step"] != spike]
+    assert max(again.column("loss")[spike - 1 :]) < loss[spike - 1]
+
+
+def test_a_step_of_another_stage_is_refused(tmp_path, capsys):
+    first, second = "--checkpoint.enable --training.steps 2", "--training.seq_len 48 --training.data_stage 2"
+    launch.train(tmp_path, first)
+    run = launch.train(tmp_path, first, second, "--training.steps 4")
+    for step, flags in [(2, ""), (3, second), (4, second)]:
+        found = inspect(capsys, *launch.flags_for(tmp_path, [flags]), "--step", step)
+        assert found["targets"] == run.lines[step - 1]["targets"]
+    for step, flags in [(2, second), (3, "")]:
+        assert main(["inspect", *launch.flags_for(tmp_path, [flags]), "--step", str(step)]) == 1
+        assert f"Step {step} is not of training.data_stage" in capsys.readouterr().err

@@ -1,0 +1,90 @@
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from torchtitan_packing import Decoder
+from torchtitan_packing.cli.main import main
+from torchtitan_packing.data import dataset, rows, windows
+
+FLAGS = "--packing.window_rows 8 --training.seq_len 128 --ranks 2"
+
+
+def verify(capsys, flags="--backends sdpa"):
+    status = main(["verify", *FLAGS.split(), *flags.split()])
+    lines = [re.split(r"\s{2,}", line) for line in capsys.readouterr().out.splitlines()[2:]]
+    return status, {name.removesuffix(" (in use)"): result for name, result, *_ in lines}
+
+
+def test_a_sound_config_passes(capsys):
+    status, results = verify(capsys, "--backends sdpa --model.flavor tiny_mixed --packing.lanes 2")
+    assert status == 0 and len(results) == 6 and set(results.values()) == {"pass"}
+
+
+@pytest.mark.gpu
+def test_every_back_end_passes_on_a_gpu(capsys):
+    status, results = verify(capsys, "--model.flavor debugmodel")
+    assert status == 0 and len(results) == 7 and set(results.values()) == {"pass"}
+
+
+def mask_ignored(patch):
+    patch.setattr(
+        Decoder, "_masks_by_kind", lambda self, masks, *_: {"full": None if torch.is_tensor(masks) else masks}
+    )
+
+
+def positions_shifted(patch):
+    forward = Decoder.forward
+    patch.setattr(
+        Decoder, "forward", lambda *args, positions, **rest: forward(*args, positions=positions + 1, **rest)
+    )
+
+
+def piece_lost(patch):
+    pack = windows.pack
+    patch.setattr(windows, "pack", lambda *args: pack(*args)[1:])
+
+
+def labels_unshifted(patch):
+    to_arrays = rows.to_arrays
+
+    def faulty(*args):
+        arrays, labels = to_arrays(*args)
+        labels[labels >= 0] = arrays["input"][labels >= 0]
+        return arrays, labels
+
+    patch.setattr(rows, "to_arrays", faulty)
+
+
+def row_skipped_on_resume(patch):
+    resume = dataset.resume
+
+    def faulty(*args):
+        recipe, state = resume(*args)
+        return recipe, replace(state, row=state.row + 1)
+
+    patch.setattr(dataset, "resume", faulty)
+
+
+ALONE = ["packed equals alone: varlen", "packed equals alone: sdpa"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "failing"),
+    [
+        (mask_ignored, ALONE[1:]),
+        ("--packing.no_mask_documents", ALONE),
+        (positions_shifted, [*ALONE, "positions reach RoPE"]),
+        ("--packing.no_reset_positions", ["positions reach RoPE"]),
+        (piece_lost, ["every target comes once"]),
+        (labels_unshifted, ["every target comes once"]),
+        (row_skipped_on_resume, ["resume is exact, 2 to 2 ranks", "resume is exact, 2 to 3 ranks"]),
+    ],
+)
+def test_a_planted_fault_is_caught(capsys, monkeypatch, fault, failing):
+    if callable(fault):
+        fault(monkeypatch)
+    status, results = verify(capsys, "--backends sdpa " + ("" if callable(fault) else fault))
+    assert status == 1
+    assert {name for name, result in results.items() if result != "pass"} == set(failing)

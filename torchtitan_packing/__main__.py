@@ -1,0 +1,5 @@
+import sys
+
+from torchtitan_packing.cli.main import main
+
+sys.exit(main())

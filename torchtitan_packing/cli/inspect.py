@@ -1,0 +1,93 @@
+"""`torchtitan-packing inspect`: what the model will get, before a GPU hour is spent."""
+
+import argparse
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from torchtitan_packing.cli import plot, report
+from torchtitan_packing.cli.step_documents import describe, rows_of_step
+from torchtitan_packing.cli.survey import compare_strategies, count_targets, figures, survey
+from torchtitan_packing.cli.terminal import command_parser, console, positive, progress_bar, text
+from torchtitan_packing.config import JobConfig, parse_config
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.training import build
+
+Result = tuple[dict[str, Any], Iterable[RenderableType]]
+
+
+def main(argv: list[str]) -> int:
+    parser = command_parser("inspect", "Show the documents, targets and rows that a config gives.")
+    parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--plot", type=Path, metavar="FILE", help="draw lengths, rows and a mask")
+    what.add_argument("--step", type=positive, metavar="N", help="show the documents of this training step")
+    for flag, default, meaning in [
+        ("--max-tokens", 20_000_000, "read only a sample of about this size"),
+        ("--ranks", 1, "the data-parallel ranks of the planned run"),
+        ("--rows", 2, "how many rows to decode, up to 32"),
+        ("--characters", 1000, "how much of a segment's text to show"),
+    ]:
+        parser.add_argument(
+            flag, type=positive, default=default, metavar="N", help=f"{meaning} ({default:,})"
+        )
+    options, trainer_flags = parser.parse_known_args(argv)
+    config = parse_config(trainer_flags)
+    dataset = build.build_dataset(config, build.build_tokenizer(config))
+
+    with progress_bar(transient=True) as bar:
+        task = bar.add_task("Reading", total=None)
+
+        def progress(tokens: int) -> None:
+            bar.update(task, description=f"{tokens:,} tokens read")
+
+        found, shown = (_step if options.step else _epoch)(config, dataset, options, progress)
+    if options.json:
+        print(json.dumps(found, indent=2))
+    else:
+        out = console()
+        for part in shown:
+            out.print(part, soft_wrap=isinstance(part, Text))
+            out.print()
+    return 0
+
+
+def _epoch(
+    config: JobConfig,
+    dataset: HuggingFaceTextDataset,
+    options: argparse.Namespace,
+    progress: Callable[[int], None],
+) -> Result:
+    batch_rows = build.global_batch_size(config, options.ranks)
+    figure = options.plot and plot.new_figure(options.plot)
+    found = survey(dataset.recipe, options.max_tokens, progress)
+    result = figures(found, compare_strategies(found, progress), config.training.steps, batch_rows)
+    if figure:
+        plot.draw(figure, found, options.plot)
+    rows = report.decoded_rows(found.first_rows[: options.rows], found.recipe, options.characters)
+    return result, [*report.summary(result), *rows]
+
+
+def _step(
+    config: JobConfig,
+    dataset: HuggingFaceTextDataset,
+    options: argparse.Namespace,
+    progress: Callable[[int], None],
+) -> Result:
+    rows = rows_of_step(config, dataset, options.step, options.ranks, progress)
+    pieces = [{"row": n, **describe(piece, dataset.recipe)} for n, row in enumerate(rows, 1) for piece in row]
+    targets = sum(count_targets(piece) for row in rows for piece in row)
+    skipped = options.step in config.training.skip_data_steps
+    title = f"Step {options.step}{' (skipped)' * skipped}: {len(rows)} rows, {targets:,} targets"
+    result = {
+        "step": options.step,
+        "skipped": skipped,
+        "rows": len(rows),
+        "targets": targets,
+        "documents": pieces,
+    }
+    return result, [text(title, "bold"), *report.decoded_rows(rows, dataset.recipe, options.characters)]

@@ -1,0 +1,101 @@
+"""`inspect`'s figures and rows, for a terminal."""
+
+from collections.abc import Iterator
+from itertools import cycle, groupby
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from torchtitan_packing.cli.terminal import table, text
+from torchtitan_packing.data.chat import IGNORE
+from torchtitan_packing.data.pieces import Piece, Row
+from torchtitan_packing.data.readers.records import place
+from torchtitan_packing.data.recipe import Recipe
+
+_COLOURS = ("green", "cyan")
+
+
+def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
+    f = figures
+    scope = "A sample from the start of the data (see --max-tokens)" if f["sampled"] else "One epoch"
+    lengths = ", ".join(f"{name} {value:,}" for name, value in f["lengths"].items())
+    lines = [
+        ("documents", f"{f['documents']:,} (tokens in one: {lengths})"),
+        ("targets", f"{f['targets']:,} of {f['tokens']:,} input tokens"),
+        ("rows", f"{f['rows']:,} of {f['seq_len']:,} tokens"),
+        ("fill", f"{f['fill']:.3%}"),
+        ("attention cost", f"{f['attention_cost']:.1%} of plain causal"),
+        (
+            "longer than a row",
+            f"{f['split']:,} split, {f['truncated']:,} truncated, {f['dropped']:,} dropped",
+        ),
+        ("tokens lost", f"{f['lost_tokens']:,}"),
+        ("records skipped", f"{f['empty']:,} empty or with no target, {f['broken']:,} broken"),
+    ]
+    overview = table(scope, ["", ""], lines, numbers=False)
+    overview.show_header = False
+    yield overview
+    yield table(
+        f"Over {f['steps']:,} steps of {f['global_batch_size']:,} rows",
+        ["source", "share", "documents", "tokens", "epochs"],
+        (
+            [s["name"], f"{s['share']:.1%}", f"{s['documents']:,}", f"{s['tokens']:,}", _epochs(s["epochs"])]
+            for s in f["sources"]
+        ),
+    )
+    yield table(
+        "Strategies" + ", on the sample" * f["sampled"],
+        ["strategy", "rows", "fill", "cuts in documents", "attention cost"],
+        (
+            [
+                name + " (in use)" * (name == f["strategy"]),
+                f"{s['rows']:,}",
+                f"{s['fill']:.3%}",
+                f"{s['cuts']:,}",
+                f"{s['attention_cost']:.1%}",
+            ]
+            for name, s in f["strategies"].items()
+        ),
+    )
+
+
+def _epochs(epochs: float | None) -> str:
+    return "unknown" if epochs is None else f"{epochs:.3g}"
+
+
+def decoded_rows(rows: list[Row], recipe: Recipe, characters: int) -> Iterator[RenderableType]:
+    """Each segment under a line that names it. Users' lines are indented, so none can pass for such a line."""
+    yield text("Targets are coloured, and other tokens dim.", "italic")
+    for number, row in enumerate(rows, 1):
+        padding = recipe.seq_len - sum(piece.length for piece in row)
+        out = Text().append(f"Row {number}: {len(row)} segments, {padding} tokens of padding", "bold")
+        for piece, colour in zip(row, cycle(_COLOURS)):
+            out.append_text(text(f"\n│ {_origin(piece, recipe)}", "yellow"))
+            out.append("\n    ").append_text(_decoded(piece, recipe, colour, characters))
+        yield out
+
+
+def _origin(piece: Piece, recipe: Recipe) -> str:
+    document, start, length, _ = piece
+    source = recipe.sources[document.source]
+    file = source.shards[document.file].name
+    where = place(file, document.record, document.line) + f" (record {document.record + 1})" * bool(
+        document.line
+    )
+    where = where if file.endswith(source.name) else f"{source.name}: {where}"
+    return f"{where}, tokens {start}-{start + length - 1} of {len(document.ids) - 1}".replace("\n", "\\n")
+
+
+def _decoded(piece: Piece, recipe: Recipe, colour: str, characters: int) -> Text:
+    document, start, length, _ = piece
+    ids, labels = (array[start : start + length + 1].tolist() for array in document[:2])
+    out = Text()
+    # The first token is only an input, and the last only a label.
+    for is_target, run in groupby(range(len(ids)), lambda i: i > 0 and labels[i] != IGNORE):
+        words = recipe.tokenizer.decode((ids[i] for i in run), skip_special_tokens=False)
+        out.append_text(text(words.replace("\n", "\n    "), colour if is_target else "dim"))
+    if len(out) <= characters:
+        return out
+    half = characters // 2
+    return out[:half] + Text(f" … {len(out) - 2 * half:,} characters … ", "italic") + out[len(out) - half :]

@@ -1,0 +1,115 @@
+"""The documents of one training step, found by running the stream on from the nearest checkpoint."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchtitan_packing.cli.survey import count_targets
+from torchtitan_packing.config import JobConfig
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.pieces import Piece, Row
+from torchtitan_packing.data.recipe import Recipe
+from torchtitan_packing.data.state import from_dict
+from torchtitan_packing.data.stream import Stream
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.training import checkpoint_folder as files
+from torchtitan_packing.training import resume
+from torchtitan_packing.training.build import global_batch_size
+
+logger = logging.getLogger(__name__)
+
+
+def rows_of_step(
+    config: JobConfig, dataset: HuggingFaceTextDataset, step: int, ranks: int, progress: Callable[[int], None]
+) -> list[Row]:
+    """The global batch of `step`. `ranks` sizes it only if nothing that the run left behind does."""
+    saved = _with_data(files.checkpoints(files.checkpoint_folder(config)))
+    start = _start(config, [path for number, (path, _) in saved.items() if number < step])
+    later = next((state for number, (_, state) in saved.items() if number >= step), None)
+    logged = _logged(Path(config.job.dump_folder, "metrics.jsonl"), step)
+    if step <= start.state.step:
+        raise UserError(f"This run began after step {start.state.step}. Inspect the run that it came from.")
+    known = [later and later.global_batch_size, logged.get("global_batch_size")]
+    if config.training.global_batch_size == -1:
+        known.append(start.state.global_batch_size)
+    batch = next(filter(None, known), None) or global_batch_size(config, ranks)
+
+    resume.load_data(start, StepLoader(dataset, dataset.recipe.packing.lanes))
+    first = dataset.state.row + (step - 1 - start.state.step) * batch
+    if later and later.data:
+        # A later checkpoint knows better: a change of stage or batch size may lie in between.
+        state, fingerprint = from_dict(later.data)
+        first = state.row - (later.step - step + 1) * batch
+        if fingerprint["stage"] != dataset.recipe.stage or first < dataset.state.row:
+            raise UserError(
+                f"Step {step} is not of training.data_stage {dataset.recipe.stage}, or the batch size changed "
+                "after it. Give the config that the step was trained with."
+            )
+        dataset.pin_to(later.data)
+    logger.info("Reading on from %s, at %d rows a step.", start.checkpoint or "the start of the data", batch)
+
+    stream = Stream(dataset.recipe, dataset.state.lanes)
+    for row in range(dataset.state.row, first, dataset.recipe.packing.window_rows + 1):
+        stream.row(row)
+        progress((row - dataset.state.row) * dataset.seq_len)
+    rows = [stream.row(row) for row in range(first, first + batch)]
+    stream.close()
+    if not any(rows):
+        raise UserError(f"The data ends before step {step}.")
+    targets = sum(count_targets(piece) for row in rows for piece in row)
+    if logged.get("step") == step and logged.get("targets", targets) != targets:
+        raise UserError(
+            f"metrics.jsonl has {logged['targets']} targets at step {step}, and this config gives {targets}. "
+            "Give the config and flags that the step was trained with."
+        )
+    return rows
+
+
+def _with_data(checkpoints: dict[int, Path]) -> dict[int, tuple[Path, files.RunState]]:
+    """Only the state files are checked: the weights are not needed, and may be very large."""
+    found = {}
+    for step, path in checkpoints.items():
+        try:
+            whole = files.read_checksums(path)[files.STATE_FILE] == files.sha256(path / files.STATE_FILE)
+        except (OSError, ValueError):
+            whole = False
+        state = files.read_state(path) if whole else files.RunState()
+        if state and state.data:
+            found[step] = path, state
+    return found
+
+
+def _start(config: JobConfig, earlier: list[Path]) -> resume.Start:
+    settings = config.checkpoint
+    if earlier:
+        return resume.start_from(earlier[-1], config, is_own=True)
+    if settings.initial_load_path and not settings.initial_load_model_only:
+        return resume.start_from(Path(settings.initial_load_path), config, is_own=False)
+    return resume.Start()
+
+
+def _logged(metrics: Path, step: int) -> dict[str, Any]:
+    """The line of `step`, or else of the nearest training step."""
+    lines = metrics.read_text().splitlines(keepends=True) if metrics.is_file() else []
+    records = [json.loads(line) for line in lines if line.endswith("\n") and '"loss"' in line]
+    return min(records, key=lambda record: abs(record["step"] - step), default={})
+
+
+def describe(piece: Piece, recipe: Recipe) -> dict[str, Any]:
+    document, start, length, _ = piece
+    source = recipe.sources[document.source]
+    return {
+        "source": source.name,
+        "file": source.shards[document.file].name,
+        "record": document.record + 1,
+        "line": document.line or None,
+        "epoch": document.epoch + 1,
+        "first_token": start,
+        "tokens": length,
+        "document_tokens": len(document.ids) - 1,
+        "targets": count_targets(piece),
+        "text": recipe.tokenizer.decode(document.ids[start : start + length + 1], skip_special_tokens=False),
+    }

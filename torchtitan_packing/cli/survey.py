@@ -1,0 +1,135 @@
+"""The figures of `inspect`: one epoch of the real stream, or a sample from its start."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, get_args
+
+import numpy as np
+
+from torchtitan_packing.data.chat import IGNORE
+from torchtitan_packing.data.counts import Counts, total_counts
+from torchtitan_packing.data.pieces import Piece, Row
+from torchtitan_packing.data.recipe import Recipe
+from torchtitan_packing.data.resume import start_state
+from torchtitan_packing.data.row_order import attention_cost
+from torchtitan_packing.data.settings import Strategy
+from torchtitan_packing.data.stream import Stream
+
+KEPT_ROWS = 32
+
+
+def count_targets(piece: Piece) -> int:
+    document, start, length, _ = piece
+    if document.labels is document.ids:
+        return length
+    return int((document.labels[start + 1 : start + length + 1] != IGNORE).sum())
+
+
+@dataclass
+class Survey:
+    recipe: Recipe
+    sampled: bool = False
+    rows: int = 0
+    targets: int = 0
+    pieces: int = 0
+    cost: int = 0
+    counts: list[Counts] = field(default_factory=list)
+    source_tokens: Counter[int] = field(default_factory=Counter)
+    lengths: Counter[int] = field(default_factory=Counter)
+    """Of the documents, in input tokens, before any is split or truncated."""
+
+    first_rows: list[Row] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return self.source_tokens.total()
+
+    def add(self, row: Row) -> None:
+        self.rows += 1
+        self.pieces += len(row)
+        self.cost += attention_cost(row, self.recipe.seq_len)
+        if len(self.first_rows) < KEPT_ROWS:
+            self.first_rows.append(row)
+        for piece in row:
+            document, start, length, _ = piece
+            self.source_tokens[document.source] += length
+            self.targets += count_targets(piece)
+            if start == 0:
+                self.lengths[len(document.ids) - 1] += 1
+
+    def packing_figures(self) -> dict[str, Any]:
+        seq_len, rows = self.recipe.seq_len, max(self.rows, 1)
+        return {
+            "rows": self.rows,
+            "fill": self.tokens / (rows * seq_len),
+            "cuts": self.pieces - self.lengths.total(),
+            "attention_cost": self.cost / (rows * seq_len**2),
+        }
+
+
+def survey(recipe: Recipe, most_tokens: int, progress: Callable[[int], None]) -> Survey:
+    """Takes whole windows, from each lane in turn, until the epoch ends or `most_tokens` are reached."""
+    result = Survey(recipe := replace(recipe, epochs=1))
+    stream = Stream(recipe, start_state(recipe).lanes)
+    drawn = dict.fromkeys(range(recipe.packing.lanes), 0)
+    counts: dict[int, list[Counts]] = {}
+    while drawn and not result.sampled:
+        for lane in list(drawn):
+            window = stream.window(lane, drawn.pop(lane))
+            if window.rows and result.tokens >= most_tokens:
+                result.sampled = True
+                break
+            counts[lane] = [feed.counts for feed in window.after.feeds]
+            for row in window.rows:
+                result.add(row)
+            progress(result.tokens)
+            if window.rows:
+                drawn[lane] = window.end
+    stream.close()
+    result.counts = total_counts([counts])
+    return result
+
+
+def compare_strategies(found: Survey, progress: Callable[[int], None]) -> dict[str, Survey]:
+    recipe = found.recipe
+    most_tokens = found.tokens if found.sampled else found.tokens + 1
+    return {
+        strategy: found
+        if strategy == recipe.packing.strategy
+        else survey(
+            replace(recipe, packing=replace(recipe.packing, strategy=strategy)), most_tokens, progress
+        )
+        for strategy in get_args(Strategy)
+    }
+
+
+def figures(found: Survey, strategies: dict[str, Survey], steps: int, batch_rows: int) -> dict[str, Any]:
+    """What `--json` prints. A source's epochs are unknown where only a sample of it was read."""
+    recipe, packing = found.recipe, found.packing_figures()
+    planned_tokens = steps * batch_rows * recipe.seq_len * packing["fill"]
+    sources = [
+        {
+            "name": source.name,
+            "share": share,
+            "epochs": None if found.sampled or not counts.tokens else planned_tokens * share / counts.tokens,
+            **asdict(counts),
+        }
+        for source, share, counts in zip(recipe.sources, recipe.shares, found.counts)
+    ]
+    lengths = np.repeat(list(found.lengths), list(found.lengths.values())) if found.lengths else [0]
+    percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest").tolist()
+    return {
+        **asdict(sum(found.counts, Counts())),
+        "tokens": found.tokens,
+        "targets": found.targets,
+        **packing,
+        "sampled": found.sampled,
+        "seq_len": recipe.seq_len,
+        "strategy": recipe.packing.strategy,
+        "lengths": dict(zip(["min", "median", "p90", "p99", "max"], percentiles)),
+        "steps": steps,
+        "global_batch_size": batch_rows,
+        "sources": sources,
+        "strategies": {name: other.packing_figures() for name, other in strategies.items()},
+    }

@@ -1,0 +1,53 @@
+"""What the commands share: their arguments, and output in which users' text stays text."""
+
+import argparse
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from torchtitan_packing.errors import printable
+
+
+def command_parser(name: str, description: str) -> argparse.ArgumentParser:
+    """What it does not know is left for the trainer's parser."""
+    return argparse.ArgumentParser(
+        prog=f"torchtitan-packing {name}",
+        description=description,
+        epilog="It also takes the trainer's --job.config_file and flags.",
+        allow_abbrev=False,
+    )
+
+
+def positive(word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
+    return int(word)
+
+
+def console(stderr: bool = False) -> Console:
+    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not result.is_terminal:
+        result.width = 1000  # in a file, nothing is folded
+    return result
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style)
+
+
+def table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]], numbers: bool = True) -> Table:
+    result = Table(title=text(title, "bold"), title_justify="left", box=None, pad_edge=False)
+    for i, name in enumerate(header):
+        result.add_column(text(name), justify="right" if i and numbers else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
+    return result
+
+
+def progress_bar(transient: bool = False) -> Progress:
+    """On standard error."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(30), TimeElapsedColumn()
+    return Progress(*columns, console=console(stderr=True), transient=transient, redirect_stdout=False)

@@ -1,0 +1,96 @@
+"""`torchtitan-packing verify`: the guarantees, checked with the user's config on the user's device."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+from torchtitan_packing.cli.survey import survey
+from torchtitan_packing.cli.terminal import command_parser, console, positive, table, text
+from torchtitan_packing.cli.verify_data import Failure, Sample, check_resume, check_targets, take_sample
+from torchtitan_packing.cli.verify_model import check_isolation, check_positions
+from torchtitan_packing.config import JobConfig, parse_config
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.attention import resolve_attn_type
+from torchtitan_packing.model.config import DecoderConfig
+from torchtitan_packing.training import build, job
+from torchtitan_packing.training.mesh import build_mesh
+from torchtitan_packing.training.ranks import Ranks, connect, local_device
+
+logger = logging.getLogger(__name__)
+
+BACKENDS = ("sdpa", "varlen", "flex")
+_DENSE_MASK_TOKENS = 16_384
+_STYLES = {"pass": "green", "FAIL": "bold red", "not run": "yellow"}
+
+Line = tuple[str, str, str]
+
+
+def main(argv: list[str]) -> int:
+    parser = command_parser("verify", "Check isolation, positions, targets and resuming. Exits 1 on a fault.")
+    parser.add_argument(
+        "--ranks", type=positive, default=1, metavar="N", help="the run's data-parallel ranks"
+    )
+    parser.add_argument("--max-tokens", type=positive, metavar="N", help="the sample's size (two windows)")
+    parser.add_argument(
+        "--backends", nargs="+", choices=BACKENDS, default=BACKENDS, help="beside the run's own"
+    )
+    options, trainer_flags = parser.parse_known_args(argv)
+    config = parse_config(trainer_flags)
+    tokenizer = build.build_tokenizer(config)
+    decoder = build.decoder_config(config, tokenizer)
+    most_tokens = options.max_tokens or 2 * config.packing.window_rows * config.training.seq_len
+    sample = take_sample(build.build_dataset(config, tokenizer), most_tokens)
+
+    with connect(local_device(), config.comm.init_timeout_seconds) as ranks:
+        if ranks.size > 1:
+            raise UserError("verify runs as one process. Give the run's world size with --ranks.")
+        lines = list(_model_lines(config, decoder, sample, ranks, options.backends))
+    lines.append(_line("every target comes once", partial(check_targets, sample)))
+    for new in (options.ranks, options.ranks + 1):
+        check = partial(check_resume, sample, options.ranks, new)
+        lines.append(_line(f"resume is exact, {options.ranks} to {new} ranks", check))
+
+    device = torch.cuda.get_device_name() if ranks.device.type == "cuda" else "CPU"
+    cells = [(name, text(result, _STYLES[result]), detail) for name, result, detail in lines]
+    console().print(
+        table(f"{device}, torch {torch.__version__}", ["check", "result", "detail"], cells, False)
+    )
+    return int(any(result == "FAIL" for _, result, _ in lines))
+
+
+def _line(name: str, check: Callable[[], str]) -> Line:
+    logger.info("Checking: %s.", name)
+    try:
+        return name, "pass", check()
+    except (Failure, UserError) as fault:
+        return name, "FAIL", str(fault)
+
+
+def _model_lines(
+    config: JobConfig, decoder: DecoderConfig, sample: Sample, ranks: Ranks, backends: list[Any]
+) -> Iterator[Line]:
+    recipe, device, dtype = sample.dataset.recipe, ranks.device.type, job.compute_dtype(config, ranks)
+    row = max(survey(recipe, 1, lambda _: None).first_rows, key=len, default=[])
+    own = resolve_attn_type(decoder.attn_type, device, dtype, training=True)
+    # Layers of one kind run the same code, so a few stand for a model that one device could not hold.
+    kinds = decoder.kind_of_layer
+    layers = min(len(kinds), max(2, *(kinds.index(kind) + 1 for kind in kinds)))
+    small = replace(decoder, n_layers=layers, layer_kinds=tuple(kinds[:layers]))
+    mesh = build_mesh(device)
+    for backend in dict.fromkeys([cast(Any, own), *backends]):
+        name = f"packed equals alone: {backend}" + " (in use)" * (backend == own)
+        try:
+            resolve_attn_type(backend, device, dtype, training=False)
+            if backend == "sdpa" != own and recipe.seq_len > _DENSE_MASK_TOKENS:
+                raise UserError("its mask would take seq_len² bytes a row")
+            model = job.sharded_model(config, ranks, mesh, replace(small, attn_type=backend), seed=0)
+            yield _line(name, partial(check_isolation, model, mesh, row, recipe))
+        except (UserError, RuntimeError) as error:  # such as a missing compiler
+            yield name, "FAIL" if backend == own else "not run", str(error).strip().splitlines()[0]
+        else:
+            if backend == own:
+                yield _line("positions reach RoPE", partial(check_positions, model, mesh, row, recipe))

@@ -1,0 +1,113 @@
+"""`verify`'s checks of the stream, on a sample of the user's data. Each returns what it saw, or raises."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile
+from math import ceil
+
+import numpy as np
+import torch
+
+from torchtitan_packing.data.chat import IGNORE
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.data.documents import Encoder
+from torchtitan_packing.data.readers.records import BrokenRecord, Mark, Part, Record, Shard
+from torchtitan_packing.data.recipe import Recipe
+from torchtitan_packing.data.rows import Tensors
+
+_FILES = 8
+_COMPARED_ROWS = 16
+
+
+class Failure(Exception):
+    """A check has found a fault."""
+
+
+@dataclass(frozen=True)
+class _Head:
+    """The first records of a shard."""
+
+    shard: Shard
+    count: int
+    name: str
+    size: int
+
+    def records(self, start: Mark, part: Part) -> Iterator[Record]:
+        return takewhile(lambda record: record[0] < self.count, self.shard.records(start, part))
+
+
+@dataclass(frozen=True)
+class Sample:
+    dataset: HuggingFaceTextDataset
+    """One epoch of the sample, under the user's settings."""
+
+    pairs: np.ndarray
+    """Every (input, label) that it should give, from a plain reading of the records."""
+
+
+def take_sample(dataset: HuggingFaceTextDataset, most_tokens: int) -> Sample:
+    recipe, sources, pairs = dataset.recipe, [], [np.empty(0, np.int64)]
+    for source, share in zip(recipe.sources, recipe.shares):
+        shards, encoder = source.shards[:_FILES], Encoder(source, recipe.tokenizer, recipe.vocab_size)
+        heads = []
+        for file, shard in enumerate(shards):
+            records, count, room = shard.records(Mark(), Part()), 0, most_tokens * share / len(shards)
+            while room > 0 and (batch := [(file, record) for record in islice(records, 64)]):
+                count += len(batch)
+                for result in encoder.encode(batch):
+                    if not isinstance(result, BrokenRecord):
+                        pairs.append(_kept_pairs(*result, recipe))
+                        room -= len(result[0])
+            heads.append(_Head(shard, count, shard.name, shard.size))
+        sources.append(replace(source, shards=heads))
+    return Sample(dataset.variant(replace(recipe, sources=sources, epochs=1)), np.sort(np.concatenate(pairs)))
+
+
+def _kept_pairs(ids: np.ndarray, labels: np.ndarray, recipe: Recipe) -> np.ndarray:
+    kept = len(ids) - 1
+    if kept > recipe.seq_len:
+        kept = {"truncate": recipe.seq_len, "drop": 0}.get(recipe.packing.overflow, kept)
+    return _pairs(ids[:kept], labels[1 : kept + 1])
+
+
+def _pairs(inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return (inputs.astype(np.int64) << 32 | labels.astype(np.int64))[labels != IGNORE]
+
+
+def check_targets(sample: Sample) -> str:
+    rows = sample.dataset.variant(sample.dataset.recipe)
+    found = [_pairs(inputs["input"].numpy(), labels.numpy()) for inputs, labels in rows]
+    pairs = np.sort(np.concatenate([sample.pairs[:0], *found]))
+    if not len(sample.pairs):
+        raise Failure("the data has no target")
+    if len(pairs) != len(sample.pairs):
+        raise Failure(f"the rows hold {len(pairs):,} targets, and the records {len(sample.pairs):,}")
+    if not np.array_equal(pairs, sample.pairs):
+        raise Failure("some labels are not the next token of their document")
+    return f"{len(pairs):,} targets in {len(found):,} rows"
+
+
+def check_resume(sample: Sample, ranks: int, new_ranks: int) -> str:
+    """Stops two thirds into the sample, goes on with the first and the last new rank, and does so again."""
+    dataset, recipe = sample.dataset, sample.dataset.recipe
+    drawn = ceil(len(sample.pairs) / recipe.seq_len * 2 / 3 / ranks)
+    stopped = dataset.variant(recipe, ranks - 1, ranks)
+    at = ranks * sum(1 for _ in islice(stopped, drawn))
+    expected = list(islice(dataset.variant(recipe), at, at + _COMPARED_ROWS * new_ranks))
+    for rank in {0, new_ranks - 1}:
+        state = stopped.state_dict()
+        seen: list[Tensors] = []
+        for _ in range(2):
+            resumed = dataset.variant(recipe, rank, new_ranks)
+            resumed.load_state_dict(json.loads(json.dumps(state)))
+            seen += islice(resumed, _COMPARED_ROWS // 2)
+            state = resumed.state_dict()
+        wanted = expected[rank::new_ranks]
+        if len(seen) < len(wanted) or not all(map(_equal, seen, wanted)):
+            raise Failure(f"rank {rank} of {new_ranks} goes on with other rows after row {at:,}")
+    return f"the same rows after row {at:,}"
+
+
+def _equal(a: Tensors, b: Tensors) -> bool:
+    return torch.equal(a[1], b[1]) and all(torch.equal(a[0][key], b[0][key]) for key in a[0])

@@ -1,0 +1,50 @@
+"""`verify`'s checks of the model, on a row of the user's data. Each returns what it saw, or raises."""
+
+import torch
+from torch import Tensor
+
+from torchtitan_packing.batch import post_dataloading_process
+from torchtitan_packing.cli.verify_data import Failure
+from torchtitan_packing.data.pieces import Row
+from torchtitan_packing.data.recipe import Recipe
+from torchtitan_packing.data.rows import batch_tensors
+from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.training.mesh import Mesh
+from torchtitan_packing.training.parallelize import reshard
+from torchtitan_packing.training.probe import probe_isolation
+
+
+def check_isolation(model: Decoder, mesh: Mesh, row: Row, recipe: Recipe) -> str:
+    """The trainer's probe, and then the same question of a row as the dataset really gives it."""
+    error = probe_isolation(model, mesh, recipe.seq_len)
+    if len(row) > 1:
+        batch, _ = batch_tensors([row], recipe)
+        first, changed = row[0].length, batch["input"].clone()
+        changed[:, :first] = (changed[:, :first] + 1) % model.config.vocab_size
+        before, after = (
+            _run(model, mesh, batch | {"input": x})[0][:, first:] for x in (batch["input"], changed)
+        )
+        if not torch.allclose(before, after, rtol=0, atol=1e-6):
+            cause = "" if recipe.packing.mask_documents else " (packing.mask_documents is off)"
+            raise Failure(f"changing a row's first document moves the logits of the others{cause}")
+    return f"relative error {error:.1e}"
+
+
+def check_positions(model: Decoder, mesh: Mesh, row: Row, recipe: Recipe) -> str:
+    expected = [position for piece in row for position in range(piece.length)]
+    seen = _run(model, mesh, batch_tensors([row], recipe)[0])[1]
+    if not seen or seen[0][0, : len(expected)].tolist() != expected:
+        cause = "" if recipe.packing.reset_positions else " (packing.reset_positions is off)"
+        raise Failure(f"they do not count from 0 in each document{cause}")
+    return f"from 0 in each of {len(row)} segments"
+
+
+@torch.no_grad()
+def _run(model: Decoder, mesh: Mesh, batch: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The final hidden states, and the positions that reached RoPE."""
+    inputs, _, extra, masks = post_dataloading_process(batch, batch["input"], model, device=mesh.device)
+    seen: list[Tensor] = []
+    with model.rope.register_forward_hook(lambda _, args, __: seen.append(args[0])):
+        hidden = model(inputs, **extra, **masks, head=lambda hidden, _: hidden)
+    reshard(model)
+    return hidden, seen
