@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import flex_attention
 
 from tests.model.reference import (
@@ -259,3 +260,16 @@ def test_torchtitans_weights_give_its_logits_and_gradients():
     unscaled = Decoder(replace(ours.config, rope_scaling_args=None))
     unscaled.load_state_dict(titan.state_dict())
     assert (logits_of(unscaled, batch) - expected).abs().max() > 1e-3
+
+
+@every_back_end
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_one_graph_serves_any_segments(attn_type, whole_model):
+    torch.compiler.reset()
+    config, counter = plain_config(attn_type=attn_type, n_layers=1), CompileCounter()
+    model, plain = lively(config), lively(replace(config, attn_type="sdpa"))
+    (model if whole_model else model.layers["0"]).compile(backend=counter, fullgraph=True)
+    for count in range(20):
+        batch, _ = random_batch([[1] * count + [20 - count]])
+        torch.testing.assert_close(logits_of(model, batch), logits_of(plain, batch))
+    assert counter.frame_count == 1

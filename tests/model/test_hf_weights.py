@@ -170,3 +170,13 @@ def test_a_refused_export_writes_nothing(tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(UserError, match="already exists"):
         export(tmp_path)
+
+
+def test_a_tied_matrix_stored_twice(tmp_path):
+    model, file = export(tmp_path, CONFIGS["tied"]), tmp_path / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(weights | {"lm_head.weight": model.output.weight.detach()}, file)
+    assert torch.equal(Decoder.from_pretrained(tmp_path).output.weight, model.output.weight)
+    save_file(weights | {"lm_head.weight": model.output.weight.detach() + 1}, file)
+    with pytest.raises(UserError, match="lm_head.weight"):
+        Decoder.from_pretrained(tmp_path)

@@ -73,8 +73,9 @@ def prepare_mask(mask: Mask, attn_type: str, shape: torch.Size, activations: Ten
         )
 
     if isinstance(mask, VarlenMetadata):
-        # Both vary from batch to batch, and must not be compiled in. So would be a length of 1.
-        torch._dynamo.maybe_mark_dynamic(mask.cu_seq_q, 0)
+        if torch.compiler.is_compiling():
+            return mask
+        # Compiled blocks would take a plain int, or a length of 1, for a constant.
         longest = DynamicInt(max(mask.max_q, 2))
         return mask._replace(max_q=longest, max_k=longest)
     if isinstance(mask, BlockMask):

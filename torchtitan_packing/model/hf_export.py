@@ -122,17 +122,28 @@ def _write_tokenizer(
     tokenizer = Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    tokenizer.save(str(folder / "tokenizer.json"))
 
     file = source / "tokenizer_config.json"
     settings = read_json(file) if file.is_file() else {}
-    # A model-specific class may rebuild the pipeline, and this list may disagree with tokenizer.json.
-    for key in ("added_tokens_decoder", "auto_map"):
-        settings.pop(key, None)
-    settings.update(tokenizer_class="PreTrainedTokenizerFast", model_max_length=length)
+    # Tokens that only this list has were trained under the next free ids, whatever ids it states.
+    for _, token in sorted(settings.pop("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if tokenizer.token_to_id(token["content"]) is None:
+            add = tokenizer.add_special_tokens if token.get("special") else tokenizer.add_tokens
+            add([token["content"]])
     for key, token_id in (("bos_token", bos_id), ("eos_token", eos_id)):
-        if token_id is not None:
-            settings[key] = tokenizer.id_to_token(token_id)
+        if token_id is None:
+            continue
+        named = settings.get(key)
+        if tokenizer.id_to_token(token_id) is None and named:
+            tokenizer.add_special_tokens([named["content"] if isinstance(named, dict) else named])
+        settings[key] = tokenizer.id_to_token(token_id)
+        if settings[key] is None:
+            raise UserError(f"The tokenizer in {source} has no token {token_id} to export as its {key}.")
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    # A class made for one model may rebuild the pipeline in its own way.
+    settings.pop("auto_map", None)
+    settings.update(tokenizer_class="PreTrainedTokenizerFast", model_max_length=length)
     if template is not None:
         settings["chat_template"] = template
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

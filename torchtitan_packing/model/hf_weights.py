@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 INDEX = "model.safetensors.index.json"
+_EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _MUST_MATCH = "The settings under [model] must match those in its config.json."
 
 _NAMES = {
@@ -70,23 +71,23 @@ def config_from_hf(path: PathLike) -> DecoderConfig:
 
 def load_hf_weights(model: "Decoder", path: PathLike) -> None:
     """Overwrites the weights of `model`. Each rank of a sharded model reads only its own rows."""
-    _warn_of_other_settings(model.config, path)
+    stored_config = config_from_hf(path)
+    _compare_settings(model.config, stored_config, path)
     files = _files_by_tensor(_folder(path, ["model*.safetensors", INDEX]))
-    stored_tied = "lm_head.weight" not in files and config_from_hf(path).enable_weight_tying
-    sources = {
-        name: "model.embed_tokens.weight" if stored_tied and name == "output.weight" else hf_name(name)
-        for name, _ in model.named_parameters()
-    }
-    # Old checkpoints store the RoPE frequencies, and some store a tied output matrix twice.
-    unused = {key for key in files.keys() - sources.values() if not key.endswith("rotary_emb.inv_freq")}
-    if config_from_hf(path).enable_weight_tying:
-        unused.discard("lm_head.weight")
-    for problem, keys in (("lacks", set(sources.values()) - files.keys()), ("has no place for", unused)):
-        if keys:
-            subject = path if problem == "lacks" else f"The model, to be loaded from {path},"
-            raise UserError(
-                f"{subject} {problem} {len(keys)} of the weights, such as {min(keys)!r}. {_MUST_MATCH}"
-            )
+    sources = {name: hf_name(name) for name, _ in model.named_parameters()}
+    if stored_config.enable_weight_tying and _output_is_embedding(files):
+        files.pop(_OUTPUT, None)
+        sources = {name: _EMBEDDING if key == _OUTPUT else key for name, key in sources.items()}
+    if missing := set(sources.values()) - files.keys():
+        raise UserError(
+            f"{path} lacks {len(missing)} of the weights, such as {min(missing)!r}. {_MUST_MATCH}"
+        )
+    # Old checkpoints store the RoPE frequencies, which follow from the config.
+    if unused := {key for key in files.keys() - sources.values() if not key.endswith(".inv_freq")}:
+        raise UserError(
+            f"The model has no place for {len(unused)} of the weights in {path}, such as {min(unused)!r}. "
+            f"{_MUST_MATCH}"
+        )
 
     for name, parameter in model.named_parameters():
         with _open(files[sources[name]]) as file:
@@ -115,9 +116,16 @@ def _read_rows(stored: Any, start: int, end: int, head_size: int | None) -> Tens
     return heads[start - top : end - top]
 
 
-def _warn_of_other_settings(config: DecoderConfig, path: PathLike) -> None:
+def _output_is_embedding(files: dict[str, Path]) -> bool:
+    """A tied matrix may be stored twice. If the two differ, it was untied and the config not changed."""
+    if _OUTPUT not in files or _EMBEDDING not in files:
+        return True
+    with _open(files[_OUTPUT]) as output, _open(files[_EMBEDDING]) as embedding:
+        return torch.equal(output.get_slice(_OUTPUT)[:1], embedding.get_slice(_EMBEDDING)[:1])
+
+
+def _compare_settings(config: DecoderConfig, stored: DecoderConfig, path: PathLike) -> None:
     """Heads must be cut as they were. RoPE and the like may be changed on purpose, but not unnoticed."""
-    stored = config_from_hf(path)
     if config.head_size != stored.head_size:
         raise UserError(
             f"{path} has heads of width {stored.head_size}, but the model's are {config.head_size} wide. "

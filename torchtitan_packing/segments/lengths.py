@@ -11,7 +11,7 @@ _HOST_COPY = "_seq_lens_on_host"
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`, without making the host wait for a GPU."""
     if tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 

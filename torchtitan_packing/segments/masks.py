@@ -82,6 +82,9 @@ def mask_from_seq_lens(
 def _varlen_metadata(segments: Segments, causal: bool, window: int | None) -> VarlenMetadata:
     lengths = F.pad(segments.lengths, (1, 0))
     cu_seq = upload(lengths.cumsum(0, dtype=torch.int32), segments.device)
+    if not torch.compiler.is_compiling():
+        # The number of segments varies from batch to batch, and must not be compiled in.
+        torch._dynamo.maybe_mark_dynamic(cu_seq, 0)
     longest = int(lengths.max())
     return VarlenMetadata(cu_seq, cu_seq, longest, longest, causal, window, segments.shape)
 

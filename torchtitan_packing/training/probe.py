@@ -111,6 +111,8 @@ def _layout(seq_len: int, row: int, chunk: int | None) -> list[int]:
         start += 2
     start = min(start, seq_len - 1)
     length = max(min(seq_len // 2, seq_len - start), 1)
+    if chunk is not None and length > 2 and (length - 1) % chunk == 0:
+        length -= 1  # so that the last token, which none may see, shares its chunk
     return [start // 3, start - start // 3, length, seq_len - start - length]
 
 
