@@ -1,0 +1,122 @@
+"""The loader in torchtitan 0.4's form: rows laid end to end, with a document wherever a position is 0."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchtitan.components.data.loader import BaseDataLoader
+from torchtitan.components.data.types import TokenizedTrainingMicrobatch
+from torchtitan.components.loss import IGNORE_INDEX
+from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
+
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.settings import PackingConfig, ReadOptions, SourceConfig
+from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.segments import positions_from_seq_lens
+from torchtitan_packing.titan.microbatches import Microbatches
+
+
+class PackedDataLoader(Microbatches, BaseDataLoader):
+    """For the `dataloader` of torchtitan's trainer, and of its validator."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(BaseDataLoader.Config):
+        dataset: str = "builtin"
+        """A registered name, a file, folder, glob or URL, a token store, or a hub id."""
+        dataset_path: str | None = None
+        """Where the data lives, in place of the registered name's own path."""
+        data: ReadOptions = field(default_factory=ReadOptions)
+        """How `dataset` is read."""
+        mix: tuple[SourceConfig, ...] = ()
+        """Several sources, each with its own read options, in place of `dataset`."""
+        packing: PackingConfig = field(default_factory=PackingConfig)
+        """How documents become rows."""
+        repeat: bool = True
+        """Repeat the data without end. Otherwise all ranks stop together after one pass."""
+        data_stage: int = 1
+        """Raise it by one to go on from a checkpoint with other data or another context length."""
+        bos_token: str | None = None
+        """The token that starts a document, in place of the one that the tokenizer names."""
+        eos_token: str | None = None
+        """The token that ends a document, in place of the one that the tokenizer names."""
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        dp_world_size: int,
+        dp_rank: int,
+        tokenizer: Any,
+        max_context_length: int,
+        num_tokens_per_microbatch: int,
+    ) -> None:
+        for key in ("mask_documents", "reset_positions"):
+            if not getattr(config.packing, key):
+                raise UserError(
+                    f"packing.{key} is off, but torchtitan 0.4 builds its masks from the positions, so "
+                    "neither can be switched off alone. Leave it on."
+                )
+        seq_len = min(max_context_length, num_tokens_per_microbatch)
+        if num_tokens_per_microbatch % seq_len:
+            raise UserError(
+                f"training.num_tokens_per_microbatch_per_dp_rank is {num_tokens_per_microbatch}; make it a "
+                f"multiple of training.max_context_length, {max_context_length}, which is the length of a row."
+            )
+        changed = {k: value for k, value in asdict(config.data).items() if value != getattr(ReadOptions, k)}
+        dataset = HuggingFaceTextDataset(
+            config.dataset,
+            config.dataset_path,
+            HuggingFaceTokenizer(
+                tokenizer.tokenizer_path, bos_token=config.bos_token, eos_token=config.eos_token
+            ),
+            seq_len,
+            dp_rank,
+            dp_world_size,
+            config.repeat,
+            packing=config.packing,
+            mix=config.mix,
+            stage=config.data_stage,
+            **changed,
+        )
+        super().__init__(StepLoader(dataset, num_tokens_per_microbatch // seq_len))
+        self.max_num_documents, self._mtp_layers = config.max_num_documents, config.num_mtp_layers
+
+    def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
+        for batch, labels_BT in super().__iter__():
+            yield self._flatten(batch["input"], labels_BT, positions_from_seq_lens(batch["seq_lens"]))
+
+    def _flatten(self, tokens_BT: Tensor, labels_BT: Tensor, positions_BT: Tensor) -> Any:
+        # A row's last segment counts as padding if it has no target: nothing is learnt from it.
+        last_BT = torch.arange(tokens_BT.shape[1]) >= tokens_BT.shape[1] - 1 - positions_BT[:, -1:]
+        targets_BT = labels_BT != IGNORE_INDEX
+        padding = (last_BT & ~(last_BT & targets_BT).any(1, keepdim=True)).flatten()
+        positions = positions_BT.flatten()
+        documents = int(((positions == 0) & ~padding).sum())
+        if self.max_num_documents is not None and documents > self.max_num_documents:
+            raise UserError(
+                f"A micro-batch holds {documents} documents, and dataloader.max_num_documents is "
+                f"{self.max_num_documents}. Rows are not packed to that limit: raise it, and resume."
+            )
+        losses, routed = get_mtp_token_counts(
+            target_mask=targets_BT.flatten(),
+            positions=positions,
+            padding_mask=padding,
+            num_mtp_layers=self._mtp_layers,
+        )
+        tensors = {
+            "input": tokens_BT.flatten(),
+            "labels": labels_BT.flatten(),
+            "positions": positions,
+            "padding_mask": padding,
+        }
+        if torch.accelerator.is_available():  # torchtitan copies them without waiting
+            tensors = {key: tensor.pin_memory() for key, tensor in tensors.items()}
+        return TokenizedTrainingMicrobatch(
+            **tensors,
+            loss_token_counts=losses if self._mtp_layers else losses[0],
+            routing_token_counts=routed,
+        )

@@ -1,0 +1,86 @@
+"""A `StepLoader` as every release of torchtitan draws it and saves it."""
+
+import logging
+import math
+import pickle
+from collections import deque
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.rows import Tensors
+from torchtitan_packing.data.state import merge_states
+from torchtitan_packing.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# A distributed checkpoint restores only the keys of its template. These are the ones that torchtitan
+# 0.2.2's own loader writes at any world size, so its checkpoints load too.
+_STATE, _RANKS = "dp_rank_0", "world_size"
+
+
+class Microbatches:
+    """One micro-batch at a time. All ranks must draw, and take the state, together."""
+
+    def __init__(self, steps: StepLoader) -> None:
+        self._steps = steps
+        self._pending: deque[Tensors] = deque()
+        self._ranks = steps.dataset.dp_world_size
+        # The fake back end of a dry run has no other process to ask.
+        shared = self._ranks > 1 and dist.is_initialized() and dist.get_backend() != "fake"
+        self._group = _host_group(dist.group.WORLD) if shared else None
+
+    def __iter__(self) -> Iterator[Any]:
+        """Ends on all ranks at once. A step with no target is passed over: torchtitan would divide by 0."""
+        while True:
+            while self._pending:
+                yield self._pending.popleft()
+            step = next(self._steps)
+            totals = torch.tensor([step.rows, step.targets])
+            if self._group is not None:
+                dist.all_reduce(totals, group=self._group)
+            rows, targets = totals.tolist()
+            if not rows:
+                return
+            if targets:
+                self._pending.extend(step.batches)
+            else:
+                logger.info("Passing over a batch that has no target on any rank.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on every rank, and with every lane, so it loads at any data-parallel degree."""
+        if self._pending:
+            raise UserError("The loader's state can be taken between steps, not between their micro-batches.")
+        state, dataset = self._steps.state_dict(), self._steps.dataset
+        teams = math.gcd(dataset.recipe.packing.lanes, self._ranks)
+        if teams > 1 and self._group is not None:
+            states: list[Any] = [None] * self._group.size()
+            dist.all_gather_object(states, state if dataset.dp_rank < teams else None, self._group)
+            state = merge_states(filter(None, states))
+        return {_STATE: pickle.dumps({"dataset_state": state}), _RANKS: self._ranks}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if not state_dict:
+            return
+        self._pending.clear()
+        stored = pickle.loads(state_dict[_STATE])
+        if "fingerprint" in stored.get("dataset_state", ()):
+            self._steps.load_state_dict(stored["dataset_state"])
+            return
+        if state_dict[_RANKS] > 1:
+            logger.warning("Each of torchtitan's ranks is taken to have read as far as its first one.")
+        workers = stored["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in stored else [stored]
+        self._steps.load_torchtitan_state([part["dataset_state"] for part in workers] * state_dict[_RANKS])
+
+    def close(self) -> None:
+        self._steps.close()
+
+
+@cache
+def _host_group(world: dist.ProcessGroup) -> Any:
+    """The ranks of `world` over gloo, where agreeing on a few numbers does not wait for the GPU."""
+    return dist.new_group(backend="gloo")
