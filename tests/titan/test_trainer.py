@@ -1,7 +1,6 @@
 """torchtitan 0.2.2's own Trainer with the plug-in, on gloo."""
 
 import json
-import random
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.titan.records import write_records
 from tests.training.launch import ENVIRONMENT, ROOT, tensors
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
 
@@ -50,17 +50,6 @@ PACKED = (
     "--job.custom_config_module torchtitan_packing.titan --training.global_batch_size 8 --packing.lanes 2"
 )
 PACKED += " --packing.window_rows 4 --validation.enable"
-
-
-def write_records(file, count, seed):
-    """Of very unequal numbers of targets, and with the EOS id inside them."""
-    draw, eos = random.Random(seed), HuggingFaceTokenizer("builtin").eos_id
-    records = []
-    for _ in range(count):
-        ids = [draw.choice([eos, *range(10, 20)]) for _ in range(draw.randint(3, 24))]
-        hidden = draw.choice([0, len(ids) - 1])
-        records.append({"input_ids": ids, "labels": [-100] * hidden + ids[hidden:]})
-    file.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def run_jobs(folder, *launches):
