@@ -110,6 +110,8 @@ class HuggingFaceTextDataset(IterableDataset):
 
     def load_torchtitan_state(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Takes the dataset state of each of torchtitan's ranks, and logs where the data goes on."""
+        if states and "fingerprint" in states[0]:  # torchtitan ran with the plug-in, so the state is ours
+            return self.load_state_dict(states[0])
         self._set(self.recipe, from_torchtitan(self.recipe, states))
 
     def counts(self) -> list[Counts]:
