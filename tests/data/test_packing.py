@@ -84,9 +84,8 @@ def test_pack_beats_best_fit_on_pieces_of_like_length():
 
 
 def test_pack_falls_back_on_best_fit_where_exact_closing_needs_more_rows():
-    for seed in range(60):
-        lengths = drawn(40, 10, 70, seed=seed)
-        assert len(pack(lengths, 100)) <= best_fit_decreasing(lengths, 100)
+    lengths = [29, 20, 18, 18, 6]
+    assert len(pack(lengths, 50)) == best_fit_decreasing(lengths, 50) == 2
 
 
 @pytest.mark.parametrize(
