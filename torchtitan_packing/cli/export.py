@@ -1,6 +1,7 @@
 """`torchtitan-packing export`: a checkpoint as a folder that transformers loads."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -31,11 +32,14 @@ def main(argv: list[str]) -> int:
             f"{folder} holds no checkpoint. Give the run's job.dump_folder and checkpoint.folder."
         )
     state = files.read_state(checkpoint) or files.RunState()
+    if state.tokenizer_path and build.tokenizer_path(config) == "builtin":
+        config = replace(config, model=replace(config.model, hf_assets_path=state.tokenizer_path))
     tokenizer = build.build_tokenizer(config)
     if state.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
         raise UserError(
             f"{checkpoint} was trained with the tokenizer {state.tokenizer_path}, and "
-            f"{build.tokenizer_path(config)} is another. Set model.hf_assets_path as the run did."
+            f"{build.tokenizer_path(config)} is another. Set model.hf_assets_path, bos_token and "
+            "eos_token as the run did."
         )
     decoder = state.model or build.decoder_config(config, tokenizer)
     export_hf(
@@ -46,7 +50,7 @@ def main(argv: list[str]) -> int:
         tokenizer_folder=tokenizer.folder,
         bos_id=tokenizer.bos_id,
         eos_id=tokenizer.eos_id,
-        chat_template=tokenizer.chat_template,
+        chat_template=state.chat_template or build.chat_template(config, tokenizer),
         dtype=getattr(torch, config.checkpoint.export_dtype),
     )
     print(printable(f"Exported {checkpoint} to {options.output}."))

@@ -1,5 +1,6 @@
 """From a command line, and the TOML file that it names, to a checked `JobConfig`."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from torchtitan_packing.errors import UserError
 
 DEMO = Path(__file__).parents[1] / "assets" / "demo.toml"
 MAX_FILE_BYTES = 16 << 20
+_LOCAL_PATHS = {"job.dump_folder", "checkpoint.folder", "checkpoint.initial_load_path"}
 
 
 def parse_config(argv: list[str]) -> JobConfig:
@@ -24,7 +26,7 @@ def parse_config(argv: list[str]) -> JobConfig:
     kinds = {key: setting.kind for key, setting in settings().items()}
     kinds |= NO_EFFECT | {key: kind for key, (kind, _, _) in SWITCHED_OFF.items()}
     flags = read_flags(argv, kinds)
-    path = Path(flags.get("job.config_file") or DEMO)
+    path = Path(flags.get("job.config_file") or DEMO).expanduser()
     given = dict(_flatten(_read_toml(path), "", kinds, path)) | flags
     mix = given.pop("training.mix", [])
     values = {key: checked(key, kinds[key], value) for key, value in given.items()}
@@ -34,6 +36,10 @@ def parse_config(argv: list[str]) -> JobConfig:
                 f"{key} is {given[key]!r}, but this torchtitan feature is not supported. "
                 f"Remove the setting. {advice}".strip()
             )
+    for key in _LOCAL_PATHS & values.keys():
+        if "://" in (values[key] or ""):
+            raise UserError(f"{key} is {values[key]!r}; it should be a path on a mounted file system.")
+        values[key] = values[key] and os.path.expanduser(values[key])
     values["training.mix"] = _mix(mix, values)
     if mix and {"training.dataset", "training.dataset_path"} & flags.keys():
         raise UserError(

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from torchtitan_packing.config.sections import DataLoader, JobConfig
+from torchtitan_packing.data.chat import template_text
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.registry import DATASETS
 from torchtitan_packing.data.settings import ReadOptions
 from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
@@ -93,6 +95,13 @@ def _overridden(base: DecoderConfig, overrides: dict[str, Any]) -> DecoderConfig
     )
 
 
+def chat_template(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> str | None:
+    """The template that the model learns: the first that a source sets, or else the tokenizer's."""
+    settings = (source.chat_template for source in config.training.mix or [config.data])
+    given = (template_text(setting, tokenizer) for setting in settings if setting)
+    return next(filter(None, given), tokenizer.chat_template)
+
+
 def context_length(config: JobConfig, decoder: DecoderConfig) -> int:
     """The context to declare for the trained model. A flavor's `max_seq_len` is only an upper limit."""
     declared = initial_hf_model(config) or "max_seq_len" in config.model.overrides
@@ -128,8 +137,11 @@ def build_validation_dataset(
 ) -> HuggingFaceTextDataset:
     """One pass over the validation data, in one lane so that any batch size and any single file will do."""
     validation = config.validation
+    # A registered name's own options win over [data], whose `split` would make it the training data.
+    registered = DATASETS.get(validation.dataset.lower())
+    options = (registered.read_options if registered else {}) | validation.overrides
     return build_dataset(
-        replace(config, data=replace(config.data, **validation.overrides)),
+        replace(config, data=replace(config.data, **options)),
         tokenizer,
         dp_rank,
         dp_size,

@@ -42,6 +42,9 @@ class RunState:
     context_length: int | None = None
     tokenizer_path: str | None = None
     tokenizer_fingerprint: str | None = None
+    chat_template: str | None = None
+    skipped: tuple[int, ...] = ()
+    """The steps that `training.skip_data_steps` has passed over."""
     excluded: tuple[str, ...] = ()
     """The parts of `checkpoint.exclude_from_loading` that have already been left out once."""
     data: dict[str, Any] | None = None

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,9 @@ def check_weights_fit(checkpoint: Path, weights: dict[str, Tensor]) -> None:
 def load_into(checkpoint: Path, values: dict[str, Any]) -> None:
     """Fills `values` in place. Each rank reads its own shards, with no collective."""
     try:
-        dcp.load(values, checkpoint_id=checkpoint, no_dist=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # as no_dist asks
+            dcp.load(values, checkpoint_id=checkpoint, no_dist=True)
     except dcp.CheckpointException as error:
         raise UserError(f"Loading {checkpoint} failed: {root_cause(error)}.") from None
 

@@ -37,6 +37,15 @@ logger = logging.getLogger(__name__)
 SAVING, DELETING, SET_ASIDE = ".saving", ".deleting", "set-aside"
 
 
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # torch.save hides a full disk behind a failed assertion of its own.
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
 class Saver:
     """Saves one checkpoint at a time, on a process group of its own so that a thread can do it."""
 
@@ -94,7 +103,7 @@ class Saver:
             ranks.from_first(self._clear_leftovers)
             with ranks.together():
                 try:
-                    dcp.save(contents, checkpoint_id=draft, process_group=ranks.group)
+                    dcp.save(contents, storage_writer=_Writer(draft), process_group=ranks.group)
                 except dcp.CheckpointException as error:
                     raise UserError(root_cause(error)) from None
                 own = {file.name: sha256(file) for file in draft.glob(f"__{ranks.rank}_*")}

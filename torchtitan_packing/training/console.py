@@ -1,5 +1,6 @@
 """What a job prints, and from which ranks."""
 
+import io
 import logging
 import os
 import re
@@ -30,6 +31,8 @@ def set_up_logging(stream: TextIO | None = None) -> None:
         speaks = str(local_rank()) in listed.replace(" ", "").split(",")
     else:
         speaks = os.environ.get("RANK", "0") == "0"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path may hold what the locale cannot print.
     handler = logging.StreamHandler(stream or sys.stdout) if speaks else logging.NullHandler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("torchtitan_packing")

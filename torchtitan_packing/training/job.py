@@ -67,6 +67,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
         decoder = build.decoder_config(config, tokenizer)
         backend = resolve_attn_type(decoder.attn_type, ranks.device.type, compute_dtype(config, ranks), True)
         dataset = build.build_dataset(config, tokenizer, mesh.dp_rank, mesh.dp_size)
+        template = build.chat_template(config, tokenizer)
         drawer = Drawer(ranks, mesh, decoder)
         validator = Validator(config, tokenizer, drawer) if config.validation.enable else None
     ranks.from_first(lambda: _claim_folders(config, stack))
@@ -113,6 +114,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
             context_length=build.context_length(config, decoder),
             tokenizer_path=build.tokenizer_path(config),
             tokenizer_fingerprint=tokenizer.fingerprint,
+            chat_template=template,
             excluded=config.checkpoint.exclude_from_loading,
         ),
         loader=loader,

@@ -20,7 +20,8 @@ def main(argv: list[str]) -> int:
         return 128 + stopped.sigval
     except ChildFailedError as failed:
         for rank, failure in failed.failures.items():
-            if failure.exitcode < 0:
+            # torchrun itself sends SIGTERM to the other ranks once one has failed.
+            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
                 print(
                     f"error: Rank {rank} was ended by {signal.Signals(-failure.exitcode).name}.",
                     file=sys.stderr,

@@ -45,8 +45,13 @@ def find_start(config: JobConfig, ranks: Ranks) -> Start:
     def check(checkpoint: Path) -> str | None:
         return next(filter(None, ranks.gather(files.damage(checkpoint, ranks.rank, ranks.size))), None)
 
+    folder = files.checkpoint_folder(config)
+    found = ranks.from_first(lambda: files.checkpoints(folder))
+    if found and not settings.enable:
+        logger.warning(
+            "%s holds checkpoints, but checkpoint.enable is off, so this run does not resume.", folder
+        )
     if settings.enable:
-        found = ranks.from_first(lambda: files.checkpoints(files.checkpoint_folder(config)))
         step = settings.load_step if settings.load_step >= 0 else None
         if own := files.choose_checkpoint(found, step, check):
             return start_from(own, config, is_own=True)
@@ -95,11 +100,16 @@ def start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
             f"{','.join(sorted(absent | excluded))}."
         )
     if "train_state" in excluded:
-        state = replace(state, step=0, tokens_seen=0)
+        state = replace(state, step=0, tokens_seen=0, skipped=())
     if "lr_scheduler" in excluded:
         state = replace(state, schedule_step=0)
     if "dataloader" in excluded:
         state = replace(state, data=None, global_batch_size=None)
+    if late := [n for n in config.training.skip_data_steps if n <= state.step and n not in state.skipped]:
+        logger.warning(
+            "training.skip_data_steps names step %d, which %s has trained on. Go back with checkpoint.load_step.",
+            *(min(late), checkpoint),
+        )
     return Start(checkpoint, ALL_PARTS - excluded - absent, state)
 
 

@@ -60,7 +60,11 @@ class Trainer:
             job.saver.wait()
         self.ranks.raise_first(job.reporter.error)
         job.reporter.report_data(self._counts())
-        logger.info("%s", ending)
+        logger.info(
+            "%s%s",
+            ending,
+            "" if config.checkpoint.enable else " checkpoint.enable is off: no weights are kept.",
+        )
 
     def _train_step(self, step: int, data: Step, targets: int, lr: float) -> tuple[float, float]:
         """One update. `targets` counts those of the global batch, so the ranks' gradients simply add up."""
@@ -88,6 +92,7 @@ class Trainer:
         self.state = replace(self.state, step=step, schedule_step=self.state.schedule_step + 1)
         self.data_state = self.job.loader.state_dict()
         if step in config.training.skip_data_steps:
+            self.state = replace(self.state, skipped=(*self.state.skipped, step))
             reporter.report_skip(step)
             return
         lr = config.optimizer.lr * lr_factor(

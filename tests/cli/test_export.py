@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import torch
+
+from tests.training.launch import train, write_records
+from torchtitan_packing.cli.export import main as export
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.training.checkpoint_folder import read_state
+
+transformers = pytest.importorskip("transformers")
+TOKENS = torch.arange(5, 25)[None]
+
+
+@torch.no_grad()
+def logit_error(run, step, exported):
+    ours = Decoder(read_state(run.folder / f"checkpoint/step-{step}").model)
+    saved = run.tensors(step)
+    ours.load_state_dict(
+        {name: saved.get(name, saved["tok_embeddings.weight"]) for name in ours.state_dict()}
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(exported)
+    return (ours(TOKENS) - theirs(TOKENS).logits).abs().max()
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    flags = "--checkpoint.enable --checkpoint.interval 3 --model.n_layers 1 --model.enable_weight_tying"
+    flags += " --data.chat_template {{messages}}"
+    return train(tmp_path_factory.mktemp("run"), flags, ranks=2)
+
+
+@pytest.mark.parametrize(("option", "step", "other"), [([], 6, 3), (["--step", "3"], 3, 6)])
+def test_any_step_gives_its_logits_in_transformers(tmp_path, run, option, step, other):
+    assert export(["--output", str(tmp_path / "hf"), *option, "--job.dump_folder", str(run.folder)]) == 0
+    assert logit_error(run, step, tmp_path / "hf") < 1e-4 < logit_error(run, other, tmp_path / "hf")
+    assert json.loads((tmp_path / "hf/config.json").read_text())["max_position_embeddings"] == 32
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template == "{{messages}}"
+
+
+def test_mistakes_are_named(tmp_path, run):
+    output = ["--output", str(tmp_path / "hf"), "--job.dump_folder"]
+    with pytest.raises(UserError, match="holds no checkpoint"):
+        export([*output, str(tmp_path)])
+    with pytest.raises(UserError, match="no checkpoint step-4. The steps that are saved: 3, 6"):
+        export([*output, str(run.folder), "--step", "4"])
+    with pytest.raises(UserError, match="trained with the tokenizer builtin"):
+        export([*output, str(run.folder), "--model.eos_token", "a"])
+
+
+@pytest.mark.parametrize(
+    "flag", ["--checkpoint.initial_load_path", "--checkpoint.initial_load_in_hf --model.hf_assets_path"]
+)
+def test_the_trainer_starts_from_a_transformers_folder(tmp_path, run, flag):
+    export(["--output", str(tmp_path / "hf"), "--job.dump_folder", str(run.folder)])
+    data = write_records(tmp_path / "data.jsonl", TOKENS.tolist())
+    flags = (
+        f"{flag} {tmp_path}/hf --training.dataset {data} --training.epochs 1 --training.local_batch_size 1"
+    )
+    tuned = train(tmp_path, flags, ranks=2)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(TOKENS, labels=TOKENS).loss
+    assert tuned.column("loss") == pytest.approx([expected.item()], abs=1e-4)
+
+
+def test_smollm2_trains_and_is_exported(tmp_path, hub_model):
+    folder = hub_model("HuggingFaceTB/SmolLM2-135M", weights=True)
+    flags = f"""--checkpoint.initial_load_path {folder} --checkpoint.enable --checkpoint.last_save_model_only
+        --training.steps 2 --training.local_batch_size 1 --optimizer.lr 1e-4"""
+    run = train(tmp_path, flags)
+    assert (
+        run.lines[0]["loss"] < 7
+    )  # Chance is 10.8, and the built-in tokenizer's ids would score about that.
+    export(["--output", str(tmp_path / "hf"), "--job.dump_folder", str(tmp_path)])
+    assert logit_error(run, 2, tmp_path / "hf") < 1e-3 < logit_error(run, 2, folder)
+    assert json.loads((tmp_path / "hf/config.json").read_text())["max_position_embeddings"] == 8192
+    assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")) == 49152

@@ -1,0 +1,117 @@
+"""The entry point as users start it: under the real torchrun, and through the launch scripts."""
+
+import os
+import signal
+
+import pytest
+
+from scripts.bench.forked import free_port
+from tests.training import launch
+from tests.training.launch import PATIENCE, ROOT, Run, differing, flags_for, metrics, spawn, torchrun, train
+
+JOB = "--checkpoint.enable --training.steps 30 --training.global_batch_size 4 --training.local_batch_size 2"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("unbroken"), JOB, ranks=2)
+
+
+def ended(folder, *jobs):
+    """`jobs` are pairs of a process and its log."""
+    try:
+        statuses = [process.wait(PATIENCE) for process, _ in jobs]
+    finally:
+        for process, _ in jobs:
+            process.terminate()
+    return Run(folder, statuses, "".join(log.read_text() for _, log in jobs), metrics(folder))
+
+
+def test_sigterm_to_torchrun_saves_and_the_script_resumes_bit_for_bit(tmp_path, unbroken):
+    log = tmp_path / "log"
+    # Steps without end, so that the signal cannot come too late; the schedule is the unbroken run's.
+    process = spawn(
+        torchrun(tmp_path, [*JOB.split(), "--training.steps=9999", "--lr_scheduler.total_steps=30"]), log
+    )
+    try:
+        launch.wait_for_text(log, "step:  2")
+    finally:
+        process.send_signal(signal.SIGTERM)
+    stopped = ended(tmp_path, (process, log))
+    last = stopped.lines[-1]["step"]
+    assert stopped.saved == [f"step-{last}"] and f"Told to stop after step {last}" in stopped.output
+
+    script = [ROOT / "scripts/run_train.sh", *flags_for(tmp_path, [JOB])]
+    demo = str(ROOT / "torchtitan_packing/assets/demo.toml")
+    run = ended(tmp_path, (spawn(script, log, NGPU="2", LOG_RANK="0,1", CONFIG_FILE=demo), log))
+    assert run.statuses == [0] and "[rank1]" in run.output and "on 2 cpu rank(s)" in run.output, run.output
+    assert run.exact == unbroken.exact and not differing(run.tensors(30), unbroken.tensors(30))
+
+
+@pytest.mark.parametrize("rows", [4, 1])
+def test_one_rank_gives_the_losses_of_two(tmp_path, unbroken, rows):
+    run = train(tmp_path, JOB, f"--training.local_batch_size {rows}")
+    assert run.column("targets") == unbroken.column("targets")
+    assert run.column("loss") == pytest.approx(unbroken.column("loss"), abs=1e-4)
+
+
+def test_the_script_ends_a_mistake_with_one_message(tmp_path):
+    log = tmp_path / "log"
+    run = ended(
+        tmp_path, (spawn([ROOT / "scripts/run_train.sh"], log, NGPU="2", CONFIG_FILE="absent.toml"), log)
+    )
+    assert run.statuses == [1] and "absent.toml cannot be read" in launch.only_error(run.output)
+
+
+def test_two_nodes_train_with_hsdp_and_resume(tmp_path, unbroken):
+    flags = f"{JOB} --parallelism.data_parallel_replicate_degree 2 --lr_scheduler.total_steps 30"
+    flags += " --training.local_batch_size 1"
+    train(tmp_path, flags, "--training.steps 2", ranks=4)
+    options = (
+        f"--nnodes=2 --nproc_per_node=2 --master_addr=127.0.0.1 --master_port={free_port()} --node_rank="
+    )
+    logs = [tmp_path / f"node{node}.log" for node in range(2)]
+    commands = [
+        torchrun(tmp_path, flags, "--training.steps 4", options=f"{options}{node}") for node in range(2)
+    ]
+    run = ended(tmp_path, *((spawn(command, log), log) for command, log in zip(commands, logs)))
+    assert run.statuses == [0, 0] and "after step 2" in run.output and run.saved == ["step-2", "step-4"], (
+        run.output
+    )
+    assert run.column("loss") == pytest.approx(unbroken.column("loss")[:4], abs=1e-4)
+
+
+def test_the_slurm_script_starts_the_trainer_on_its_first_host(tmp_path):
+    # Stand-ins for Slurm's two commands: one node, on which srun simply runs its command.
+    for name, body in {"scontrol": "echo localhost; echo other", "srun": 'shift; exec "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {f"SLURM_{name}": "1" for name in ("JOB_NODELIST", "JOB_NUM_NODES", "JOB_ID", "CPUS_PER_TASK")}
+    log, path = tmp_path / "log", f"{tmp_path}:{os.environ['PATH']}"
+    command = ["bash", "scripts/train.slurm", *flags_for(tmp_path, ["--training.steps 9999"])]
+    process = spawn(command, log, PATH=path, NGPU="1", RDZV_PORT=str(free_port()), **slurm)
+    try:
+        launch.wait_for_text(log, "step:  2")
+    finally:
+        process.send_signal(signal.SIGTERM)
+    run = ended(tmp_path, (process, log))
+    assert run.statuses == [128 + signal.SIGTERM] and "Traceback" not in run.output, run.output
+    assert run.saved == [f"step-{run.lines[-1]['step']}"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attn_type", ["flex", "varlen", "sdpa"])
+def test_a_gpu_trains_saves_in_the_background_and_resumes(tmp_path, unbroken, attn_type):
+    flags = f"""{JOB} --model.attn_type {attn_type} --lr_scheduler.total_steps 30 --training.dataloader.pin_memory
+        --checkpoint.async_mode async_with_pinned_mem --checkpoint.interval 2 --validation.enable
+        --profiling.enable_memory_snapshot --profiling.profile_freq 6"""
+    log, visible = tmp_path / "log", os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    for steps in (3, 6):
+        command = torchrun(
+            tmp_path, flags, f"--training.steps {steps}", options="--standalone --nproc_per_node=1"
+        )
+        run = ended(tmp_path, (spawn(command, log, CUDA_VISIBLE_DEVICES=visible), log))
+        assert run.statuses == [0] and "1 cuda rank" in run.output, run.output
+    assert run.column("targets") == unbroken.column("targets")[:6]
+    assert run.lines[-1]["loss"] < run.lines[0]["loss"]
+    assert (tmp_path / "memory_snapshot/iteration_6/rank0_memory_snapshot.pickle").exists()
