@@ -80,10 +80,11 @@ FORMS = {
     "stream.arrow": arrow(pa.ipc.new_stream),
     "a.csv": table,
     "excel.csv": lambda t: windows(
-        b"sep=;\nMy data;\n;\n" + table(t, ("ID", " Text "), delimiter=";") + b";\n\n"
+        b"sep=;\nMy data;\n;\n" + table(t, ("ID", "Text "), delimiter=";") + b";\n\n"
     ),
     "quoted.csv.gz": lambda t: gzip.compress(windows(table(t, ("text",), quoting=csv.QUOTE_ALL))),
     "single.csv": lambda t: table(t, ("text",), delimiter=";"),
+    "spaced.csv": lambda t: table(t, quoting=csv.QUOTE_ALL).replace(b'","', b'", "'),
     "a.tsv": lambda t: table(t, delimiter="\t"),
     "tabs.csv": lambda t: table(t, delimiter="\t"),
     "a.txt": lambda t: "\n".join(t).encode(),

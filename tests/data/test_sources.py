@@ -50,8 +50,9 @@ def test_a_glob(tmp_path):
 
 
 def test_held_out_files_stay_out_of_training(tmp_path):
-    tree(tmp_path, "c4-train.0.json", "c4-validation.0.json", "test/contest.jsonl")
-    assert names(tmp_path) == ["c4-train.0.json"]
+    tree(tmp_path, "c4-train.0.json", "c4-validation.0.json", "test/contest.jsonl", "wiki.json")
+    assert names(tmp_path) == ["c4-train.0.json", "wiki.json"]
+    assert names(tmp_path, split="train") == ["c4-train.0.json"]
     assert names(tmp_path, split="validation") == ["c4-validation.0.json"]
     assert names(tmp_path / "test") == ["test/contest.jsonl"]
     with pytest.raises(UserError, match="data.split is 'extra'"):

@@ -105,15 +105,17 @@ def _of_split(names: dict[str, str], split: str | None, location: str) -> list[s
         word = re.compile(rf"(?<![a-z])({_SPLITS.get(name, re.escape(name))})(?![a-z])", re.IGNORECASE)
         return [path for path, relative in names.items() if word.search(relative)]
 
+    held_out = {path for name in _SPLITS if name != (split or "train") for path in named(name)}
     wanted = named(split or "train")
-    held = {name: named(name) for name in _SPLITS if name != (split or "train")}
-    if not wanted and split and any(held.values()):
+    if split and held_out and not wanted:
         raise UserError(f"data.split is {split!r}, but no file in {location} has that in its name.")
-    if not wanted or not (split or any(held.values())):
+    if not wanted:
         return list(names)
+    if not split:
+        wanted = list(set(wanted) | (names.keys() - held_out))
     if len(wanted) < len(names):
         logger.warning(
-            "%s: reading the %d of %d files whose names carry the split %r. A glob reads every file it matches.",
+            "%s: reading %d of %d files, for the split %r. A glob reads every file that it matches.",
             *(location, len(wanted), len(names), split or "train"),
         )
     return wanted

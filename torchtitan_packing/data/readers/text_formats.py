@@ -143,10 +143,10 @@ def read_csv(
     csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_mb << 20, 2**31 - 1)))
     if (header := _find_header(file, options, all_columns, delimiters)) is None:
         return
-    names, delimiter, body = header
+    names, dialect, body = header
     lines, record = _Lines(file, start if start.offset else body, options), start.record
     quoting: Any = csv.QUOTE_MINIMAL if options.csv_quotes else csv.QUOTE_NONE
-    rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
+    rows = csv.reader(lines, quoting=quoting, strict=True, **dialect)
     while True:
         offset, line = lines.begin_record()
         try:
@@ -168,8 +168,9 @@ def read_csv(
 
 def _find_header(
     file: DataFile, options: ReadOptions, all_columns: bool, delimiters: str
-) -> tuple[list[str], str, Mark] | None:
-    """The header is the first line that names a column we read; it also tells the delimiter.
+) -> tuple[list[str], dict[str, Any], Mark] | None:
+    """The header is the first line that names a column we read; it also tells the delimiter, and
+    whether a space follows each.
 
     With `all_columns` the names are unknown, so it is the first line, split where that gives most columns.
     """
@@ -190,9 +191,14 @@ def _find_header(
                     logger.info("%s: passing over %d lines above the header.", file.name, len(seen))
                 # With one column, a comma can only be text.
                 delimiter = delimiter if len(names) > 1 else _NO_DELIMITER
+                spaced = 0 < line.count(delimiter) == line.count(delimiter + " ")
                 while not names[-1]:
                     names.pop()
-                return names, delimiter, Mark(0, lines.offset, lines.number)
+                return (
+                    names,
+                    {"delimiter": delimiter, "skipinitialspace": spaced},
+                    Mark(0, lines.offset, lines.number),
+                )
         seen.append(line)
     if not seen:
         return None
