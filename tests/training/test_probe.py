@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.model.reference import plain_config, small_config
 from tests.training.one_rank import one_rank, whole
@@ -10,6 +11,7 @@ from torchtitan_packing.model import decoder
 from torchtitan_packing.model.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.segments import mask_from_seq_lens
 from torchtitan_packing.segments.lengths import Segments
+from torchtitan_packing.training import probe
 from torchtitan_packing.training.parallelize import build_model
 from torchtitan_packing.training.probe import probe_isolation
 
@@ -39,11 +41,20 @@ def test_a_sound_model_passes_untouched(mesh, attn_type, dtype):
 
 
 @both_precisions
-def test_pretrained_weights_raise_no_false_alarm(mesh, hub_model, dtype):
+def test_rounding_in_a_pretrained_model_raises_no_false_alarm(mesh, hub_model, monkeypatch, dtype):
+    """On a GPU, rounding depends on where a document lies. Here another kernel for the lone one stands in."""
+    run = probe._run
+
+    def run_with_two_kernels(model, mesh, tokens, layouts):
+        with sdpa_kernel(SDPBackend.MATH if len(layouts[0]) == 2 else SDPBackend.FLASH_ATTENTION):
+            return run(model, mesh, tokens, layouts)
+
+    monkeypatch.setattr(probe, "_run", run_with_two_kernels)
     folder = hub_model("HuggingFaceTB/SmolLM2-135M", weights=True)
-    model = build(mesh, dtype, config_from_hf(folder))
+    model = build(mesh, dtype, replace(config_from_hf(folder), attn_type="sdpa"))
     load_hf_weights(model, folder)
-    assert probe_isolation(model, mesh, 32) < (3e-5 if dtype == torch.float32 else 0.1)
+    error = probe_isolation(model, mesh, 32)
+    assert 0 < error < (3e-5 if dtype == torch.float32 else 0.1)
 
 
 @pytest.mark.gpu

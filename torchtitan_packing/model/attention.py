@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -62,7 +63,8 @@ def prepare_mask(mask: Mask, attn_type: str, shape: torch.Size, activations: Ten
 
     rows, length = shape
     if isinstance(mask, VarlenMetadata):
-        found, fits = mask.shape, mask.shape in (None, (rows, length))
+        found: tuple[int, ...] = mask.shape or (rows, length)
+        fits = found == (rows, length)
     else:
         found = tuple(mask.shape)
         fits = len(found) == 4 and found[0] in (1, rows) and found[2:] == (length, length)
@@ -95,7 +97,7 @@ def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) ->
     q, k, v = q_BTHD.transpose(1, 2), k_BTHD.transpose(1, 2), v_BTHD.transpose(1, 2)
     group = q.shape[1] // k.shape[1]
     if isinstance(mask, BlockMask):
-        flex: Callable[..., Tensor] = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         return flex(q, k, v, block_mask=mask, enable_gqa=group > 1).transpose(1, 2)
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # CUDA's memory-efficient kernel, which these cases need, takes no grouped heads.
@@ -108,7 +110,7 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:
     cu_seq, longest = mask.cu_seq_q, mask.max_q
     if q.is_cpu:
         return varlen_cpu(q, k, v, cu_seq, mask.causal, mask.window)[0]
-    kernel: Callable[..., Tensor] = varlen_attn
+    kernel: Any = varlen_attn
     return kernel(q, k, v, cu_seq, cu_seq, longest, longest, window_size=mask.window_size, **_VARLEN_GQA)
 
 
