@@ -5,6 +5,7 @@ scale    peak memory, state size and time to resume at ten times the data
 ranks    CPU time a row for one of 1,024 ranks, over that of a lone rank
 """
 
+import gzip
 import json
 import multiprocessing
 import os
@@ -100,7 +101,7 @@ def one_epoch(path: Path, tokenizer_path: str, repeats: int) -> tuple[float, flo
 def scale(folder: Path, tokenizer_path: str, repeats: int) -> None:
     print("| data | peak MB | largest state, kB | resume, ms |\n|---|---|---|---|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name in ("text", "store"):
+        for name in ("text", "gzip", "store"):
             small, large = (
                 pool.apply(one_epoch, (folder / n, tokenizer_path, repeats)) for n in (name, f"{name}10")
             )
@@ -150,10 +151,13 @@ def repeat_store(store: Path, folder: Path, times: int) -> None:
 
 def prepare(folder: Path, shared: Path, tokenizer_path: str) -> None:
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts(shared, "c4_web"))
-    for name in ("text", "text10", "files"):
+    for name in ("text", "text10", "gzip", "gzip10", "files"):
         (folder / name).mkdir()
     (folder / "text/data.jsonl").write_text(lines)
     (folder / "text10/data.jsonl").write_text(lines * 10)
+    packed = gzip.compress(lines.encode())
+    (folder / "gzip/data.jsonl.gz").write_bytes(packed)
+    (folder / "gzip10/data.jsonl.gz").write_bytes(packed * 10)
     for file in range(RANKS):
         (folder / f"files/{file}.jsonl").symlink_to(folder / "text/data.jsonl")
     tokenizer = HuggingFaceTokenizer(tokenizer_path)

@@ -150,6 +150,12 @@ def test_text_stays_text_and_an_edited_file_is_read_again(run, tmp_path):
         assert run("llama", "--do_eval", data=f"--validation_file {path}")["eval_targets"] == targets
 
 
+def test_a_csv_column_of_another_name_and_letter_case(run, tmp_path):
+    (tmp_path / "notes.csv").write_text("id;Body\n1;w5 w6\n")
+    data = f"--validation_file {tmp_path / 'notes.csv'}"
+    assert run("llama", "--do_eval --text_column_name body", data=data)["eval_targets"] == 3
+
+
 @pytest.mark.parametrize("on_hub", [False, True])
 def test_a_named_dataset(run, tmp_path, monkeypatch, on_hub):
     texts = datasets.Dataset.from_dict({"body": ["w5 w6", None, "w7"]})

@@ -40,7 +40,7 @@ def _pieces(row: Row, column: str = "input_ids") -> list[Tensor]:
             "A row has no seq_lengths, so its documents cannot be told apart. Pack the data with pack_dataset, "
             "and set remove_unused_columns=False, or the Trainer removes that column."
         )
-    values = torch.from_numpy(np.array(row[column], dtype=np.int64))
+    values = torch.from_numpy(np.asarray(row[column]).astype(np.int64))
     lengths = [int(length) for length in row["seq_lengths"] if length]
     if sum(lengths) != len(values) or min(lengths, default=0) < 0:
         raise UserError(

@@ -10,6 +10,7 @@ from typing import Any
 
 import datasets
 
+from torchtitan_packing.data.readers.columns import column_value
 from torchtitan_packing.data.sources import read_records
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf.arguments import Arguments
@@ -128,8 +129,9 @@ def _local(arguments: Arguments, paths: list[str]) -> Any:
 def _records(arguments: Arguments, paths: list[str]) -> Iterator[dict[str, Any]]:
     column = arguments.text_column_name
     for path in paths:
-        for number, record in enumerate(read_records(path, text_unit=arguments.text_unit), 1):
-            text = record.get(column, False)
+        records = read_records(path, text_column=column, text_unit=arguments.text_unit)
+        for number, record in enumerate(records, 1):
+            text = column_value(record, column, False)
             if not isinstance(text, str | None):
                 raise _no_text(arguments, f"Record {number} of {path}", list(record))
             if text and _SURROGATE.search(text):

@@ -34,8 +34,16 @@ def is_read(column: str, options: ReadOptions) -> bool:
     return column.strip().casefold() in content_columns(options) | optional
 
 
+def column_value(record: dict[str, Any], name: str, default: Any = None) -> Any:
+    """An exact name wins; otherwise letter case does not matter."""
+    if name in record:
+        return record[name]
+    folded = name.casefold()
+    return next((value for key, value in record.items() if str(key).strip().casefold() == folded), default)
+
+
 class Columns:
-    """Looks up columns by role. An exact name wins; otherwise letter case does not matter."""
+    """Looks up columns by role."""
 
     def __init__(self, options: ReadOptions) -> None:
         self._kinds = _kinds(options)
@@ -44,8 +52,7 @@ class Columns:
 
     def read(self, record: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """The record's kind, and its values by role. Tables hold null in the columns of other kinds."""
-        folded = {str(key).strip().casefold(): value for key, value in record.items()}
-        values = {role: record.get(name, folded.get(name.casefold())) for role, name in self._names.items()}
+        values = {role: column_value(record, name) for role, name in self._names.items()}
         for kind, roles in self._kinds.items():
             if all(values[role] is not None for role in roles):
                 return kind, values
