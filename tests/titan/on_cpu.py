@@ -47,7 +47,8 @@ class GlooTrainer(train.Trainer):
 
 def run_forked(folder):
     """Reads `jobs.json`, a list of `[ranks, {name: argv}]`, and writes each job's metrics to `NAME.json`."""
-    for ranks, jobs in json.loads(Path(folder, "jobs.json").read_text()):
+    for ranks, argvs in json.loads(Path(folder, "jobs.json").read_text()):
+        jobs = {name: train.ConfigManager().parse_args(argv) for name, argv in argvs.items()}
         os.environ.update(WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
         fork = multiprocessing.get_context("fork").Process
         processes = [fork(target=_rank, args=(rank, jobs, folder), daemon=True) for rank in range(ranks)]
@@ -60,15 +61,15 @@ def run_forked(folder):
 def _rank(rank, jobs, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     train.init_logger()
-    for name, argv in jobs.items():
-        logged = _job(argv)
+    for name, config in jobs.items():
+        logged = _job(config)
         if rank == 0:
             Path(folder, f"{name}.json").write_text(json.dumps(logged))
         dist.barrier()
 
 
-def _job(argv):
-    trainer, logged = GlooTrainer(train.ConfigManager().parse_args(argv)), {}
+def _job(config):
+    trainer, logged = GlooTrainer(config), {}
 
     def log(metrics, step):
         for key, value in metrics.items():

@@ -1,5 +1,7 @@
 """The tests that `test_flat_loader.py` runs in a process with torchtitan 0.4."""
 
+import json
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -48,6 +50,11 @@ def test_its_masks_find_our_segments(file):
     assert torch.equal(batch.labels, labels) and batch.loss_token_counts == (labels != -100).sum()
     assert (batch.labels[batch.padding_mask] == -100).all()
     assert batch.routing_token_counts.tolist() == [(~batch.padding_mask).sum()]
+
+
+def test_the_validator_can_copy_its_config_and_the_trainer_log_it(file):
+    config = replace(PackedDataLoader.Config(dataset=file, packing=PackingConfig(seed=3)), repeat=False)
+    assert json.loads(json.dumps(config.to_dict()))["packing"]["seed"] == 3
 
 
 def test_padding_is_marked(tmp_path):

@@ -34,6 +34,8 @@ def models(config):
     args.update_from_config(config)
     torch.manual_seed(0)
     packed, stock = spec.model_cls(args), Transformer(replace(args, attn_type="sdpa"))
+    for block in packed.layers.values():  # so that a leak stands out from bfloat16's rounding
+        block.attention.wo.weight.data *= 4
     stock.load_state_dict(packed.state_dict())
     return packed, stock
 
@@ -69,7 +71,7 @@ def test_packed_documents_give_their_own_logits(tmp_path, attn_type, device):
     seq_lens = next(iter(build_loader(job(tmp_path))))[0]["seq_lens"]
     assert seq_lens.count_nonzero() > 4 and not torch.equal(*seq_lens)
     tolerance = 1e-4 if device == "cpu" else 0.1
-    assert error() < tolerance < error(mask_documents=False)
+    assert error() < tolerance and error(mask_documents=False) > 0.2
 
 
 @pytest.mark.parametrize("attn_type", FLAVORS)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from tests.titan.records import write_records
 from tests.training.launch import ENVIRONMENT, ROOT, tensors
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
+from torchtitan_packing.training.checkpoint_load import torchtitan_dataset_states
 
 pytest.importorskip("torchtitan")
 from torchtitan.models.llama3 import Transformer, TransformerModelArgs
@@ -97,7 +99,6 @@ def runs(folder):
 
     packed, resumed = f"{PACKED} {start()}", f"{PACKED} {start('fsdp', everything=True)}"
     two = {
-        "stock": f"{text} --training.steps 2",
         "fsdp": packed,
         "resumed": resumed,
         "varlen": f"{packed} --model.attn_type varlen --activation_checkpoint.mode full",
@@ -106,7 +107,8 @@ def runs(folder):
         "finite": f"{PACKED} --training.epochs 1 --training.steps 99 --checkpoint.no_enable",
         "switched": f"--experimental.custom_import torchtitan_packing.titan {text} {start(everything=True)}",
     }
-    return run_jobs(folder, (2, two), (1, {"one": packed, "resumed_on_one": resumed}))
+    stock = {"stock": f"{text} --training.steps 2"}  # before the plug-in is imported
+    return run_jobs(folder, (2, stock), (2, two), (1, {"one": packed, "resumed_on_one": resumed}))
 
 
 def stock_model(checkpoint):
@@ -124,15 +126,14 @@ def mean_loss(model, documents):
     return total / sum(int((labels != -100).sum()) for _, labels in documents)
 
 
-def training_rows(folder):
-    packing = PackingConfig(lanes=2, window_rows=4)
-    tokenizer = HuggingFaceTokenizer("builtin")
-    return list(HuggingFaceTextDataset(folder / "train", None, tokenizer, SEQ_LEN, packing=packing))
+def training_rows(folder, **options):
+    tokenizer, packing = HuggingFaceTokenizer("builtin"), PackingConfig(lanes=2, window_rows=4)
+    return HuggingFaceTextDataset(folder / "train", None, tokenizer, SEQ_LEN, packing=packing, **options)
 
 
 def test_loss_and_gradient_are_the_mean_over_the_targets_of_each_document_alone(folder, runs):
     documents = []
-    for row, labels in training_rows(folder)[:8]:
+    for row, labels in islice(training_rows(folder), 8):
         lengths = [length for length in row["seq_lens"].tolist() if length]
         documents += zip(row["input"].split(lengths), labels.split(lengths))
     model = stock_model(folder / "stock/checkpoint/step-2")
@@ -172,3 +173,10 @@ def test_finite_data_ends_on_all_ranks_after_its_last_row(folder, runs):
 def test_a_job_switches_to_the_plug_in_at_a_checkpoint_of_its_own(runs):
     assert len(runs["switched"]["loss"]) == 2
     assert "torchtitan's data state cannot be taken up exactly" in runs["output"]
+
+
+def test_our_trainer_finds_its_place_in_a_checkpoint_of_the_plug_in(folder, runs):
+    unbroken, resumed = training_rows(folder, infinite=True), training_rows(folder, infinite=True)
+    resumed.load_torchtitan_state(torchtitan_dataset_states(folder / "fsdp/checkpoint/step-2"))
+    for (_, labels), (_, expected) in zip(resumed, islice(unbroken, 16, 32)):
+        assert torch.equal(labels, expected)

@@ -92,8 +92,7 @@ def _values(job: Any, section: str, owner: type, *keys: str) -> dict[str, Any]:
 
 def _mix(entries: Any, data: ReadOptions) -> tuple[SourceConfig, ...]:
     entries = checked("training.mix", tuple[dict[str, Any], ...], entries)
-    defaults = {key: value for key, value in asdict(data).items() if value != getattr(ReadOptions, key)}
     return tuple(
-        checked(f"Source {number} of training.mix", SourceConfig, defaults | entry)
+        checked(f"Source {number} of training.mix", SourceConfig, asdict(data) | entry)
         for number, entry in enumerate(entries, 1)
     )

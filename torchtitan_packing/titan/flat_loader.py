@@ -1,7 +1,7 @@
 """The loader in torchtitan 0.4's form: rows laid end to end, with a document wherever a position is 0."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 
-from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.config.sections import JobConfig, Training
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.settings import PackingConfig, ReadOptions, SourceConfig
 from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import positions_from_seq_lens
 from torchtitan_packing.titan.microbatches import Microbatches
+from torchtitan_packing.training.build import build_dataset
 
 
 class PackedDataLoader(Microbatches, BaseDataLoader):
@@ -66,21 +67,22 @@ class PackedDataLoader(Microbatches, BaseDataLoader):
                 f"training.num_tokens_per_microbatch_per_dp_rank is {num_tokens_per_microbatch}; make it a "
                 f"multiple of training.max_context_length, {max_context_length}, which is the length of a row."
             )
-        changed = {k: value for k, value in asdict(config.data).items() if value != getattr(ReadOptions, k)}
-        dataset = HuggingFaceTextDataset(
-            config.dataset,
-            config.dataset_path,
+        training = Training(
+            dataset=config.dataset,
+            dataset_path=config.dataset_path,
+            mix=config.mix,
+            epochs=None if config.repeat else 1,
+            data_stage=config.data_stage,
+            seq_len=seq_len,
+        )
+        dataset = build_dataset(
+            JobConfig(training=training, packing=config.packing, data=config.data),
             HuggingFaceTokenizer(
                 tokenizer.tokenizer_path, bos_token=config.bos_token, eos_token=config.eos_token
             ),
-            seq_len,
             dp_rank,
             dp_world_size,
-            config.repeat,
-            packing=config.packing,
-            mix=config.mix,
-            stage=config.data_stage,
-            **changed,
+            vocab_size=None,  # torchtitan does not tell its loader
         )
         super().__init__(StepLoader(dataset, num_tokens_per_microbatch // seq_len))
         self.max_num_documents, self._mtp_layers = config.max_num_documents, config.num_mtp_layers

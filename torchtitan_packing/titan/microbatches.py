@@ -69,8 +69,7 @@ class Microbatches:
         self._pending.clear()
         stored = pickle.loads(state_dict[_STATE])
         if "fingerprint" in stored.get("dataset_state", ()):
-            self._steps.load_state_dict(stored["dataset_state"])
-            return
+            return self._steps.load_state_dict(stored["dataset_state"])
         if state_dict[_RANKS] > 1:
             logger.warning("Each of torchtitan's ranks is taken to have read as far as its first one.")
         workers = stored["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in stored else [stored]
