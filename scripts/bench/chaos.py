@@ -46,7 +46,7 @@ def one_life(flags: list[str], folder: Path, world: int, moment: str, rng: rando
     """Starts the run and kills it. Says whether the kill left a half-written checkpoint."""
     log, draft = folder / "log", folder / "checkpoint" / ".saving"
     log.write_text("")
-    began, step = time.time(), newest_step(folder) + rng.randint(1, 5)
+    began, step = time.time(), newest_step(folder) + rng.randint(1, 8)
     mode = rng.choice(["disabled", "async"])
     pause = rng.random() * {"start": 0.5, "step": 0.03, "save": 0.01}[moment]
     victims = rng.choice([[0], [world - 1], range(world)])

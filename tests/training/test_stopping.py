@@ -9,6 +9,7 @@ import torch
 
 from tests.training.launch import PATIENCE, ROOT, attempt, differing, only_error, train
 from torchtitan_packing.training import job, trainer
+from torchtitan_packing.training.checkpoint_folder import read_state
 from torchtitan_packing.training.stopping import StopRequest
 
 SAVING = "--checkpoint.enable --training.local_batch_size 2"
@@ -30,6 +31,7 @@ def test_a_signal_to_one_rank_makes_all_finish_the_step_and_save_in_full(tmp_pat
     run = train(tmp_path, flags, ranks=2, prepare=partial(signal_rank_1_in_step_3, signal.SIGINT))
     assert run.column("step") == [1, 2, 3] and run.saved == ["step-3"]
     assert run.tensors(3)["optimizer.state.norm.weight.step"] == 3
+    assert read_state(tmp_path / "checkpoint/step-3").data["row"] == 3 * 4  # not the batch drawn for step 4
 
 
 def test_a_worker_whose_torchrun_is_gone_is_told_to_stop(monkeypatch):
