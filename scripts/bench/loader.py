@@ -1,15 +1,16 @@
 """The loader on c4_web with torchtitan's test tokenizer, in rows of 2,048.
 
-speed    tokens/s over one epoch in batches of 8, beside torchtitan 0.2.2's loader
+speed    tokens/s over an epoch (ten for a store) in batches of 8, beside torchtitan 0.2.2's loader
 scale    peak memory, state size and time to resume at ten times the data
 ranks    CPU time a row for one of 1,024 ranks, over that of a lone rank
 """
 
+import gc
 import gzip
 import json
 import multiprocessing
 import os
-import resource
+import re
 import statistics
 import tempfile
 import time
@@ -50,13 +51,13 @@ def speed(folder: Path, tokenizer_path: str, repeats: int) -> None:
     from torchtitan.components.tokenizer import HuggingFaceTokenizer as TitanTokenizer
     from torchtitan.hf_datasets.text_datasets import HuggingFaceTextDataset as TitanDataset
 
-    tokenizer, titan_tokenizer = HuggingFaceTokenizer(tokenizer_path), TitanTokenizer(tokenizer_path)
-
     def titan() -> Any:
-        return TitanDataset("c4_test", str(folder / "text"), titan_tokenizer, SEQ_LEN)
+        return TitanDataset("c4_test", str(folder / "text"), TitanTokenizer(tokenizer_path), SEQ_LEN)
 
     def ours(name: str) -> Callable[[], Any]:
-        return lambda: HuggingFaceTextDataset(folder / name, None, tokenizer, SEQ_LEN)
+        return lambda: HuggingFaceTextDataset(
+            folder / name, None, HuggingFaceTokenizer(tokenizer_path), SEQ_LEN
+        )
 
     def stateful(dataset: Any) -> int:
         return count_tokens(StatefulDataLoader(dataset, BATCH))
@@ -65,8 +66,9 @@ def speed(folder: Path, tokenizer_path: str, repeats: int) -> None:
         "torchtitan 0.2.2, text": (titan, stateful),
         "text, trainer's loader": (ours("text"), step_tokens),
         "text, StatefulDataLoader": (ours("text"), stateful),
-        "store, trainer's loader": (ours("store"), step_tokens),
-        "store, StatefulDataLoader": (ours("store"), stateful),
+        "store, the dataset alone": (ours("store10"), count_tokens),
+        "store, trainer's loader": (ours("store10"), step_tokens),
+        "store, StatefulDataLoader": (ours("store10"), stateful),
     }
     rates: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(repeats):
@@ -80,21 +82,22 @@ def speed(folder: Path, tokenizer_path: str, repeats: int) -> None:
 
 
 def one_epoch(path: Path, tokenizer_path: str, repeats: int) -> tuple[float, float, float]:
-    """Peak MB, the largest state in kB, and milliseconds from a late state to its first row."""
+    """Peak MB, the largest state in kB, and milliseconds from a saved state to its first row."""
     tokenizer = HuggingFaceTokenizer(tokenizer_path)
     dataset = HuggingFaceTextDataset(path, None, tokenizer, SEQ_LEN)
     states = [dataset.state_dict() for row, _ in enumerate(dataset) if row % 100 == 0]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # Unlike getrusage's, this peak does not start from the parent's.
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
     seconds = []
-    for state in states[-10:-3][:repeats]:
+    late = states[len(states) // 4 : -6]
+    for state in late[:: len(late) // (2 * repeats)]:
         started = time.perf_counter()
         resumed = HuggingFaceTextDataset(path, None, tokenizer, SEQ_LEN)
         resumed.load_state_dict(state)
         rows = iter(resumed)
         next(rows)
         seconds.append(time.perf_counter() - started)
-        for _ in rows:  # leaves no thread at work for the next timing
-            pass
+        time.sleep(seconds[-1])  # its threads finish the next window
     return peak, max(len(json.dumps(state)) for state in states) / 1e3, 1e3 * statistics.median(seconds)
 
 
@@ -130,8 +133,8 @@ def ranks(folder: Path, tokenizer_path: str, repeats: int) -> None:
 
     print("| data | lanes | lone rank, µs a row | one of 1,024 | ratio |\n|---|---|---|---|---|")
     for name, lanes, rows in [("files", RANKS, 4096), ("store64", RANKS, 16384), ("store64", 1, 128)]:
-        lone = min(microseconds(name, 1, 1, max(rows, 16384 * (lanes == 1))) for _ in range(repeats))
-        one = min(microseconds(name, RANKS, lanes, rows) for _ in range(repeats))
+        lone = min(microseconds(name, 1, 1, max(rows, 16384 * (lanes == 1))) for _ in range(2))
+        one = min(microseconds(name, RANKS, lanes, rows) for _ in range(2))
         kind = "text in 1,024 files" if name == "files" else "store"
         print(f"| {kind} | {lanes:,} | {lone:,.0f} | {one:,.0f} | {one / lone:.2f}× |")
 
@@ -177,6 +180,7 @@ def main() -> None:
     arguments.add_argument("--only", choices=parts)
     arguments.add_argument("--repeats", type=int, default=5)
     options = arguments.parse_args()
+    gc.disable()  # as both trainers do between their own collections
     tokenizer_path = str(options.shared / "torchtitan/tokenizer")
     with tempfile.TemporaryDirectory() as folder:
         prepare(Path(folder), options.shared, tokenizer_path)

@@ -47,14 +47,13 @@ def piece_lost(patch):
 
 
 def labels_unshifted(patch):
-    to_arrays = rows.to_arrays
+    fill = rows._fill
 
-    def faulty(*args):
-        arrays, labels = to_arrays(*args)
-        labels[labels >= 0] = arrays["input"][labels >= 0]
-        return arrays, labels
+    def faulty(row, inputs, labels, seq_lens):
+        fill(row, inputs, labels, seq_lens)
+        labels[labels >= 0] = inputs[labels >= 0]
 
-    patch.setattr(rows, "to_arrays", faulty)
+    patch.setattr(rows, "_fill", faulty)
 
 
 def row_skipped_on_resume(patch):

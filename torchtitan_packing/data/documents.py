@@ -62,7 +62,7 @@ class Encoder:
             results.append(result)
         if texts:
             for i, ids in zip(texts, self._tokenizer.encode_batch(list(texts.values()), True, True)):
-                results[i] = (_array(ids),) * 2
+                results[i] = ids, ids
         if chats and self._template:
             for i, tokens in zip(chats, self._template.encode(list(chats.values()))):
                 results[i] = tokens
@@ -131,7 +131,7 @@ def check_ids(tokens: Tokens, vocab_size: int, where: str) -> None:
 
 
 def _array(ids: Iterable[int]) -> np.ndarray:
-    return np.frombuffer(array("i", ids), np.int32)  # twice as fast as np.array, and it refuses floats
+    return np.frombuffer(array("i", ids), np.int32)  # unlike np.array, it refuses floats
 
 
 def _checked_text(text: Any, role: str) -> str:

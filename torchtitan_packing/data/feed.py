@@ -19,7 +19,7 @@ from torchtitan_packing.errors import UserError
 logger = logging.getLogger(__name__)
 
 # While one batch is in the tokenizer, the next is parsed and the last is turned into arrays.
-BATCHES_AHEAD = 2
+BATCHES_AHEAD = 3
 _BROKEN_SHOWN = 10
 
 _Encoded = tuple[Cursor, Batch, list[Tokens | BrokenRecord]]

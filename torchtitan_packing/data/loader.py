@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from torchtitan_packing.data.chat import IGNORE
 from torchtitan_packing.data.counts import Counts
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
@@ -21,6 +23,8 @@ from torchtitan_packing.data.stream import Stream
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+_CHUNK_TOKENS = 1 << 16  # for fewer, the hand-over between threads costs as much as the work
 
 
 @dataclass
@@ -93,7 +97,9 @@ class StepLoader:
         if self._running is None:
             stream, pool = Stream(self.dataset.recipe, self._state.lanes), ThreadPoolExecutor(1, "loading")
             steps = (self._step(stream, first) for first in count(self._state.row, self._global_rows))
-            self._running = stream, pool, read_ahead(steps, pool, self._prefetch)
+            own_tokens = self._global_rows // self.dataset.dp_world_size * self.dataset.seq_len
+            chunk = min(max(_CHUNK_TOKENS // own_tokens, 1), 8)
+            self._running = stream, pool, read_ahead(steps, pool, self._prefetch, chunk)
         try:
             step, self._state, self._counts = next(self._running[2])
         except BaseException:
@@ -144,7 +150,7 @@ class StepLoader:
     def _step(self, stream: Stream, first: int) -> _Lookahead:
         rows, size = self._own_rows(stream, first), self._batch_size
         batches = [batch_tensors(rows[at : at + size], stream.recipe) for at in range(0, len(rows), size)]
-        targets = sum(int((labels.numpy() != IGNORE).sum()) for _, labels in batches)
+        targets = sum(int(np.count_nonzero(labels.numpy() != IGNORE)) for _, labels in batches)
         if self._pin_memory:
             batches = [({k: v.pin_memory() for k, v in b.items()}, y.pin_memory()) for b, y in batches]
         tokens, epochs = [0] * len(stream.recipe.sources), [0] * len(stream.recipe.sources)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from itertools import repeat, takewhile
+from itertools import islice, repeat
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -25,7 +25,20 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], pool: Executor, de
             future.cancel()
 
 
-def read_ahead(items: Iterator[T], pool: Executor, depth: int) -> Iterator[T]:
-    """`pool` must have one thread, which keeps the items in order. No item is None."""
-    results = map_ahead(lambda source: next(source, None), repeat(items), pool, depth)
-    return takewhile(lambda item: item is not None, results)  # type: ignore[arg-type]
+def read_ahead(items: Iterator[T], pool: Executor, depth: int, chunk: int = 1) -> Iterator[T]:
+    """`pool` must have one thread, which keeps the order. Small items are best handed over in chunks."""
+
+    def take(_: None) -> tuple[list[T], Exception | None]:
+        taken: list[T] = []
+        try:
+            taken.extend(islice(items, chunk))
+        except Exception as error:
+            return taken, error
+        return taken, None
+
+    for taken, error in map_ahead(take, repeat(None), pool, depth):
+        yield from taken
+        if error:
+            raise error
+        if len(taken) < chunk:
+            return

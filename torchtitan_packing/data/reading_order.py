@@ -16,7 +16,7 @@ from torchtitan_packing.data.settings import PackingConfig
 
 # Large enough to keep all cores busy in the tokenizer, small enough to read little past a window.
 _BATCH_RECORDS = 512
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 18
 
 Batch = list[tuple[int, Record]]  # each record with the number of its file
 

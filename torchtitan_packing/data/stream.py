@@ -52,9 +52,10 @@ class Stream:
             if index < window.end or not window.rows:
                 return window
         else:
-            windows = read_ahead(
-                lane_windows(self.recipe, lane, self.lanes[lane], self._tokenizers), self._packer, 1
-            )
+            windows = lane_windows(self.recipe, lane, self.lanes[lane], self._tokenizers)
+            # Stored tokens are packed in milliseconds, and a thread would cost more than it hides.
+            if not all(source.stored for source in self.recipe.sources):
+                windows = read_ahead(windows, self._packer, 1)
         self._open.pop(lane, None)  # after an error, the lane starts again and meets it again
         window = next(w for w in windows if index < w.end or not w.rows)
         self._open[lane] = window, windows

@@ -4,11 +4,13 @@ import hashlib
 import json
 import os
 import re
+from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from torchtitan_packing.errors import UserError
@@ -58,20 +60,17 @@ class HuggingFaceTokenizer:
         self._plain.encode_special_tokens = True  # pickling drops it
 
     def encode(self, text: str, add_bos: bool = False, add_eos: bool = False) -> list[int]:
-        return self.encode_batch([text], add_bos, add_eos)[0]
+        return self.encode_batch([text], add_bos, add_eos)[0].tolist()
 
     def encode_batch(
         self, texts: Sequence[str], add_bos: bool = False, add_eos: bool = False
-    ) -> list[list[int]]:
-        """Encodes on all cores, with the GIL released. A tokenizer without a BOS adds none."""
+    ) -> list[np.ndarray]:
+        """Read-only int32 arrays, encoded on all cores. A tokenizer without a BOS adds none."""
+        bos = _packed([self.bos_id] if add_bos and self.bos_id is not None else [])
+        eos = _packed([self.eos_id] if add_eos else [])
         short = iter(self._ids([text for text in texts if len(text) <= _PART_CHARS]))
-        result = [next(short) if len(text) <= _PART_CHARS else self._encode_long(text) for text in texts]
-        for ids in result:
-            if add_bos and self.bos_id is not None:
-                ids.insert(0, self.bos_id)
-            if add_eos:
-                ids.append(self.eos_id)
-        return result
+        bodies = (next(short) if len(text) <= _PART_CHARS else self._encode_long(text) for text in texts)
+        return [np.frombuffer(bos + body + eos, np.int32) for body in bodies]
 
     def encode_with_offsets(self, texts: Sequence[str], markup: bool) -> list[Encoding]:
         """With `markup`, special tokens' strings become their ids, as a chat template means them."""
@@ -156,28 +155,34 @@ class HuggingFaceTokenizer:
                 return None  # stated as null: the model has no BOS
         return None
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
+    def _ids(self, texts: list[str]) -> list[bytes]:
+        encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
+        return [_packed(encoding.ids) for encoding in encodings]
 
-    def _encode_long(self, text: str) -> list[int]:
+    def _encode_long(self, text: str) -> bytes:
         """Each part is encoded behind a little of its left context, whose tokens are then dropped."""
-        parts, start, context_tokens = [], 0, 0
+        parts, start, context = [], 0, 0
         for near in range(_PART_CHARS, len(text), _PART_CHARS):
             for _, edge in zip(range(8), _WORD_EDGE.finditer(text, near, near + _PART_CHARS // 2)):
                 cut = edge.start()
                 left = cut - _CONTEXT_CHARS
                 before, across = self._ids([text[left:cut], text[left : cut + _CONTEXT_CHARS]])
-                if across[: len(before)] == before:  # no token reaches over the cut
-                    parts.append((start, cut, context_tokens))
-                    start, context_tokens = left, len(before)
+                if across.startswith(before):  # no token reaches over the cut
+                    parts.append((start, cut, context))
+                    start, context = left, len(before)
                     break
-        parts.append((start, len(text), context_tokens))
-        ids: list[int] = []
+        parts.append((start, len(text), context))
+        ids = []
         for first in range(0, len(parts), 8):
             group = parts[first : first + 8]
-            for (_, _, drop), part in zip(group, self._ids([text[a:b] for a, b, _ in group])):
-                ids += part[drop:]
-        return ids
+            ids += [
+                part[drop:] for (_, _, drop), part in zip(group, self._ids([text[a:b] for a, b, _ in group]))
+            ]
+        return b"".join(ids)
+
+
+def _packed(ids: list[int]) -> bytes:
+    return array("I", ids).tobytes()  # three times as fast as numpy, or as a signed array
 
 
 def _content(token: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from torchtitan_packing.data.mixing import Mixer
 from torchtitan_packing.data.packing import pack, pack_window
-from torchtitan_packing.data.pieces import Row, data_changed
+from torchtitan_packing.data.pieces import Piece, Row, data_changed
 from torchtitan_packing.data.recipe import Recipe
 from torchtitan_packing.data.row_order import order_rows
 from torchtitan_packing.data.state import LaneState
@@ -37,25 +37,22 @@ class Window:
 
 def _best_fit(mixer: Mixer, seq_len: int, count: int) -> list[Row]:
     pool: Row = []
-    room, closing = count * seq_len, False
-    fresh = False  # even a window that carried pieces fill takes a new one, so that the data moves on
-    while not fresh or (room > 0 and len(pool) < _MAX_PIECES):
-        fresh = not mixer.carried
-        if closing := (piece := mixer.take(seq_len)) is None:
-            break
-        assert piece is not None
+    while mixer.carried and (piece := mixer.take(seq_len)):
+        pool.append(piece)
+    overdue = sum(piece.age >= MAX_CARRIES for piece in pool)  # they came first, so they lead the pool
+    room = count * seq_len - sum(piece.length for piece in pool)
+    # Even a window that carried pieces fill takes a new one, so that the data moves on.
+    while piece := mixer.take(seq_len):
         pool.append(piece)
         room -= piece.length
+        if room <= 0 or len(pool) >= _MAX_PIECES:
+            break
     lengths = [piece.length for piece in pool]
-    if closing:
+    if piece is None:
         rows = pack(lengths, seq_len)
     else:
-        overdue = next(i for i, piece in enumerate(pool) if piece.age < MAX_CARRIES)
-        most_rows = _MIX_CARRIED_ROWS if mixer.is_mix else None
-        rows, carried = pack_window(lengths, seq_len, overdue, most_rows)
-        mixer.carried.extend(pool[i]._replace(age=pool[i].age + 1) for i in carried)
-    # A row takes the turn of its longest piece. By its first piece, rows of many short ones would lead.
-    rows = sorted(map(sorted, rows), key=lambda row: max(row, key=lengths.__getitem__))
+        rows, carried = pack_window(lengths, seq_len, overdue, _MIX_CARRIED_ROWS if mixer.is_mix else None)
+        mixer.carried.extend(Piece(*pool[i][:3], pool[i].age + 1) for i in carried)
     return [[pool[i] for i in row] for row in rows]
 
 

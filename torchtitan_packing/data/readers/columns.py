@@ -52,7 +52,11 @@ class Columns:
 
     def read(self, record: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """The record's kind, and its values by role. Tables hold null in the columns of other kinds."""
-        values = {role: column_value(record, name) for role, name in self._names.items()}
+        folded = {str(key).strip().casefold() for key in record}
+        values = {
+            role: column_value(record, name) if name.casefold() in folded else None
+            for role, name in self._names.items()
+        }
         for kind, roles in self._kinds.items():
             if all(values[role] is not None for role in roles):
                 return kind, values

@@ -1,6 +1,7 @@
 """Records, their places in a shard, and what every kind of shard provides."""
 
 import json
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -68,7 +69,7 @@ def parse(payload: Any) -> dict[str, Any]:
 def _parse_json(data: bytes) -> Any:
     too_deep = f"it is nested deeper than the limit of {MAX_NESTING} levels"
     try:
-        value = json.loads(data.decode("utf-8-sig"))
+        value = json.loads(data.removeprefix(BOM_UTF8).decode())
     except UnicodeDecodeError as error:
         raise BrokenRecord(not_utf8(error)) from None
     except ValueError as error:
