@@ -197,6 +197,17 @@ def test_a_save_in_the_background_holds_the_step_that_it_names(tmp_path, unbroke
         assert ours == theirs
 
 
+def forbid_cuda_outside_the_main_thread():
+    """To a thread CUDA seems present, and PyTorch's writer of GPU tensors, which takes a stream, fails."""
+    torch.cuda.is_available = lambda: threading.current_thread().name.startswith("checkpoint")
+    dcp.filesystem._OverlappingCpuLoader = None
+
+
+def test_a_save_in_the_background_does_not_touch_cuda(tmp_path):
+    flags = "--checkpoint.async_mode async --training.steps 1"
+    assert train(tmp_path, SAVING, flags, prepare=forbid_cuda_outside_the_main_thread).saved == ["step-1"]
+
+
 def test_load_step_goes_back_and_sets_the_later_checkpoints_aside(copy, unbroken):
     assert "no checkpoint step-3. The steps that are saved: 2, 4, 6" in refusal(
         copy, SAVING, "--checkpoint.load_step 3"

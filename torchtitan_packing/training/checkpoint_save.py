@@ -99,11 +99,14 @@ class Saver:
     def _write(self, contents: dict[str, Any], state: RunState, previous: int) -> None:
         ranks, draft, started = self.ranks, self.folder / SAVING, time.monotonic()
         final = self.folder / f"step-{state.step}"
+        # Copying ahead takes a CUDA stream. In a new thread that is GPU 0's, and would cost every rank a
+        # context there. Staged tensors are on the host already.
+        options: dict[str, Any] = {} if self._stager is None else {"per_thread_copy_ahead": 0}
         try:
             ranks.from_first(self._clear_leftovers)
             with ranks.together():
                 try:
-                    dcp.save(contents, storage_writer=_Writer(draft), process_group=ranks.group)
+                    dcp.save(contents, storage_writer=_Writer(draft, **options), process_group=ranks.group)
                 except dcp.CheckpointException as error:
                     raise UserError(root_cause(error)) from None
                 own = {file.name: sha256(file) for file in draft.glob(f"__{ranks.rank}_*")}
