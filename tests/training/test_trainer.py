@@ -256,6 +256,11 @@ def test_torchtitans_debug_config_runs_with_its_two_paths_overridden(tmp_path, s
         ("--training.global_batch_size 12", "training.global_batch_size is 12; it must be a multiple of 8"),
         ("--parallelism.data_parallel_shard_degree 3", "data_parallel_shard_degree = 3"),
         ("--model.attn_type flex", "flex"),
+        ("--compile.enable --compile.components loss --compile.backend induction", "compile.backend"),
+        (
+            "--parallelism.context_parallel_degree 2 --validation.enable --validation.seq_len 33",
+            r"must divide validation\.seq_len, which is 33",
+        ),
         ("--checkpoint.initial_load_path /absent/step-3", "/absent/step-3, which is no checkpoint"),
         ("--job.dump_folder /dev/null/\x1b[2J", r"/dev/null/\\x1b\[2J"),
     ],

@@ -16,13 +16,16 @@ from torchtitan_packing.segments import Mask
 from torchtitan_packing.training.mesh import Mesh
 
 
+def check_row_length(length: int, mesh: Mesh, name: str = "the row length (seq_len)") -> None:
+    if length % mesh.cp_size:
+        raise UserError(
+            f"parallelism.context_parallel_degree = {mesh.cp_size} must divide {name}, which is {length}."
+        )
+
+
 def cut(x_BT: Tensor, mesh: Mesh) -> Tensor:
     """This rank's part of each row."""
-    if x_BT.shape[1] % mesh.cp_size:
-        raise UserError(
-            f"parallelism.context_parallel_degree = {mesh.cp_size} must divide the row length "
-            f"(seq_len), which is {x_BT.shape[1]}."
-        )
+    check_row_length(x_BT.shape[1], mesh)
     return x_BT.chunk(mesh.cp_size, dim=1)[mesh.cp_rank]
 
 

@@ -25,7 +25,7 @@ from torchtitan_packing.training.mesh import Mesh, build_mesh
 from torchtitan_packing.training.metric_files import open_sinks
 from torchtitan_packing.training.metrics import Reporter
 from torchtitan_packing.training.optimizer import build_optimizer, optimizer_tensors
-from torchtitan_packing.training.parallelize import build_model
+from torchtitan_packing.training.parallelize import build_model, check_compile_backend
 from torchtitan_packing.training.probe import probe_isolation
 from torchtitan_packing.training.ranks import Ranks, set_model_timeout
 from torchtitan_packing.training.stopping import locked
@@ -63,6 +63,8 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
         )
         set_model_timeout(config.comm.init_timeout_seconds, but=[ranks])
         build.global_batch_size(config, mesh.dp_size)
+        if config.compile.enable:
+            check_compile_backend(config.compile.backend)
         tokenizer = build.build_tokenizer(config)
         decoder = build.decoder_config(config, tokenizer)
         backend = resolve_attn_type(decoder.attn_type, ranks.device.type, compute_dtype(config, ranks), True)

@@ -64,10 +64,14 @@ def build_model(
     return model
 
 
-def compile_blocks(model: Decoder, backend: str) -> None:
-    """Compiles each block whole. Shapes are static, bar the number of segments."""
+def check_compile_backend(backend: str) -> None:
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise UserError(f"compile.backend = {backend!r} is not a back end of torch.compile. Try 'inductor'.")
+
+
+def compile_blocks(model: Decoder, backend: str) -> None:
+    """Compiles each block whole. Shapes are static, bar the number of segments."""
+    check_compile_backend(backend)
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_A_BLOCK)
     for block in model.layers.values():
         block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)

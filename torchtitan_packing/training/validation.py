@@ -9,6 +9,7 @@ from torchtitan_packing.config import JobConfig
 from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.build import build_loader, build_validation_dataset
+from torchtitan_packing.training.context_parallel import check_row_length
 from torchtitan_packing.training.forward import LossFunction
 from torchtitan_packing.training.ranks import SharedError
 from torchtitan_packing.training.stopping import StopRequest
@@ -18,6 +19,7 @@ from torchtitan_packing.training.tally import Drawer, sum_over_ranks
 class Validator:
     def __init__(self, config: JobConfig, tokenizer: HuggingFaceTokenizer, drawer: Drawer) -> None:
         self.settings, self.drawer = config.validation, drawer
+        check_row_length(self.settings.seq_len, drawer.mesh, "validation.seq_len")
         try:
             self.dataset = build_validation_dataset(
                 config, tokenizer, drawer.mesh.dp_rank, drawer.mesh.dp_size
