@@ -38,6 +38,16 @@ def test_figures_of_one_epoch(tmp_path, capsys):
     }
 
 
+def test_a_warning_comes_once_though_the_data_is_read_for_each_strategy(tmp_path, capsys):
+    path = write_ids(tmp_path / "a.jsonl", documents([4, 12]))
+    flags = f"inspect --training.dataset {path} --training.seq_len 9 --packing.overflow drop"
+    assert main(flags.split()) == 0 and capsys.readouterr().err.count("Warning: ") == 1
+
+
+def test_a_commands_own_flag_takes_underscores_too(capsys):
+    assert inspect(capsys, "--packing.window_rows", 8, "--max_tokens", 100)["sampled"]
+
+
 def test_shares_and_epochs_of_a_mix(tmp_path, capsys):
     for name, count in (("a", 10), ("b", 40)):
         write_ids(tmp_path / f"{name}.jsonl", documents([8] * count))

@@ -22,6 +22,11 @@ def test_a_sound_config_passes(capsys):
     assert status == 0 and len(results) == 6 and set(results.values()) == {"pass"}
 
 
+def test_a_model_with_fewer_layers_than_its_pattern_passes(capsys):
+    status, results = verify(capsys, "--backends varlen --model.flavor tiny_mixed --model.n_layers 1")
+    assert status == 0 and set(results.values()) == {"pass"}
+
+
 @pytest.mark.gpu
 def test_every_back_end_passes_on_a_gpu(capsys):
     status, results = verify(capsys, "--model.flavor debugmodel")

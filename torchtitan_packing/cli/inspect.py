@@ -12,7 +12,7 @@ from rich.text import Text
 from torchtitan_packing.cli import plot, report
 from torchtitan_packing.cli.step_documents import describe, rows_of_step
 from torchtitan_packing.cli.survey import compare_strategies, count_targets, figures, survey
-from torchtitan_packing.cli.terminal import command_parser, console, positive, progress_bar, text
+from torchtitan_packing.cli.terminal import command_parser, console, positive, progress_bar, spellings, text
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.training import build
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
         ("--characters", 1000, "how much of a segment's text to show"),
     ]:
         parser.add_argument(
-            flag, type=positive, default=default, metavar="N", help=f"{meaning} ({default:,})"
+            *spellings(flag), type=positive, default=default, metavar="N", help=f"{meaning} ({default:,})"
         )
     options, trainer_flags = parser.parse_known_args(argv)
     config = parse_config(trainer_flags)

@@ -17,6 +17,19 @@ COMMANDS = {
 }
 
 
+class _WarnOnce(logging.Filter):
+    """A command reads the same data several times, and each reading has the same warnings."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self.seen
+        self.seen.add(record.getMessage())
+        return is_new or record.levelno < logging.WARNING
+
+
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
@@ -28,7 +41,7 @@ def main(argv: list[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text, in any locale
-    set_up_logging(sys.stderr)  # standard output carries the result alone
+    set_up_logging(sys.stderr).addFilter(_WarnOnce())  # standard output carries the result alone
     try:
         return importlib.import_module(f"torchtitan_packing.cli.{command}").main(argv[1:])
     except (UserError, OSError) as error:

@@ -21,6 +21,11 @@ def command_parser(name: str, description: str) -> argparse.ArgumentParser:
     )
 
 
+def spellings(flag: str) -> list[str]:
+    """Hyphens and underscores are alike, as in the trainer's flags."""
+    return sorted({flag, "--" + flag[2:].replace("-", "_")})
+
+
 def positive(word: str) -> int:
     if not word.isdecimal() or int(word) < 1:
         raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 
 from torchtitan_packing.cli.survey import survey
-from torchtitan_packing.cli.terminal import command_parser, console, positive, table, text
+from torchtitan_packing.cli.terminal import command_parser, console, positive, spellings, table, text
 from torchtitan_packing.cli.verify_data import Failure, Sample, check_resume, check_targets, take_sample
 from torchtitan_packing.cli.verify_model import check_isolation, check_positions
 from torchtitan_packing.config import JobConfig, parse_config
@@ -34,7 +34,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--ranks", type=positive, default=1, metavar="N", help="the run's data-parallel ranks"
     )
-    parser.add_argument("--max-tokens", type=positive, metavar="N", help="the sample's size (two windows)")
+    parser.add_argument(
+        *spellings("--max-tokens"), type=positive, metavar="N", help="the sample's size (two windows)"
+    )
     parser.add_argument(
         "--backends", nargs="+", choices=BACKENDS, default=BACKENDS, help="beside the run's own"
     )
@@ -78,8 +80,7 @@ def _model_lines(
     own = resolve_attn_type(decoder.attn_type, device, dtype, training=True)
     # Layers of one kind run the same code, so a few stand for a model that one device could not hold.
     kinds = decoder.kind_of_layer
-    layers = min(len(kinds), max(2, *(kinds.index(kind) + 1 for kind in kinds)))
-    small = replace(decoder, n_layers=layers, layer_kinds=tuple(kinds[:layers]))
+    small = replace(decoder, n_layers=min(len(kinds), max(2, *(kinds.index(kind) + 1 for kind in kinds))))
     mesh = build_mesh(device)
     for backend in dict.fromkeys([cast(Any, own), *backends]):
         name = f"packed equals alone: {backend}" + " (in use)" * (backend == own)

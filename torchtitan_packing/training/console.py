@@ -25,7 +25,7 @@ class _Formatter(logging.Formatter):
         return f"{rank}{self.formatTime(record, '%H:%M:%S')}  {message}"
 
 
-def set_up_logging(stream: TextIO | None = None) -> None:
+def set_up_logging(stream: TextIO | None = None) -> logging.Handler:
     """Rank 0 speaks; or, on every node, the local ranks that `LOG_RANK` lists."""
     if listed := os.environ.get("LOG_RANK"):
         speaks = str(local_rank()) in listed.replace(" ", "").split(",")
@@ -38,6 +38,7 @@ def set_up_logging(stream: TextIO | None = None) -> None:
     logger = logging.getLogger("torchtitan_packing")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
+    return handler
 
 
 def print_error(message: object) -> None:
