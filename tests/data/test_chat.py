@@ -8,6 +8,7 @@ import pytest
 
 from tests.data.streams import dataset, rows, segments, tokenizer, write_jsonl
 from torchtitan_packing import HuggingFaceTokenizer, UserError
+from torchtitan_packing.data import tokenizer as tokenizer_module
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -155,3 +156,66 @@ def test_real_chats_agree_with_transformers(shared, hub_model):
     for messages, (text, targets) in zip(chats, found):
         assert text + "\n" == theirs.apply_chat_template(messages, tokenize=False)
         assert targets == [m["content"] + "<|im_end|>" for m in messages if m["role"] == "assistant"]
+
+
+def test_a_generation_prompt_that_the_template_always_adds_is_no_target(tmp_path):
+    each = "{% for m in messages %}<|bos|>{{ m.role }}<|bos|>\n{{ m.content }}<|eos|>{% endfor %}"
+    text = each + "{{ '<|bos|>assistant<|bos|>\\n' }}"
+    assert turns(tmp_path, {"messages": CHAT[3:]}, chat_template=text) == TURNS[1:]
+    assert turns(tmp_path, {"messages": CHAT}, chat_template=text) == TURNS
+
+
+def test_earlier_turns_keep_their_end_token_where_the_last_ends_in_eos(tmp_path):
+    each = (
+        "[{{ m.role }}]{{ m.content }}{{ eos_token if loop.last and m.role == 'assistant' else '<|bos|>' }}"
+    )
+    text = "{% for m in messages %}" + each + "{% endfor %}" + PROMPT
+    assert turns(tmp_path, {"messages": CHAT}, chat_template=text) == [
+        "<think>hm</think>Hello!<|bos|>",
+        "Bye<|eos|>",
+    ]
+
+
+def test_a_message_that_the_template_leaves_out_is_warned_of(tmp_path, caplog):
+    messages = [{"role": "tool", "content": ' a "b"\n'}, *CHAT[:3]]
+    for content in ("m.content | trim", "m.content | tojson", "m.content | replace('</', '\\n</')"):
+        turns(tmp_path, {"messages": messages}, chat_template=template("{{ " + content + " }}"))
+    assert not caplog.text
+    turns(tmp_path, {"messages": messages}, chat_template=template("{{ m.content.split('</think>')[-1] }}"))
+    assert "leaves out some or all of a message of the role 'assistant'" in caplog.text
+
+
+@pytest.mark.parametrize("writer", ["pyarrow", "datasets"])
+def test_uneven_tools_in_a_table_are_those_of_the_json(tmp_path, writer):
+    def record(key):
+        call = {"function": {"name": "tide", "arguments": {key: 1}}}
+        messages = [CHAT[1], {"role": "assistant", "content": None, "tool_calls": [call]}]
+        return {"messages": messages, "tools": [{"name": "tide", "parameters": {key: "int"}}]}
+
+    records = [record("hour"), record("day")]
+    path, table = write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "a.parquet"
+    if writer == "pyarrow":
+        pq.write_table(pa.Table.from_pylist(records), table)
+    else:
+        import datasets
+
+        datasets.Dataset.from_json(str(path), cache_dir=tmp_path).to_parquet(table)
+    text = template("{{ m.content }}{{ m.get('tool_calls', '') | tojson }}", before="{{ tools | tojson }}")
+    assert read(table, chat_template=text) == read(path, chat_template=text)
+
+
+def test_a_long_conversation_is_encoded_in_parts(tmp_path, monkeypatch):
+    messages = [{"role": role, "content": f"The é{role} left. " * 90} for role in ["user", "assistant"] * 3]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": messages}])
+    whole, sizes, arrays = rows(dataset(path, 512)), [], tokenizer_module._arrays
+    monkeypatch.setattr(tokenizer_module, "_PART_CHARS", 700)
+    monkeypatch.setattr(tokenizer_module, "_arrays", lambda e: sizes.append(len(e)) or arrays(e))
+    assert rows(dataset(path, 512)) == whole
+    assert max(sizes) < sum(sizes) / 5
+
+
+def test_a_token_that_begins_in_the_prompt_and_ends_in_the_turn_is_a_target(tmp_path):
+    each = "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content + eos_token }}"
+    messages = [CHAT[1], {"role": "assistant", "content": "the barge"}]
+    text = "{% for m in messages %}" + each + "{% endfor %}"
+    assert turns(tmp_path, {"messages": messages}, chat_template=text) == [" the barge<|eos|>"]

@@ -1,3 +1,4 @@
+import os
 import pickle
 import random
 import subprocess
@@ -259,3 +260,12 @@ def test_reading_rows_loads_neither_datasets_nor_transformers():
         "print(sorted({'datasets', 'transformers', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "['torch']\n"
+
+
+def test_forked_workers_do_not_wait_for_the_parents_threads(monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    expected, data = rows(dataset("builtin", 64, window_rows=4), 5), dataset("builtin", 64, window_rows=4)
+    rows(data, 2)
+    loader = DataLoader(data, batch_size=3, num_workers=1, timeout=20, multiprocessing_context="fork")
+    assert unbatched(next(iter(loader))) == expected[2:]
+    assert os.environ["TOKENIZERS_PARALLELISM"] == "true"

@@ -2,6 +2,7 @@ import copy
 import gzip
 import json
 import pickle
+import random
 import shutil
 
 import pytest
@@ -75,7 +76,7 @@ def test_a_hub_id(hub_model):
 @pytest.mark.parametrize("kind", ["byte-level", "metaspace"])
 def test_a_long_text_in_parts_gives_the_ids_of_the_whole(shared, hub_model, tmp_path, monkeypatch, kind):
     with gzip.open(shared / "data/peps_long.jsonl.gz") as lines:
-        text = "".join(json.loads(next(lines))["text"] for _ in range(8)) + "x" * 5000 + " end"
+        text = "".join(json.loads(next(lines))["text"] for _ in range(8)) + "x" * 400 + " end"
     if kind == "metaspace":
         trained = Tokenizer(models.BPE())
         trained.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -93,3 +94,20 @@ def test_a_long_text_in_parts_gives_the_ids_of_the_whole(shared, hub_model, tmp_
     )
     assert tok.encode(text) == Tokenizer.from_file(str(tok.file)).encode(text).ids
     assert max(longest) < len(text) / 10
+    endless = "a " + "x" * 5000
+    spelled = "".join(tok._plain.id_to_token(i) for i in tok.encode(endless))
+    assert spelled.count("x") == 5000
+
+
+@pytest.mark.parametrize("letters", ["a", "acgt", "0123456789", "中文字"])
+def test_a_long_text_with_no_word_edge_is_cut_too(monkeypatch, letters):
+    tok, text, sizes = (
+        HuggingFaceTokenizer("builtin"),
+        "".join(random.Random(0).choices(letters, k=20_001)),
+        [],
+    )
+    whole = tok.encode(text)
+    monkeypatch.setattr(module, "_PART_CHARS", 1000)
+    monkeypatch.setattr(tok, "_ids", lambda texts, ids=tok._ids: sizes.extend(map(len, texts)) or ids(texts))
+    assert tok.encode(text) == whole
+    assert max(sizes) < 2000

@@ -32,6 +32,7 @@ IGNORE = -100
 _OPEN, _CLOSE, _ESCAPE, _STAND_IN = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"
 _RESERVED = re.compile("[\ufdd0-\ufdd3]")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_PROBE_TURN = {"role": "assistant", "content": _STAND_IN}
 _TODAY = datetime(2025, 1, 1)  # the real date would change the stream from one day to the next
 
 Span = tuple[int, int]
@@ -97,6 +98,9 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._special = re.compile("|".join(map(re.escape, sorted(tokenizer.special_tokens, key=len)[::-1])))
         self._warn_of_tools = not re.search(r"\btools\b", text)
+        self._warn_of_loss = True
+        self._trailer = ""  # _apply reads it
+        self._trailer = self._standing_prompt()
 
     def render(self, messages: list[Any], tools: list[Any], first_target: int) -> Rendered:
         """Assistant turns before message number `first_target` are context only."""
@@ -108,6 +112,13 @@ class ChatTemplate:
             )
         marked = self._apply(messages, tools)
         text = _unmarked(marked)
+        if self._warn_of_loss and (lost := next((m for m in messages if _left_out(m, text)), None)):
+            self._warn_of_loss = False
+            logger.warning(
+                "The chat template leaves out some or all of a message of the role %r: %r. It may do so to "
+                "others, too. See data.chat_template.",
+                *(lost["role"], lost["content"][:60]),
+            )
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         spans = [self._span(messages[: i + 1], tools, text) for i in turns]
         if None in spans:
@@ -127,34 +138,31 @@ class ChatTemplate:
 
     def encode(self, chats: list[Rendered]) -> list[tuple[np.ndarray, np.ndarray]]:
         result = []
-        for chat, encoding in zip(chats, self._tokenizer.encode_with_offsets([c.text for c in chats], True)):
-            ids, offsets = encoding.ids, encoding.offsets
+        encoded = self._tokenizer.encode_with_offsets([chat.text for chat in chats], True)
+        for chat, (tokens, offsets) in zip(chats, encoded):
             spans = chat.spans
             if _ESCAPE in chat.text:
-                ids, offsets = self._encode_escaped(chat.text)
+                tokens, offsets = self._encode_escaped(chat.text)
                 spans = [
                     (a - chat.text.count(_ESCAPE, 0, a), b - chat.text.count(_ESCAPE, 0, b)) for a, b in spans
                 ]
-            tokens = np.array(ids, np.int32)
-            starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+            starts, ends = offsets.T
             labels = np.full_like(tokens, IGNORE)
             for start, end in spans:
                 np.copyto(labels, tokens, where=(ends > start) & (starts < end))
             result.append((tokens, labels))
         return result
 
-    def _encode_escaped(self, text: str) -> tuple[list[int], list[Span]]:
+    def _encode_escaped(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """Only the template's own special tokens become ids. Offsets count the text without escapes."""
-        ids: list[int] = []
-        offsets: list[Span] = []
-        at = 0
+        ids, offsets, at = [], [], 0
         for i, part in enumerate(re.split(f"({self._special.pattern})", text)):
             part = part.replace(_ESCAPE, "")
-            encoding = self._tokenizer.encode_with_offsets([part], markup=i % 2 == 1)[0]
-            ids += encoding.ids
-            offsets += [(at + start, at + end) for start, end in encoding.offsets]
+            [(tokens, spans)] = self._tokenizer.encode_with_offsets([part], markup=i % 2 == 1)
+            ids.append(tokens)
+            offsets.append(spans + at)
             at += len(part)
-        return ids, offsets
+        return np.concatenate(ids), np.concatenate(offsets)
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -167,13 +175,25 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Any], tools: list[Any], prompt: bool = False) -> str:
         try:
-            return self._template.render(messages=messages, tools=tools or None, add_generation_prompt=prompt)
+            text = self._template.render(messages=messages, tools=tools or None, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can raise anything
             raise BrokenRecord(f"the chat template refuses it: {error}") from None
+        return text if prompt else text.removesuffix(self._trailer)
+
+    def _standing_prompt(self) -> str:
+        """The generation prompt, if the template ends with it unasked. It is no part of the last turn."""
+        try:
+            probe = self._apply([{"role": "user", "content": "?"}, _PROBE_TURN], [])
+        except BrokenRecord:
+            return ""
+        header, _, tail = probe.partition(_STAND_IN)
+        rests = (tail[match.end() :] for match in self._special.finditer(tail))
+        return next((rest for rest in rests if rest.strip() and header.endswith(rest)), "")
 
     def _span(self, messages: list[Any], tools: list[Any], text: str) -> Span | None:
         """Where the last of `messages` stands in `text`, or None if the template has rewritten it there."""
         through = _unmarked(self._apply(messages, tools))
+        closed = len(through)
         if through == text or not text.startswith(through):
             # Some templates close a conversation that gets no generation prompt with one more EOS.
             unclosed = through.rstrip().removesuffix(self._tokenizer.eos_token)
@@ -186,7 +206,11 @@ class ChatTemplate:
         if start is None:
             return None
         ends = [match.end() for match in self._special.finditer(through, start)]
-        return start, ends[-1] if ends and not through[ends[-1] :].strip() else len(through)
+        if ends and not through[ends[-1] :].strip():
+            return start, ends[-1]
+        # Where that EOS stood for the end token of the last turn, an earlier turn has its own there.
+        own = self._special.match(text, len(through)) if len(through) < closed else None
+        return start, own.end() if own else len(through)
 
     def _turn_start(self, messages: list[Any], tools: list[Any], through: str) -> int | None:
         earlier = messages[:-1]
@@ -195,7 +219,7 @@ class ChatTemplate:
             if through.startswith(prompt) and prompt != _unmarked(self._apply(earlier, tools)):
                 return len(prompt)
         # With no generation prompt that fits, the turn starts where its content would.
-        probe = _unmarked(self._apply([*earlier, {"role": "assistant", "content": _STAND_IN}], tools))
+        probe = _unmarked(self._apply([*earlier, _PROBE_TURN], tools))
         header, found, _ = probe.partition(_STAND_IN)
         fits = found and through.startswith(header.rstrip())
         return len(os.path.commonprefix([header, through])) if fits else None
@@ -215,6 +239,14 @@ class ChatTemplate:
 
 def _unmarked(text: str) -> str:
     return text.replace(_OPEN, "").replace(_CLOSE, "")
+
+
+def _left_out(message: dict[str, Any], text: str) -> bool:
+    """Templates may trim a message, and quote a tool's as JSON."""
+    content = message["content"].strip()
+    if content in text or _to_json(content)[1:-1] in text:
+        return False
+    return "".join(content.split()) not in "".join(text.split())
 
 
 def _message(message: Any) -> dict[str, Any]:

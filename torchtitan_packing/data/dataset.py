@@ -36,7 +36,7 @@ class HuggingFaceTextDataset(IterableDataset):
         dataset_name: a registered name, a file, folder, glob or URL, a token store, or a hub id.
         dataset_path: where the data lives, in place of a registered name's own path.
         infinite: repeat the data without end.
-        mix: several weighted sources, in place of `dataset_name` and `dataset_path`.
+        mix: several weighted sources, in place of `dataset_name`, `dataset_path` and `read_options`.
         epochs: the passes over each source, unless `infinite`.
         stage: a state of a lower stage loads although the mix, `seq_len` or packing has changed.
         vocab_size: token ids at or beyond it are refused.
@@ -84,7 +84,7 @@ class HuggingFaceTextDataset(IterableDataset):
 
     def __iter__(self) -> Iterator[Tensors]:
         # Every worker would have to tokenize the same stream, and the batches would depend on how many
-        # there are. So the first does it all, with its tokenizer on all cores.
+        # there are. So the first does it all.
         worker = get_worker_info()
         if worker is not None and worker.id > 0:
             return iter(())

@@ -5,8 +5,9 @@ import json
 import os
 import re
 from array import array
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -39,6 +40,7 @@ class HuggingFaceTokenizer:
     ) -> None:
         self.file = _find_file(os.fspath(path))
         self.folder = self.file.parent
+        _guard_forks()
         self._settings = [_read_json(self.folder / name) for name in _SIDE_FILES]
         plain = self._plain = self._load()
         self._add_listed_tokens(plain)
@@ -72,9 +74,24 @@ class HuggingFaceTokenizer:
         bodies = (next(short) if len(text) <= _PART_CHARS else self._encode_long(text) for text in texts)
         return [np.frombuffer(bos + body + eos, np.int32) for body in bodies]
 
-    def encode_with_offsets(self, texts: Sequence[str], markup: bool) -> list[Encoding]:
-        """With `markup`, special tokens' strings become their ids, as a chat template means them."""
-        return (self._markup if markup else self._plain).encode_batch(texts, add_special_tokens=False)
+    def encode_with_offsets(self, texts: Sequence[str], markup: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids `[N]` and their spans of characters `[N, 2]`.
+
+        With `markup`, special tokens' strings become their ids, as a chat template means them.
+        """
+        tokenizer = self._markup if markup else self._plain
+
+        def encode_long(text: str) -> tuple[np.ndarray, np.ndarray]:
+            parts = []
+            for start, end, drop in _parts(tokenizer, text):
+                ids, offsets = _arrays(tokenizer.encode_batch([text[start:end]], add_special_tokens=False)[0])
+                parts.append((ids[drop:], offsets[drop:] + start))
+            return np.concatenate([ids for ids, _ in parts]), np.concatenate([spans for _, spans in parts])
+
+        short = iter(
+            tokenizer.encode_batch([t for t in texts if len(t) <= _PART_CHARS], add_special_tokens=False)
+        )
+        return [_arrays(next(short)) if len(text) <= _PART_CHARS else encode_long(text) for text in texts]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         return self._plain.decode([int(i) for i in ids], skip_special_tokens=skip_special_tokens)
@@ -160,25 +177,41 @@ class HuggingFaceTokenizer:
         return [_packed(encoding.ids) for encoding in encodings]
 
     def _encode_long(self, text: str) -> bytes:
-        """Each part is encoded behind a little of its left context, whose tokens are then dropped."""
-        parts, start, context = [], 0, 0
-        for near in range(_PART_CHARS, len(text), _PART_CHARS):
-            for _, edge in zip(range(8), _WORD_EDGE.finditer(text, near, near + _PART_CHARS // 2)):
-                cut = edge.start()
-                left = cut - _CONTEXT_CHARS
-                before, across = self._ids([text[left:cut], text[left : cut + _CONTEXT_CHARS]])
-                if across.startswith(before):  # no token reaches over the cut
-                    parts.append((start, cut, context))
-                    start, context = left, len(before)
-                    break
-        parts.append((start, len(text), context))
-        ids = []
-        for first in range(0, len(parts), 8):
-            group = parts[first : first + 8]
-            ids += [
-                part[drop:] for (_, _, drop), part in zip(group, self._ids([text[a:b] for a, b, _ in group]))
-            ]
+        parts, ids = _parts(self._plain, text), []
+        while group := list(islice(parts, 8)):
+            encoded = self._ids([text[start:end] for start, end, _ in group])
+            ids += [part[4 * drop :] for (_, _, drop), part in zip(group, encoded)]
         return b"".join(ids)
+
+
+def _parts(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int, int]]:
+    """Each part's start and end. It begins with a little left context, whose tokens the third number counts."""
+    start, context = 0, 0
+    for near in range(_PART_CHARS, len(text), _PART_CHARS):
+        edges = islice(_WORD_EDGE.finditer(text, near, near + _PART_CHARS // 2), 8)
+        cuts = [(edge.start() - _CONTEXT_CHARS, edge.start()) for edge in edges]
+        # A text with no words, such as DNA, is cut between any two tokens.
+        cuts += [(near - _CONTEXT_CHARS, cut) for cut in range(near, min(near + _CONTEXT_CHARS, len(text)))]
+        for left, cut in cuts:
+            before, across = (
+                tokenizer.encode(text[left:end], add_special_tokens=False).ids
+                for end in (cut, cut + _CONTEXT_CHARS)
+            )
+            if across[: len(before)] == before:  # no token reaches over the cut
+                yield start, cut, context
+                start, context = left, len(before)
+                break
+    yield start, len(text), context
+
+
+def _arrays(encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
+    return np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+
+@cache
+def _guard_forks() -> None:
+    """The library's threads do not survive a fork, and with this variable on, the child would wait for them."""
+    os.register_at_fork(after_in_child=lambda: os.environ.update(TOKENIZERS_PARALLELISM="false"))
 
 
 def _packed(ids: list[int]) -> bytes:
