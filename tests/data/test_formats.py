@@ -176,6 +176,7 @@ DAMAGED = {
     "two.json": (array(TEXTS) * 2, "more follows the end"),
     "a.csv": (b"id,text\n1,a\n2,b,c\n", "line 3: it has 3 fields, and the header has 2"),
     "b.csv": (b"id,body\n1,a\n", "no header names a column.*'id,body'.*data.text_column"),
+    "typed.csv": (b"id,type,body\n1,text,a\n2,code,b\n", "no header names a column.*'id,type,body'"),
     "c.csv": (b"text,text\na,b\n", "names a column twice"),
     "d.csv": ("text\nb\n".encode("utf-16"), "is UTF-16; save it as UTF-8"),
     "a.txt": (b"a\ncaf\xe9\n", "line 2: it is not UTF-8"),
@@ -207,3 +208,35 @@ def test_named_columns_rule_out_the_others(tmp_path):
 def test_token_ids_in_a_csv_cell(tmp_path):
     (tmp_path / "a.csv").write_text('input_ids\n"[5, 6, 7]"\n')
     assert segments(rows(dataset(tmp_path / "a.csv"))) == [([5, 6], [6, 7])]
+
+
+def test_the_limit_holds_for_an_array_item_that_fits_the_buffer(tmp_path):
+    (tmp_path / "a.json").write_bytes(array(["b" * 1_100_000]))
+    with pytest.raises(UserError, match="larger than the limit of 1 MiB"):
+        texts_of(tmp_path / "a.json", max_record_mb=1)
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.dictionary(pa.int32(), pa.string())], ids=str)
+def test_arrow_rows_that_share_buffers_are_measured_alone(tmp_path, kind):
+    def read(texts):
+        data = pa.table({"text": pa.array(texts, kind)})
+        with pa.ipc.new_file(tmp_path / "a.arrow", data.schema) as writer:
+            writer.write_table(data)
+        return texts_of(tmp_path / "a.arrow", max_record_mb=1)
+
+    texts = [letter * 400_000 for letter in "abc"]
+    assert read(texts) == texts
+    with pytest.raises(UserError, match="record 4: the record is larger"):
+        read([*texts, "d" * 1_100_000])
+
+
+def test_a_huge_parquet_record_is_refused_unread(tmp_path, monkeypatch):
+    def exhausted(*args, **kwargs):
+        raise pa.ArrowMemoryError("malloc failed")
+
+    pq.write_table(pa.table({"text": ["a" * 2**22]}), tmp_path / "a.parquet", compression="zstd")
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", exhausted)
+    with pytest.raises(UserError, match="among records 1 to 1: the record is larger"):
+        texts_of(tmp_path / "a.parquet", max_record_mb=1)
+    with pytest.raises(UserError, match="a.parquet unpacks to more than fits in memory"):
+        texts_of(tmp_path / "a.parquet")

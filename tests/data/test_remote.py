@@ -16,7 +16,7 @@ from torchtitan_packing.data.readers import remote
 @pytest.fixture
 def waits(monkeypatch):
     seconds = []
-    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=seconds.append))
+    monkeypatch.setattr(remote, "_exiting", SimpleNamespace(wait=seconds.append))
     return seconds
 
 
@@ -115,3 +115,19 @@ def test_a_hub_dataset_by_config_split_and_pinned_revision(tmp_path):
     }
     assert "no split 'tset'" in no_split and "'de'" in no_config
     assert "me/typo is not a registered name or a local path" in no_dataset
+
+
+def test_a_thread_that_waits_to_retry_does_not_hold_up_the_exit():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+from torchtitan_packing.data.readers import remote
+
+def fail():
+    raise ConnectionError
+
+remote.BACKOFF_SECONDS = (600.0,)
+pool = ThreadPoolExecutor(1)
+pool.submit(remote.with_retries, fail, "a.jsonl")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=40)
+    assert done.returncode == 0 and "trying again in 600.0 s" in done.stderr

@@ -119,3 +119,12 @@ def test_a_failing_sample_processor_names_the_record():
     register_dataset("mine", loader=lambda path: RECORDS, sample_processor=lambda record: record["text"])
     with pytest.raises(UserError, match=r"record 1: its sample_processor raised KeyError\('text'\)"):
         rows(dataset("mine"))
+
+
+def test_a_loader_that_returns_no_records_is_refused():
+    import pandas
+
+    for wrong in (None, "a.jsonl", pandas.DataFrame(RECORDS)):
+        register_dataset("mine", loader=lambda path, wrong=wrong: wrong)
+        with pytest.raises(UserError, match=f"returned a {type(wrong).__name__}"):
+            dataset("mine")

@@ -1,7 +1,9 @@
 """Remote files that outlast dropped connections, server errors and rate limits."""
 
+import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours)
 import io
 import logging
+import threading
 import time
 import urllib.request
 from collections.abc import Callable
@@ -18,6 +20,10 @@ T = TypeVar("T")
 BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0, 30.0)
 _LONGEST_RETRY_AFTER = 600.0
 _TIMEOUT_SECONDS = 60.0
+
+# Python joins a pool's threads before it runs `atexit`, so one that waits to retry would hold up the exit.
+_exiting = threading.Event()
+threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
 def is_http(url: str) -> bool:
@@ -50,7 +56,8 @@ def with_retries(action: Callable[[], T], url: str, *, first_contact: bool = Fal
                 raise UserError(f"Cannot read {shown(url)}: {cause}") from error
             wait = max(BACKOFF_SECONDS[attempt], _retry_after(getattr(response, "headers", None)))
             logger.warning("Reading %s failed (%s); trying again in %.1f s.", shown(url), cause, wait)
-            time.sleep(wait)
+            if _exiting.wait(wait):
+                raise
             attempt += 1
 
 

@@ -59,6 +59,11 @@ class FileShard:
                 )
         except UserError:
             raise
+        except MemoryError:
+            raise UserError(
+                f"{self.name} unpacks to more than fits in memory. It may hold a record that is larger than "
+                f"the limit of {self.options.max_record_mb} MiB (data.max_record_mb)."
+            ) from None
         except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
             raise UserError(f"{self.name} is damaged, cut short or not {self.format}: {error}") from error
 
@@ -89,6 +94,11 @@ def loader_shards(name: str, load: Callable[[], Any]) -> tuple[list[LoaderShard]
     data = load()
     if isinstance(data, dict):
         raise UserError(f"The loader of {name} returned several splits ({', '.join(data)}); return one.")
+    # A path or a data frame can be iterated too, and would give its letters or column names as texts.
+    if isinstance(data, str) or hasattr(data, "columns") and hasattr(data, "dtypes") or data is None:
+        raise UserError(
+            f"The loader of {name} returned a {type(data).__name__}; return a dataset or an iterable of records."
+        )
     count = 1 if isinstance(data, Sized) else getattr(data, "num_shards", 1)
     parts = [data] if count == 1 else [data.shard(count, index) for index in range(count)]
     shards = [LoaderShard(f"{name}, shard {index}", part, load) for index, part in enumerate(parts)]

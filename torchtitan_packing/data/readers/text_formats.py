@@ -112,6 +112,8 @@ def _read_json_array(file: DataFile, start: Mark, options: ReadOptions) -> Itera
                     ) from None
                 buffer, at = buffer[at:] + more.decode("latin-1"), 0
                 continue
+            if end - at > options.max_record_mb << 20:
+                raise too_large(place(file.name, 0, line), options.max_record_mb)
             yield record, offset, line, buffer[at:end].encode("latin-1")
             record, offset, line, at = record + 1, offset + end - at, line + buffer.count("\n", at, end), end
 
@@ -185,6 +187,10 @@ def _find_header(
                 name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             ]
             if found := [name for name in names if name and (all_columns or name.casefold() in wanted)]:
+                # Below a full line of as many cells, this is a record in which a cell happens to say "text".
+                above = [next(csv.reader([other], delimiter=delimiter)) for other in seen]
+                if len(names) > 1 and any(len(cells) == len(names) and all(cells[1:]) for cells in above):
+                    continue
                 if len(set(found)) < len(found):
                     raise UserError(f"{file.name}: the header {line!r} names a column twice.")
                 if seen:
