@@ -97,3 +97,8 @@ def test_an_error_comes_again_and_is_never_taken_for_the_end(tmp_path):
             next(loader)
         with pytest.raises(UserError, match="line 9"):
             rows(data)
+
+
+def test_a_step_names_its_epoch(tmp_path):
+    [loader] = loaders(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1] * 33}] * 2), 1, 2, epochs=2)
+    assert [next(loader).source_epochs for _ in range(3)] == [[1], [2], [0]]

@@ -152,6 +152,9 @@ def test_a_resume_reads_nothing_from_before_its_window(tmp_path):
         ({"seq_len": 9}, "training.seq_len was 8 and is 9.*training.data_stage = 2"),
         ({"strategy": "none"}, "packing.strategy was 'bfd' and is 'none'"),
         ({"seed": 3, "window_rows": 7}, "packing.seed was 0 and is 3; packing.window_rows"),
+        ({"overflow": "drop"}, "packing.overflow was 'split' and is 'drop'"),
+        ({"group_rows": 2}, "packing.group_rows was 0 and is 2"),
+        ({"chat_template": "{{ messages }}"}, "data.chat_template was"),
         ({"lanes": 2}, "packing.lanes was 1 and is 2.*exclude_from_loading"),
         ({"text_column": "body"}, "data.text_column was None and is 'body'"),
         ({"infinite": True}, "training.epochs was 1 and is None"),
@@ -255,3 +258,43 @@ def test_what_a_change_of_stage_needs(tmp_path):
     assert sorted(targets(rows(resumed(data.state_dict(), "", mix=[b], stage=2)))) == all_targets(
         some_documents(7)
     )
+
+
+def test_a_source_that_a_new_setting_restarts_is_warned_of(tmp_path, caplog):
+    path = write_ids(tmp_path / "a.jsonl", some_documents(20))
+    resumed(dataset(path).state_dict(), path, 9, stage=2)
+    assert "comes again" not in caplog.text
+    resumed(dataset(path).state_dict(), path, chat_template="none", stage=2)
+    assert "another data.chat_template, so it is a new source and its data comes again" in caplog.text
+
+
+def test_other_weights_are_refused_and_hold_at_once_in_a_new_stage(tmp_path):
+    def mix(weight):
+        return [
+            SourceConfig(dataset=str(write_ids(tmp_path / f"{i}.jsonl", [[i] * 9] * 9)), weight=w)
+            for i, w in ((5, 1), (6, weight))
+        ]
+
+    options = {"infinite": True, "window_rows": 4}
+    data = dataset("", mix=mix(1), **options)
+    rows(data, 200)
+    with pytest.raises(UserError, match="the weight as a share was 0.5 and is 0.25"):
+        resumed(data.state_dict(), "", mix=mix(3), **options)
+    seen = targets(rows(resumed(data.state_dict(), "", mix=mix(3), stage=2, **options), 40))
+    assert seen.count(6) == 3 * seen.count(5)
+
+
+def test_the_digest_sees_the_end_of_a_large_file(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"pad": "x" * 1_200_000, "input_ids": [1, 2]}])
+    state = dataset(path).state_dict()
+    path.write_text(path.read_text().replace("2", "3"))
+    with pytest.raises(UserError, match="with other content"):
+        resumed(state, path)
+
+
+def test_states_of_unequal_rows_do_not_merge(tmp_path):
+    data = dataset(write_ids(tmp_path / "a.jsonl", some_documents(9)))
+    start = data.state_dict()
+    rows(data, 1)
+    with pytest.raises(UserError, match="equally many rows"):
+        merge_states([start, data.state_dict()])

@@ -66,6 +66,15 @@ def _next_stage(recipe: Recipe, state: StreamState, saved: Fingerprint, now: Fin
         matches = (i for i, old in enumerate(saved["sources"]) if i not in stays and same_data(old, source))
         if (old := next(matches, None)) is not None:
             stays[old] = new
+        twin = next((other for other in saved["sources"] if other["digest"] == source["digest"]), None)
+        if old is None and twin and twin["reading"] != source["reading"]:
+            logger.warning(
+                "Data stage %d: %s is read with another data.%s, so it is a new source and its data comes "
+                "again. If that setting is meant for another source, put it in that [[training.mix]] entry.",
+                recipe.stage,
+                source["name"],
+                next(key for key, value in twin["reading"].items() if source["reading"].get(key) != value),
+            )
         fate = "starts at its beginning" if old is None else "goes on where it was"
         logger.info("Data stage %d: %s %s.", recipe.stage, source["name"], fate)
     if not stays:
