@@ -253,6 +253,19 @@ def test_a_resume_that_does_not_fit_is_refused(copy, flags, message):
     assert re.search(message, refusal(copy, SAVING, flags))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_tied_matrix_may_be_stored_twice_if_the_two_are_equal(tmp_path, unbroken):
+    weights = {name: x for name, x in unbroken.tensors(2).items() if name.endswith(".weight")}
+    dcp.save(weights, checkpoint_id=tmp_path / "untied")
+    weights["output.weight"] = weights["tok_embeddings.weight"]
+    dcp.save(weights, checkpoint_id=tmp_path / "tied")
+    flags = "--model.enable_weight_tying --training.steps 1 --optimizer.lr 0 --checkpoint.initial_load_path"
+    assert "differs from" in refusal(tmp_path / "a", SAVING, flags, [tmp_path / "untied"])
+    run = train(tmp_path / "b", SAVING, flags, [tmp_path / "tied"], ranks=2)
+    del weights["output.weight"]
+    assert not differing(run.tensors(1), weights)
+
+
 def test_a_weights_only_last_save(copy):
     flags = f"{SAVING} --checkpoint.last_save_model_only --checkpoint.export_dtype bfloat16"
     flags += " --checkpoint.keep_latest_k 1"

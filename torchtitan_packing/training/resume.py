@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import get_args
 
+import torch
 from torch import Tensor
 
 from torchtitan_packing.config.sections import CheckpointPart, JobConfig
@@ -12,12 +13,14 @@ from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder import Decoder
 from torchtitan_packing.model.hf_weights import load_hf_weights
+from torchtitan_packing.model.shards import local_rows
 from torchtitan_packing.training import checkpoint_folder as files
 from torchtitan_packing.training.build import global_batch_size, initial_hf_model
 from torchtitan_packing.training.checkpoint_folder import RunState
 from torchtitan_packing.training.checkpoint_load import (
     check_weights_fit,
     load_into,
+    stored_weights,
     torchtitan_dataset_states,
     torchtitan_state,
 )
@@ -158,11 +161,20 @@ def load_tensors(start: Start, model: Decoder, optimizer_state: dict[str, Tensor
     if start.checkpoint is None:
         return
     tensors = dict(optimizer_state) if "optimizer" in start.parts else {}
+    second_copy = None
     if "model" in start.parts:
         weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        # A plain state_dict() has a tied matrix under both of its names.
+        if model.config.enable_weight_tying and "output.weight" in stored_weights(start.checkpoint):
+            second_copy = weights["output.weight"] = torch.empty_like(model.output.weight)
         check_weights_fit(start.checkpoint, weights)
         tensors |= weights
     load_into(start.checkpoint, tensors)
+    if second_copy is not None and not local_rows(second_copy)[0].equal(local_rows(model.output.weight)[0]):
+        raise UserError(
+            f"In {start.checkpoint}, output.weight differs from tok_embeddings.weight. "
+            "Switch model.enable_weight_tying off."
+        )
     if start.parts == ALL_PARTS:
         logger.info("Resuming from %s, after step %d.", start.checkpoint, start.state.step)
     else:
