@@ -8,10 +8,10 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from torchtitan_packing.cli.terminal import table, text
-from torchtitan_packing.data.chat import IGNORE
 from torchtitan_packing.data.pieces import Piece, Row
 from torchtitan_packing.data.readers.records import place
 from torchtitan_packing.data.recipe import Recipe
+from torchtitan_packing.segments import IGNORE_INDEX
 
 _COLOURS = ("green", "cyan")
 
@@ -92,7 +92,7 @@ def _decoded(piece: Piece, recipe: Recipe, colour: str, characters: int) -> Text
     ids, labels = (array[start : start + length + 1].tolist() for array in document[:2])
     out = Text()
     # The first token is only an input, and the last only a label.
-    for is_target, run in groupby(range(len(ids)), lambda i: i > 0 and labels[i] != IGNORE):
+    for is_target, run in groupby(range(len(ids)), lambda i: i > 0 and labels[i] != IGNORE_INDEX):
         words = recipe.tokenizer.decode((ids[i] for i in run), skip_special_tokens=False)
         out.append_text(text(words.replace("\n", "\n    "), colour if is_target else "dim"))
     if len(out) <= characters:

@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 import numpy as np
 
-from torchtitan_packing.data.chat import IGNORE
 from torchtitan_packing.data.counts import Counts, total_counts
 from torchtitan_packing.data.pieces import Piece, Row
 from torchtitan_packing.data.recipe import Recipe
@@ -15,6 +14,7 @@ from torchtitan_packing.data.resume import start_state
 from torchtitan_packing.data.row_order import attention_cost
 from torchtitan_packing.data.settings import Strategy
 from torchtitan_packing.data.stream import Stream
+from torchtitan_packing.segments import IGNORE_INDEX
 
 KEPT_ROWS = 32
 
@@ -23,7 +23,7 @@ def count_targets(piece: Piece) -> int:
     document, start, length, _ = piece
     if document.labels is document.ids:
         return length
-    return int((document.labels[start + 1 : start + length + 1] != IGNORE).sum())
+    return int((document.labels[start + 1 : start + length + 1] != IGNORE_INDEX).sum())
 
 
 @dataclass

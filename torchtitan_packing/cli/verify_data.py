@@ -9,12 +9,12 @@ from math import ceil
 import numpy as np
 import torch
 
-from torchtitan_packing.data.chat import IGNORE
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.documents import Encoder
 from torchtitan_packing.data.readers.records import BrokenRecord, Mark, Part, Record, Shard
 from torchtitan_packing.data.recipe import Recipe
 from torchtitan_packing.data.rows import Tensors
+from torchtitan_packing.segments import IGNORE_INDEX
 
 _FILES = 8
 _COMPARED_ROWS = 16
@@ -72,7 +72,7 @@ def _kept_pairs(ids: np.ndarray, labels: np.ndarray, recipe: Recipe) -> np.ndarr
 
 
 def _pairs(inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return (inputs.astype(np.int64) << 32 | labels.astype(np.int64))[labels != IGNORE]
+    return (inputs.astype(np.int64) << 32 | labels.astype(np.int64))[labels != IGNORE_INDEX]
 
 
 def check_targets(sample: Sample) -> str:

@@ -23,10 +23,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from torchtitan_packing.data.readers.records import BrokenRecord
 from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.segments import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
 
-IGNORE = -100
 
 # Unicode sets these noncharacters aside for a program's own use.
 _OPEN, _CLOSE, _ESCAPE, _STAND_IN = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"
@@ -147,7 +147,7 @@ class ChatTemplate:
                     (a - chat.text.count(_ESCAPE, 0, a), b - chat.text.count(_ESCAPE, 0, b)) for a, b in spans
                 ]
             starts, ends = offsets.T
-            labels = np.full_like(tokens, IGNORE)
+            labels = np.full_like(tokens, IGNORE_INDEX)
             for start, end in spans:
                 np.copyto(labels, tokens, where=(ends > start) & (starts < end))
             result.append((tokens, labels))

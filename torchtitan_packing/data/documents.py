@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtitan_packing.data.chat import IGNORE, ChatTemplate, template_text
+from torchtitan_packing.data.chat import ChatTemplate, template_text
 from torchtitan_packing.data.readers.columns import Columns
 from torchtitan_packing.data.readers.records import BrokenRecord, parse, place
 from torchtitan_packing.data.reading_order import Batch
 from torchtitan_packing.data.sources import Source
 from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.segments import IGNORE_INDEX
 
 # A document's ids and labels. Where every token is a target, the two are one array.
 Tokens = tuple[np.ndarray, np.ndarray]
@@ -69,7 +70,7 @@ class Encoder:
         for i, (file, record) in enumerate(batch):
             if isinstance(results[i], tuple):
                 ids, labels = results[i]
-                if len(ids) < 2 or (labels is not ids and labels[1:].max() == IGNORE):
+                if len(ids) < 2 or (labels is not ids and labels[1:].max() == IGNORE_INDEX):
                     results[i] = EMPTY
                 elif self._vocab_size is not None:
                     where = place(self._source.shards[file].name, record[0], record[2])
@@ -105,7 +106,7 @@ class Encoder:
             return self._render(_turns(prompt, "user"), _turns(completion, "assistant"), values["tools"])
         head = self._tokenizer.encode(_checked_text(prompt, "prompt"), add_bos=True)
         tail = self._tokenizer.encode(_checked_text(completion, "completion"), add_eos=True)
-        return _array(head + tail), _array([IGNORE] * len(head) + tail)
+        return _array(head + tail), _array([IGNORE_INDEX] * len(head) + tail)
 
     def _render(self, context: list[Any], turns: list[Any], tools: Any) -> Any:
         if self._template is None:
@@ -179,6 +180,6 @@ def _given_tokens(values: dict[str, Any]) -> Tokens:
         columns = {role: column[columns["attention_mask"] != 0] for role, column in columns.items()}
     ids = columns["input_ids"]
     labels = columns.get("labels", ids)
-    if (ids < 0).any() or ((labels < 0) & (labels != IGNORE)).any():
-        raise BrokenRecord(f"it has a negative token id; only labels may be {IGNORE}")
+    if (ids < 0).any() or ((labels < 0) & (labels != IGNORE_INDEX)).any():
+        raise BrokenRecord(f"it has a negative token id; only labels may be {IGNORE_INDEX}")
     return ids, labels

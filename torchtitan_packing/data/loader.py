@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_packing.data.chat import IGNORE
 from torchtitan_packing.data.counts import Counts
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.pieces import Row
@@ -21,6 +20,7 @@ from torchtitan_packing.data.rows import Tensors, batch_tensors
 from torchtitan_packing.data.state import StreamState, to_dict
 from torchtitan_packing.data.stream import Stream
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.segments import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ class StepLoader:
     def _step(self, stream: Stream, first: int) -> _Lookahead:
         rows, size = self._own_rows(stream, first), self._batch_size
         batches = [batch_tensors(rows[at : at + size], stream.recipe) for at in range(0, len(rows), size)]
-        targets = sum(int(np.count_nonzero(labels.numpy() != IGNORE)) for _, labels in batches)
+        targets = sum(int(np.count_nonzero(labels.numpy() != IGNORE_INDEX)) for _, labels in batches)
         if self._pin_memory:
             batches = [({k: v.pin_memory() for k, v in b.items()}, y.pin_memory()) for b, y in batches]
         tokens, epochs = [0] * len(stream.recipe.sources), [0] * len(stream.recipe.sources)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from torchtitan_packing.data.chat import IGNORE
 from torchtitan_packing.data.documents import check_ids
 from torchtitan_packing.data.pieces import Row
 from torchtitan_packing.data.readers.records import place
 from torchtitan_packing.data.recipe import Recipe
-from torchtitan_packing.segments import positions_from_seq_lens
+from torchtitan_packing.segments import IGNORE_INDEX, positions_from_seq_lens
 
 Tensors = tuple[dict[str, torch.Tensor], torch.Tensor]
 
@@ -24,7 +23,7 @@ def _fill(row: Row, inputs: np.ndarray, labels: np.ndarray, seq_lens: np.ndarray
         seq_lens[segment] = length
         at += length
     if at < len(inputs):
-        inputs[at:], labels[at:], seq_lens[len(row)] = 0, IGNORE, len(inputs) - at
+        inputs[at:], labels[at:], seq_lens[len(row)] = 0, IGNORE_INDEX, len(inputs) - at
 
 
 def _tensors(

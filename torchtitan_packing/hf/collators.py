@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.segments import mask_from_seq_lens, positions_from_seq_lens
+from torchtitan_packing.segments import IGNORE_INDEX, mask_from_seq_lens, positions_from_seq_lens
 
 Row = Mapping[str, Any]
 EncoderMode = Literal["auto", "mask", "unpad"]
 
-IGNORED = -100
 # These number their tokens from pad_token_id + 1.
 _ROBERTAS = ("camembert", "roberta", "roberta-prelayernorm", "xlm-roberta")
 # These take our positions and a 4-D mask, and tests show it.
@@ -108,11 +107,11 @@ class PackedCausalLMCollator:
         labels = [_pieces(row, "labels") if "labels" in row else ids for row, ids in zip(rows, pieces)]
         batch = {
             "input_ids": _stacked(pieces, seq_lens, self.pad_token_id),
-            "labels": _stacked(labels, seq_lens, IGNORED),
+            "labels": _stacked(labels, seq_lens, IGNORE_INDEX),
             "position_ids": positions,
         }
         if self.mask_document_starts:
-            batch["labels"][positions == 0] = IGNORED
+            batch["labels"][positions == 0] = IGNORE_INDEX
         return batch | _flash_boundaries(seq_lens) | {"use_cache": False}
 
 
@@ -124,7 +123,7 @@ def padded_causal_batch(
     seq_lens = _seq_lens(pieces, multiple)
     return {
         "input_ids": _stacked(pieces, seq_lens, pad_token_id),
-        "labels": _stacked(pieces, seq_lens, IGNORED),
+        "labels": _stacked(pieces, seq_lens, IGNORE_INDEX),
         "attention_mask": _is_real(pieces, seq_lens),
         "use_cache": False,
     }
@@ -209,7 +208,10 @@ class PackedMLMCollator:
         hidden = torch.where(
             draw < 0.8, self.tokenizer.mask_token_id, torch.where(draw < 0.9, random_ids, ids)
         )
-        return {"input_ids": torch.where(chosen, hidden, ids), "labels": torch.where(chosen, ids, IGNORED)}
+        return {
+            "input_ids": torch.where(chosen, hidden, ids),
+            "labels": torch.where(chosen, ids, IGNORE_INDEX),
+        }
 
     def _boundaries(self, seq_lens: Tensor) -> dict[str, Any]:
         if "flash" in (self.config._attn_implementation or ""):

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Trainer
 
-from torchtitan_packing.hf.collators import IGNORED
+from torchtitan_packing.segments import IGNORE_INDEX
 
 
 def _targets(labels: Tensor, causal: bool) -> Tensor:
-    return F.pad(labels[:, 1:], (0, 1), value=IGNORED) if causal else labels
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX) if causal else labels
 
 
 def _loss(causal: bool, outputs: Any, labels: Tensor, num_items_in_batch: Any = 1) -> Tensor:
@@ -30,7 +30,9 @@ def _loss(causal: bool, outputs: Any, labels: Tensor, num_items_in_batch: Any = 
 
 def _collate(collator: Callable[[Any], dict[str, Any]], rows: Any) -> dict[str, Any]:
     batch = collator(rows)
-    batch["labels"][:, 0] = IGNORED  # nothing predicts it, yet for some models the Trainer would count it
+    batch["labels"][:, 0] = (
+        IGNORE_INDEX  # nothing predicts it, yet for some models the Trainer would count it
+    )
     return batch
 
 
@@ -66,7 +68,7 @@ class TargetWeightedTrainer(Trainer):
             outputs = model(**inputs)
         targets = _targets(labels, self._causal)
         correct = (outputs["logits"].argmax(-1).to(targets.device) == targets).sum()
-        sums = [_loss(self._causal, outputs, labels), correct, (targets != IGNORED).sum()]
+        sums = [_loss(self._causal, outputs, labels), correct, (targets != IGNORE_INDEX).sum()]
         self._totals += torch.tensor([float(value) for value in sums], dtype=torch.float64)
         return None, None, None
 
