@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.cli.verify_data import Failure
 from torchtitan_packing.data.pieces import Row
 from torchtitan_packing.data.recipe import Recipe
@@ -11,7 +10,7 @@ from torchtitan_packing.data.rows import batch_tensors
 from torchtitan_packing.model.decoder import Decoder
 from torchtitan_packing.training.mesh import Mesh
 from torchtitan_packing.training.parallelize import reshard
-from torchtitan_packing.training.probe import probe_isolation
+from torchtitan_packing.training.probe import observe, probe_isolation
 
 
 def check_isolation(model: Decoder, mesh: Mesh, row: Row, recipe: Recipe) -> str:
@@ -33,18 +32,14 @@ def check_isolation(model: Decoder, mesh: Mesh, row: Row, recipe: Recipe) -> str
 def check_positions(model: Decoder, mesh: Mesh, row: Row, recipe: Recipe) -> str:
     expected = [position for piece in row for position in range(piece.length)]
     seen = _run(model, mesh, batch_tensors([row], recipe)[0])[1]
-    if not seen or seen[0][0, : len(expected)].tolist() != expected:
+    if seen is None or seen[0, : len(expected)].tolist() != expected:
         cause = "" if recipe.packing.reset_positions else " (packing.reset_positions is off)"
         raise Failure(f"they do not count from 0 in each document{cause}")
     return f"from 0 in each of {len(row)} segments"
 
 
 @torch.no_grad()
-def _run(model: Decoder, mesh: Mesh, batch: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """The final hidden states, and the positions that reached RoPE."""
-    inputs, _, extra, masks = post_dataloading_process(batch, batch["input"], model, device=mesh.device)
-    seen: list[Tensor] = []
-    with model.rope.register_forward_hook(lambda _, args, __: seen.append(args[0])):
-        hidden = model(inputs, **extra, **masks, head=lambda hidden, _: hidden)
+def _run(model: Decoder, mesh: Mesh, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+    observed = observe(model, mesh, batch)
     reshard(model)
-    return hidden, seen
+    return observed

@@ -64,7 +64,7 @@ class HuggingFaceTextDataset(IterableDataset):
             raise UserError(
                 f"dp_rank is {dp_rank}; it must be from 0 to below dp_world_size, {dp_world_size}."
             )
-        self.dp_rank, self.dp_world_size, self.seq_len = dp_rank, dp_world_size, seq_len
+        self.dp_rank, self.dp_world_size = dp_rank, dp_world_size
         if not mix:
             path = os.fspath(dataset_path) if dataset_path else None
             mix = [SourceConfig(dataset=os.fspath(dataset_name), dataset_path=path, **read_options)]
@@ -73,6 +73,10 @@ class HuggingFaceTextDataset(IterableDataset):
         for source in sources:
             _warn_of_uneven_lanes(source, packing.lanes)
         self._set(recipe, start_state(recipe))
+
+    @property
+    def seq_len(self) -> int:
+        return self.recipe.seq_len
 
     @property
     def source_names(self) -> list[str]:
@@ -122,7 +126,7 @@ class HuggingFaceTextDataset(IterableDataset):
     def variant(self, recipe: Recipe, dp_rank: int = 0, dp_world_size: int = 1) -> "HuggingFaceTextDataset":
         """Another dataset at its start, made without opening the sources again."""
         other = copy.copy(self)
-        other.dp_rank, other.dp_world_size, other.seq_len = dp_rank, dp_world_size, recipe.seq_len
+        other.dp_rank, other.dp_world_size = dp_rank, dp_world_size
         other._set(recipe, start_state(recipe))
         return other
 

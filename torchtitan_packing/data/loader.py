@@ -82,8 +82,8 @@ class StepLoader:
                 "dataloader.num_workers has no effect: the loader tokenizes in threads, on all cores."
             )
         # Ranks that are equal modulo this number read the same lanes.
-        self._teams = math.gcd(lanes, dataset.dp_world_size)
-        self._lanes = range(dataset.dp_rank % self._teams, lanes, self._teams)
+        self.teams = math.gcd(lanes, dataset.dp_world_size)
+        self._lanes = range(dataset.dp_rank % self.teams, lanes, self.teams)
         self._running: tuple[Stream, ThreadPoolExecutor, Iterator[_Lookahead]] | None = None
         self._state: StreamState
         self._counts: dict[int, list[Counts]]
@@ -141,11 +141,11 @@ class StepLoader:
         rank, ranks, recipe = self.dataset.dp_rank, self.dataset.dp_world_size, stream.recipe
         end = first + self._global_rows
         # After a change of batch size, a step need not start at lane 0. The rank keeps to its lanes.
-        if not recipe.packing.balance or ranks == self._teams:
+        if not recipe.packing.balance or ranks == self.teams:
             return [stream.row(g) for g in range(first + (rank - first) % ranks, end, ranks)]
-        rows = [stream.row(g) for g in range(first + (rank - first) % self._teams, end, self._teams)]
-        hands = deal([attention_cost(row, recipe.seq_len) for row in rows], ranks // self._teams)
-        return [rows[i] for i in hands[rank // self._teams]]
+        rows = [stream.row(g) for g in range(first + (rank - first) % self.teams, end, self.teams)]
+        hands = deal([attention_cost(row, recipe.seq_len) for row in rows], ranks // self.teams)
+        return [rows[i] for i in hands[rank // self.teams]]
 
     def _step(self, stream: Stream, first: int) -> _Lookahead:
         rows, size = self._own_rows(stream, first), self._batch_size

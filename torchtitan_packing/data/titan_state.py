@@ -22,6 +22,12 @@ from torchtitan_packing.errors import UserError
 logger = logging.getLogger(__name__)
 
 
+def dataset_states(loader: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The dataset's state in that of a `StatefulDataLoader`, or each worker's where it had workers."""
+    parts = loader["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in loader else [loader]
+    return [part["dataset_state"] for part in parts]
+
+
 def from_torchtitan(recipe: Recipe, states: Sequence[Mapping[str, Any]]) -> StreamState:
     """`states` has each torchtitan rank's dataset state."""
     places = [_place(state) for state in states]

@@ -1,7 +1,6 @@
 """A `StepLoader` as every release of torchtitan draws it and saves it."""
 
 import logging
-import math
 import pickle
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.rows import Tensors
 from torchtitan_packing.data.state import merge_states
+from torchtitan_packing.data.titan_state import dataset_states
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Microbatches:
         if self._pending:
             raise UserError("The loader's state can be taken between steps, not between their micro-batches.")
         state, dataset = self._steps.state_dict(), self._steps.dataset
-        teams = math.gcd(dataset.recipe.packing.lanes, self._ranks)
+        teams = self._steps.teams
         if teams > 1 and self._group is not None:
             states: list[Any] = [None] * self._group.size()
             dist.all_gather_object(states, state if dataset.dp_rank < teams else None, self._group)
@@ -72,8 +72,7 @@ class Microbatches:
             return self._steps.load_state_dict(stored["dataset_state"])
         if state_dict[_RANKS] > 1:
             logger.warning("Each of torchtitan's ranks is taken to have read as far as its first one.")
-        workers = stored["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in stored else [stored]
-        self._steps.load_torchtitan_state([part["dataset_state"] for part in workers] * state_dict[_RANKS])
+        self._steps.load_torchtitan_state(dataset_states(stored) * state_dict[_RANKS])
 
     def close(self) -> None:
         self._steps.close()

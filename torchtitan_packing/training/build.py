@@ -14,7 +14,6 @@ from torchtitan_packing.data.chat import template_text
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.registry import DATASETS
-from torchtitan_packing.data.settings import ReadOptions
 from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.config import DecoderConfig, RoPEScalingArgs
@@ -114,8 +113,6 @@ def build_dataset(
     """The training data. `overrides` replace keyword arguments of `HuggingFaceTextDataset`."""
     import_custom(config)
     training = config.training
-    # Only what the user changed, so that a registered name keeps its own options.
-    changed = {key: value for key, value in asdict(config.data).items() if value != getattr(ReadOptions, key)}
     arguments: dict[str, Any] = {
         "dataset_name": training.dataset,
         "dataset_path": training.dataset_path,
@@ -126,7 +123,7 @@ def build_dataset(
         "epochs": training.epochs or 1,
         "stage": training.data_stage,
     }
-    arguments |= changed | overrides
+    arguments |= asdict(config.data) | overrides
     if "vocab_size" not in arguments:
         arguments["vocab_size"] = decoder_config(config, tokenizer).vocab_size
     return HuggingFaceTextDataset(tokenizer=tokenizer, dp_rank=dp_rank, dp_world_size=dp_size, **arguments)

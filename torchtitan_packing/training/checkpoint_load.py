@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint import TensorStorageMetadata
 
+from torchtitan_packing.data.titan_state import dataset_states
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.checkpoint_folder import RunState, read_metadata
 
@@ -87,7 +88,5 @@ def torchtitan_dataset_states(checkpoint: Path) -> list[dict[str, Any]]:
     pickles = _values(checkpoint, r"dataloader\.dp_rank_\d+")
     states = []
     for rank in range(len(pickles)):
-        loader = pickle.loads(pickles[f"dataloader.dp_rank_{rank}"])
-        parts = loader["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in loader else [loader]
-        states += [part["dataset_state"] for part in parts]
+        states += dataset_states(pickle.loads(pickles[f"dataloader.dp_rank_{rank}"]))
     return states

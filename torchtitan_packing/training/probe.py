@@ -119,9 +119,14 @@ def _layout(seq_len: int, row: int, chunk: int | None) -> list[int]:
 def _run(
     model: Decoder, mesh: Mesh, tokens: Tensor, layouts: list[list[int]]
 ) -> tuple[Tensor, Tensor | None]:
+    return observe(model, mesh, {"input": tokens, "seq_lens": torch.tensor(layouts)})
+
+
+def observe(model: Decoder, mesh: Mesh, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
     """The final hidden states of whole rows, and the positions that reached RoPE."""
-    batch = {"input": tokens, "seq_lens": torch.tensor(layouts)}
-    inputs, _, extra_inputs, extra_kwargs = post_dataloading_process(batch, tokens, model, device=mesh.device)
+    inputs, _, extra_inputs, extra_kwargs = post_dataloading_process(
+        batch, batch["input"], model, device=mesh.device
+    )
     seen: list[Tensor] = []
     with model.rope.register_forward_hook(lambda _, args, __: seen.append(args[0])):
         hidden = model(inputs, **extra_inputs, **extra_kwargs, head=lambda hidden, _: hidden.detach())
