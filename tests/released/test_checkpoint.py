@@ -1,0 +1,37 @@
+"""A checkpoint that a release wrote opens whole. `metrics.json` has what that release did after it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.training.launch import tensors, train
+from torchtitan_packing.cli.main import main
+
+RELEASE = Path(__file__).parent / "9dee1dd"
+FLAGS = (
+    "--model.dim 4 --model.n_heads 1 --model.n_kv_heads 1 --model.n_layers 1 --model.hidden_dim 8 "
+    "--model.enable_weight_tying --training.global_batch_size 8 --checkpoint.enable --checkpoint.interval 3"
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shutil.copytree(RELEASE / "step-3", tmp_path / "checkpoint" / "step-3")
+    return tmp_path
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_training_goes_on_as_the_release_would_have(folder, ranks):
+    run, released = train(folder, FLAGS, ranks=ranks), json.loads((RELEASE / "metrics.json").read_text())
+    assert "Warning" not in run.output
+    for key, values in released.items():
+        assert run.column(key) == pytest.approx(values, rel=1e-5), key
+
+
+def test_it_exports_with_no_flag_of_the_run(folder):
+    assert main(["export", "--output", str(folder / "hf"), "--job.dump_folder", str(folder)]) == 0
+    exported = load_file(folder / "hf" / "model.safetensors")["model.embed_tokens.weight"]
+    assert exported.equal(tensors(RELEASE / "step-3")["tok_embeddings.weight"])
