@@ -11,7 +11,7 @@ from torchtitan_packing.config.parse import DEMO
 from torchtitan_packing.config.schema import Setting, alternatives, field_types, section_settings
 from torchtitan_packing.config.sections import JobConfig
 from torchtitan_packing.config.torchtitan_keys import NO_EFFECT, SWITCHED_OFF
-from torchtitan_packing.data.settings import ReadOptions, SourceConfig
+from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
 

@@ -46,6 +46,13 @@ def hub_model():
 
 
 @pytest.fixture(autouse=True)
+def empty_working_folder(tmp_path_factory, monkeypatch):
+    """No test sees what a run has left in the checkout, such as `outputs/`."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).resolve().parents[1]), prepend=os.pathsep)
+
+
+@pytest.fixture(autouse=True)
 def restore_logging():
     """A command that ran in this process has sent our log to its own stream, where caplog cannot see it."""
     yield

@@ -4,7 +4,7 @@ import torch
 from tests.model.reference import lively, logits_of, small_config
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.model.decoder.model import Decoder
 
 TOKENS = torch.arange(10).view(2, 5)
 

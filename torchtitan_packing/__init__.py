@@ -2,14 +2,15 @@
 
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
-from torchtitan_packing.data.packing import pack
-from torchtitan_packing.data.registry import register_dataset
-from torchtitan_packing.data.settings import PackingConfig, SourceConfig
-from torchtitan_packing.data.state import merge_states
-from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.packing.packer import pack
+from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.registry import register_dataset
+from torchtitan_packing.data.sources.settings import SourceConfig
+from torchtitan_packing.data.stream.state import merge_states
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.config import DecoderConfig
-from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.model.decoder.config import DecoderConfig
+from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.segments import (
     VarlenMetadata,
     mask_from_seq_lens,

@@ -26,15 +26,15 @@ from measure import BOS, EOS, Batch, c4_documents, packed_batches
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
-from torchtitan_packing.model.config import DecoderConfig
-from torchtitan_packing.model.decoder import Decoder
-from torchtitan_packing.model.flavors import FLAVORS
-from torchtitan_packing.model.flops import training_flops
+from torchtitan_packing.model.decoder.config import DecoderConfig
+from torchtitan_packing.model.decoder.flavors import FLAVORS
+from torchtitan_packing.model.decoder.flops import training_flops
+from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.segments.lengths import upload
+from torchtitan_packing.training.distributed.mesh import Mesh, build_mesh
+from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.forward import make_loss
 from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy
-from torchtitan_packing.training.mesh import Mesh, build_mesh
-from torchtitan_packing.training.parallelize import build_model
 from torchtitan_packing.training.probe import probe_isolation
 
 BACK_ENDS = ["sdpa", "flex", "varlen"]

@@ -24,10 +24,10 @@ from common import parser, texts
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig, SourceConfig
+from torchtitan_packing.data.indexed.store_writer import write_store
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.data.sources import open_source
-from torchtitan_packing.data.store.manifest import MANIFEST, MANIFEST_JSON, read_manifest
-from torchtitan_packing.data.store.writer import write_store
+from torchtitan_packing.data.sources.source import open_source
+from torchtitan_packing.data.sources.store import MANIFEST, MANIFEST_JSON, read_manifest
 
 SEQ_LEN, BATCH, RANKS = 2048, 8, 1024
 

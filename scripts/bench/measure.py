@@ -12,7 +12,7 @@ from common import texts
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from torchtitan_packing.data.packing import pack
+from torchtitan_packing.data.packing.packer import pack
 
 Batch = tuple[dict[str, Tensor], Tensor]
 

@@ -18,8 +18,8 @@ from gpt2_data import ROW_LENGTHS, gpt2_documents, gpt2_folder
 from measure import seconds_by_turns
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
-from torchtitan_packing.data.packing import pack
-from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.packing.packer import pack
 
 
 def best_fit_decreasing(lengths: list[int], seq_len: int) -> list[list[int]]:

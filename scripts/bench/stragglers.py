@@ -23,11 +23,11 @@ from gpt2_data import gpt2_documents
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.model.flavors import FLAVORS
-from torchtitan_packing.model.flops import training_flops
+from torchtitan_packing.model.decoder.flavors import FLAVORS
+from torchtitan_packing.model.decoder.flops import training_flops
+from torchtitan_packing.training.distributed.mesh import build_mesh
+from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.forward import make_loss
-from torchtitan_packing.training.mesh import build_mesh
-from torchtitan_packing.training.parallelize import build_model
 
 SEQ_LEN, RANKS = 32768, 8
 SMALL = replace(FLAVORS["tiny"], n_heads=2, vocab_size=1024)

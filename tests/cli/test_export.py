@@ -6,8 +6,8 @@ import torch
 from tests.training.launch import train, write_records
 from torchtitan_packing.cli.export import main as export
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder import Decoder
-from torchtitan_packing.training.checkpoint_folder import read_state
+from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.training.checkpoint.folder import read_state
 
 transformers = pytest.importorskip("transformers")
 TOKENS = torch.arange(5, 25)[None]

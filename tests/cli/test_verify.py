@@ -6,7 +6,9 @@ import torch
 
 from torchtitan_packing import Decoder
 from torchtitan_packing.cli.main import main
-from torchtitan_packing.data import dataset, rows, windows
+from torchtitan_packing.data import dataset
+from torchtitan_packing.data.packing import rows
+from torchtitan_packing.data.stream import windows
 
 FLAGS = "--packing.window_rows 8 --training.seq_len 128 --ranks 2"
 

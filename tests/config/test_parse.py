@@ -9,7 +9,7 @@ from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.config.schema import settings
 from torchtitan_packing.config.torchtitan_keys import SWITCHED_OFF
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.config import DecoderConfig
+from torchtitan_packing.model.decoder.config import DecoderConfig
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from tests.data.streams import (
     write_jsonl,
 )
 from torchtitan_packing import PackingConfig, SourceConfig, UserError, positions_from_seq_lens
-from torchtitan_packing.data import windows
+from torchtitan_packing.data.stream import windows
 
 B, E = 0, 1
 STRATEGIES = ["bfd", "wrapped", "none"]

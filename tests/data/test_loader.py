@@ -5,8 +5,8 @@ import pytest
 
 from tests.data.streams import dataset, documents, rows, targets, unbatched, write_files, write_jsonl
 from torchtitan_packing import UserError, merge_states
-from torchtitan_packing.data.counts import total_counts
 from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.sources.counts import total_counts
 
 
 @pytest.fixture

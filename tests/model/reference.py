@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from torchtitan_packing.batch import post_dataloading_process
-from torchtitan_packing.model.decoder import Decoder
-from torchtitan_packing.model.flavors import FLAVORS
+from torchtitan_packing.model.decoder.flavors import FLAVORS
+from torchtitan_packing.model.decoder.model import Decoder
 
 
 def looped_mask(seq_lens, causal=True, window=None, chunk=None):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
-from torchtitan_packing.model import attention
+from torchtitan_packing.model.attention import backends as attention
 from torchtitan_packing.segments import mask_from_seq_lens
 
 

@@ -12,7 +12,7 @@ from torchtitan.config import ConfigManager
 from torchtitan.hf_datasets import DatasetConfig, text_datasets
 
 from tests.titan.jobs import build_loader, job
-from torchtitan_packing.data import registry
+from torchtitan_packing.data.sources import registry
 from torchtitan_packing.titan.config import data_config
 
 

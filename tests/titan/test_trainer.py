@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from tests.titan.records import write_records
 from tests.training.launch import ENVIRONMENT, ROOT, tensors
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
-from torchtitan_packing.training.checkpoint_load import torchtitan_dataset_states
+from torchtitan_packing.training.checkpoint.load import torchtitan_dataset_states
 
 pytest.importorskip("torchtitan")
 from torchtitan.models.llama3 import Transformer, TransformerModelArgs

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from torchtitan_packing.training.mesh import build_mesh
+from torchtitan_packing.training.distributed.mesh import build_mesh
 
 
 @contextmanager

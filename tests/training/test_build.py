@@ -3,9 +3,9 @@ import torch
 
 from tests.training.launch import ROOT
 from torchtitan_packing.config import parse_config
-from torchtitan_packing.data.registry import DATASETS, Registered
+from torchtitan_packing.data.sources.registry import DATASETS, Registered
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.training import build
 from torchtitan_packing.training.resume import batch_shape
 

@@ -7,12 +7,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.model.reference import plain_config, small_config
 from tests.training.one_rank import one_rank, whole
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model import decoder
-from torchtitan_packing.model.hf_weights import config_from_hf, load_hf_weights
+from torchtitan_packing.model.decoder import model as decoder
+from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.segments import mask_from_seq_lens
 from torchtitan_packing.segments.lengths import Segments
 from torchtitan_packing.training import probe
-from torchtitan_packing.training.parallelize import build_model
+from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.probe import probe_isolation
 
 both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

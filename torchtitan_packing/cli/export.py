@@ -8,10 +8,10 @@ import torch
 
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.errors import UserError, printable
-from torchtitan_packing.model.hf_export import export_hf
+from torchtitan_packing.model.decoder.hf_export import export_hf
 from torchtitan_packing.training import build
-from torchtitan_packing.training import checkpoint_folder as files
-from torchtitan_packing.training.checkpoint_load import whole_weights
+from torchtitan_packing.training.checkpoint import folder as files
+from torchtitan_packing.training.checkpoint.load import whole_weights
 
 
 def main(argv: list[str]) -> int:

@@ -7,7 +7,7 @@ import logging
 import sys
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.training.console import print_error, set_up_logging
+from torchtitan_packing.training.reporting.console import print_error, set_up_logging
 
 COMMANDS = {
     "inspect": "show what the model will get from the data, or got at one step",

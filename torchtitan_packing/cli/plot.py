@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchtitan_packing.cli.survey import Survey
-from torchtitan_packing.data.rows import row_tensors
+from torchtitan_packing.data.packing.rows import row_tensors
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import positions_from_seq_lens
 

@@ -8,9 +8,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from torchtitan_packing.cli.terminal import table, text
-from torchtitan_packing.data.pieces import Piece, Row
-from torchtitan_packing.data.readers.records import place
-from torchtitan_packing.data.recipe import Recipe
+from torchtitan_packing.data.packing.pieces import Piece, Row
+from torchtitan_packing.data.packing.recipe import Recipe
+from torchtitan_packing.data.sources.records import place
 from torchtitan_packing.segments import IGNORE_INDEX
 
 _COLOURS = ("green", "cyan")

@@ -10,14 +10,14 @@ from torchtitan_packing.cli.survey import count_targets
 from torchtitan_packing.config import JobConfig
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.data.pieces import Piece, Row
-from torchtitan_packing.data.recipe import Recipe
-from torchtitan_packing.data.state import from_dict
-from torchtitan_packing.data.stream import Stream
+from torchtitan_packing.data.packing.pieces import Piece, Row
+from torchtitan_packing.data.packing.recipe import Recipe
+from torchtitan_packing.data.stream.lanes import Stream
+from torchtitan_packing.data.stream.state import from_dict
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.training import checkpoint_folder as files
 from torchtitan_packing.training import resume
 from torchtitan_packing.training.build import global_batch_size
+from torchtitan_packing.training.checkpoint import folder as files
 
 logger = logging.getLogger(__name__)
 

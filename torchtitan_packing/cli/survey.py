@@ -7,13 +7,13 @@ from typing import Any, get_args
 
 import numpy as np
 
-from torchtitan_packing.data.counts import Counts, total_counts
-from torchtitan_packing.data.pieces import Piece, Row
-from torchtitan_packing.data.recipe import Recipe
-from torchtitan_packing.data.resume import start_state
-from torchtitan_packing.data.row_order import attention_cost
-from torchtitan_packing.data.settings import Strategy
-from torchtitan_packing.data.stream import Stream
+from torchtitan_packing.data.packing.balance import attention_cost
+from torchtitan_packing.data.packing.pieces import Piece, Row
+from torchtitan_packing.data.packing.recipe import Recipe
+from torchtitan_packing.data.packing.settings import Strategy
+from torchtitan_packing.data.sources.counts import Counts, total_counts
+from torchtitan_packing.data.stream.lanes import Stream
+from torchtitan_packing.data.stream.resume import start_state
 from torchtitan_packing.segments import IGNORE_INDEX
 
 KEPT_ROWS = 32

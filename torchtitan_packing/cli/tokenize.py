@@ -4,10 +4,10 @@ from pathlib import Path
 
 from torchtitan_packing.cli.terminal import command_parser, console, progress_bar, text
 from torchtitan_packing.config import parse_config
-from torchtitan_packing.data.sources import Source
-from torchtitan_packing.data.store.manifest import Manifest
-from torchtitan_packing.data.store.writer import write_store
-from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.indexed.store_writer import write_store
+from torchtitan_packing.data.sources.source import Source
+from torchtitan_packing.data.sources.store import Manifest
 from torchtitan_packing.training import build
 
 

@@ -14,11 +14,11 @@ from torchtitan_packing.cli.verify_data import Failure, Sample, check_resume, ch
 from torchtitan_packing.cli.verify_model import check_isolation, check_positions
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention import resolve_attn_type
-from torchtitan_packing.model.config import DecoderConfig
+from torchtitan_packing.model.attention.backends import resolve_attn_type
+from torchtitan_packing.model.decoder.config import DecoderConfig
 from torchtitan_packing.training import build, job
-from torchtitan_packing.training.mesh import build_mesh
-from torchtitan_packing.training.ranks import Ranks, connect, local_device
+from torchtitan_packing.training.distributed.mesh import build_mesh
+from torchtitan_packing.training.distributed.ranks import Ranks, connect, local_device
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _model_lines(
     small = replace(decoder, n_layers=min(len(kinds), max(2, *(kinds.index(kind) + 1 for kind in kinds))))
     mesh = build_mesh(device)
     for backend in dict.fromkeys([cast(Any, own), *backends]):
-        name = f"packed equals alone: {backend}" + " (in use)" * (backend == own)
+        name = f"packed equals alone: {backend}" + (" (in use)" if backend == own else "")
         try:
             resolve_attn_type(backend, device, dtype, training=False)
             if backend == "sdpa" != own and recipe.seq_len > _DENSE_MASK_TOKENS:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
-from torchtitan_packing.data.documents import Encoder
-from torchtitan_packing.data.readers.records import BrokenRecord, Mark, Part, Record, Shard
-from torchtitan_packing.data.recipe import Recipe
-from torchtitan_packing.data.rows import Tensors
+from torchtitan_packing.data.documents.encoder import Encoder
+from torchtitan_packing.data.packing.recipe import Recipe
+from torchtitan_packing.data.packing.rows import Tensors
+from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Part, Record, Shard
 from torchtitan_packing.segments import IGNORE_INDEX
 
 _FILES = 8

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from torchtitan_packing.cli.verify_data import Failure
-from torchtitan_packing.data.pieces import Row
-from torchtitan_packing.data.recipe import Recipe
-from torchtitan_packing.data.rows import batch_tensors
-from torchtitan_packing.model.decoder import Decoder
-from torchtitan_packing.training.mesh import Mesh
-from torchtitan_packing.training.parallelize import reshard
+from torchtitan_packing.data.packing.pieces import Row
+from torchtitan_packing.data.packing.recipe import Recipe
+from torchtitan_packing.data.packing.rows import batch_tensors
+from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.training.distributed.mesh import Mesh
+from torchtitan_packing.training.distributed.parallelize import reshard
 from torchtitan_packing.training.probe import observe, probe_isolation
 
 

@@ -13,7 +13,7 @@ from torchtitan_packing.config.schema import OVERRIDDEN, field_types, override_s
 from torchtitan_packing.config.sections import JobConfig
 from torchtitan_packing.config.torchtitan_keys import NO_EFFECT, SWITCHED_OFF
 from torchtitan_packing.config.values import checked, unknown_key
-from torchtitan_packing.data.settings import SourceConfig
+from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.errors import UserError
 
 DEMO = Path(__file__).parents[1] / "assets" / "demo.toml"

@@ -10,8 +10,8 @@ from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from torchtitan_packing.config.sections import JobConfig, Model, Validation
-from torchtitan_packing.data.settings import ReadOptions
-from torchtitan_packing.model.config import DecoderConfig
+from torchtitan_packing.data.sources.settings import ReadOptions
+from torchtitan_packing.model.decoder.config import DecoderConfig
 
 # A section's `overrides` holds those fields of another dataclass that the user has set in that section.
 OVERRIDDEN: dict[type, type] = {Model: DecoderConfig, Validation: ReadOptions}

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from torchtitan_packing.data.settings import PackingConfig, ReadOptions, SourceConfig
+from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -1,1 +1,1 @@
-"""Records to packed rows: sources, tokenizing, mixing, packing and the resumable stream."""
+"""Records to packed rows. Each folder is a stage: sources, documents, packing, then one of the two orders."""

@@ -9,18 +9,19 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from torchtitan_packing.data.counts import Counts, total_counts
-from torchtitan_packing.data.fingerprint import fingerprint
-from torchtitan_packing.data.reading_order import lane_parts
-from torchtitan_packing.data.recipe import Recipe
-from torchtitan_packing.data.resume import resume, start_state
-from torchtitan_packing.data.rows import Tensors, row_tensors
-from torchtitan_packing.data.settings import PackingConfig, SourceConfig
-from torchtitan_packing.data.sources import Source, open_source
-from torchtitan_packing.data.state import StreamState, to_dict
-from torchtitan_packing.data.stream import Stream
-from torchtitan_packing.data.titan_state import from_torchtitan
-from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.packing.recipe import Recipe
+from torchtitan_packing.data.packing.rows import Tensors, row_tensors
+from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.counts import Counts, total_counts
+from torchtitan_packing.data.sources.settings import SourceConfig
+from torchtitan_packing.data.sources.source import Source, open_source
+from torchtitan_packing.data.stream.fingerprint import fingerprint
+from torchtitan_packing.data.stream.lanes import Stream
+from torchtitan_packing.data.stream.reading_order import lane_parts
+from torchtitan_packing.data.stream.resume import resume, start_state
+from torchtitan_packing.data.stream.state import StreamState, to_dict
+from torchtitan_packing.data.stream.titan_state import from_torchtitan
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)

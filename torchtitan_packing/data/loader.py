@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_packing.data.counts import Counts
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
-from torchtitan_packing.data.pieces import Row
-from torchtitan_packing.data.prefetch import read_ahead
-from torchtitan_packing.data.row_order import attention_cost, deal
-from torchtitan_packing.data.rows import Tensors, batch_tensors
-from torchtitan_packing.data.state import StreamState, to_dict
-from torchtitan_packing.data.stream import Stream
+from torchtitan_packing.data.packing.balance import attention_cost, deal
+from torchtitan_packing.data.packing.pieces import Row
+from torchtitan_packing.data.packing.rows import Tensors, batch_tensors
+from torchtitan_packing.data.sources.counts import Counts
+from torchtitan_packing.data.sources.prefetch import read_ahead
+from torchtitan_packing.data.stream.lanes import Stream
+from torchtitan_packing.data.stream.state import StreamState, to_dict
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import IGNORE_INDEX
 
@@ -82,8 +82,8 @@ class StepLoader:
                 "dataloader.num_workers has no effect: the loader tokenizes in threads, on all cores."
             )
         # Ranks that are equal modulo this number read the same lanes.
-        self.teams = math.gcd(lanes, dataset.dp_world_size)
-        self._lanes = range(dataset.dp_rank % self.teams, lanes, self.teams)
+        self.lane_groups = math.gcd(lanes, dataset.dp_world_size)
+        self._lanes = range(dataset.dp_rank % self.lane_groups, lanes, self.lane_groups)
         self._running: tuple[Stream, ThreadPoolExecutor, Iterator[_Lookahead]] | None = None
         self._state: StreamState
         self._counts: dict[int, list[Counts]]
@@ -141,11 +141,13 @@ class StepLoader:
         rank, ranks, recipe = self.dataset.dp_rank, self.dataset.dp_world_size, stream.recipe
         end = first + self._global_rows
         # After a change of batch size, a step need not start at lane 0. The rank keeps to its lanes.
-        if not recipe.packing.balance or ranks == self.teams:
+        if not recipe.packing.balance or ranks == self.lane_groups:
             return [stream.row(g) for g in range(first + (rank - first) % ranks, end, ranks)]
-        rows = [stream.row(g) for g in range(first + (rank - first) % self.teams, end, self.teams)]
-        hands = deal([attention_cost(row, recipe.seq_len) for row in rows], ranks // self.teams)
-        return [rows[i] for i in hands[rank // self.teams]]
+        rows = [
+            stream.row(g) for g in range(first + (rank - first) % self.lane_groups, end, self.lane_groups)
+        ]
+        rows_of_rank = deal([attention_cost(row, recipe.seq_len) for row in rows], ranks // self.lane_groups)
+        return [rows[i] for i in rows_of_rank[rank // self.lane_groups]]
 
     def _step(self, stream: Stream, first: int) -> _Lookahead:
         rows, size = self._own_rows(stream, first), self._batch_size

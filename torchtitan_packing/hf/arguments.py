@@ -1,22 +1,22 @@
 """The flags of `run_clm.py` and `run_mlm.py`, beside transformers' `TrainingArguments`."""
 
 import json
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+import tomli
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
 from transformers.hf_argparser import HfArg
 
-from torchtitan_packing.data.settings import Overflow
+from torchtitan_packing.data.packing.settings import Overflow
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf.collators import EncoderMode
 
 _CONFIG_READERS: dict[str, Any] = {
     ".json": json.loads,
-    ".toml": tomllib.loads,
+    ".toml": tomli.loads,
     ".yaml": yaml.safe_load,
     ".yml": yaml.safe_load,
 }

@@ -10,8 +10,8 @@ from typing import Any
 
 import datasets
 
-from torchtitan_packing.data.readers.columns import column_value
-from torchtitan_packing.data.sources import read_records
+from torchtitan_packing.data.sources.columns import column_value
+from torchtitan_packing.data.sources.source import read_records
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf.arguments import Arguments
 from torchtitan_packing.hf.dataset import pack_dataset

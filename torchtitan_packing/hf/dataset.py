@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchtitan_packing.data.packing import pack
-from torchtitan_packing.data.settings import Overflow, Strategy
+from torchtitan_packing.data.packing.packer import pack
+from torchtitan_packing.data.packing.settings import Overflow, Strategy
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""The Llama 3 decoder and its attention back ends."""
+"""What the trainer needs of a model, and the models that it ships with."""

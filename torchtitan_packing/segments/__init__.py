@@ -1,4 +1,4 @@
-"""Positions and attention masks as pure functions of `seq_lens`. Imports only torch.
+"""Positions and attention masks as pure functions of `seq_lens`. Needs only torch.
 
 `seq_lens` is an integer tensor [B, S]: each row lists the lengths of its segments, then zeros. Every
 row sums to the row length T. Results lie on the device of `seq_lens`.

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from torchtitan_packing import compat
 from torchtitan_packing.segments.lengths import Segments, upload
 
 BLOCK = 128
@@ -84,7 +85,7 @@ def _varlen_metadata(segments: Segments, causal: bool, window: int | None) -> Va
     cu_seq = upload(lengths.cumsum(0, dtype=torch.int32), segments.device)
     if not torch.compiler.is_compiling():
         # The number of segments varies from batch to batch, and must not be compiled in.
-        torch._dynamo.maybe_mark_dynamic(cu_seq, 0)
+        compat.mark_dynamic(cu_seq, 0)
     longest = int(lengths.max())
     return VarlenMetadata(cu_seq, cu_seq, longest, longest, causal, window, segments.shape)
 

@@ -8,8 +8,9 @@ import tyro
 from torchtitan_packing.config import sections
 from torchtitan_packing.config.schema import field_types
 from torchtitan_packing.config.values import checked
-from torchtitan_packing.data.settings import PackingConfig, ReadOptions, SourceConfig
-from torchtitan_packing.model.config import AttnType
+from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
+from torchtitan_packing.model.decoder.config import AttnType
 
 
 @dataclass

@@ -12,9 +12,10 @@ from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 
 from torchtitan_packing.config.sections import JobConfig, Training
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.data.settings import PackingConfig, ReadOptions, SourceConfig
-from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import positions_from_seq_lens
 from torchtitan_packing.titan.microbatches import Microbatches

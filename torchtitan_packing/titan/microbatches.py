@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.data.rows import Tensors
-from torchtitan_packing.data.state import merge_states
-from torchtitan_packing.data.titan_state import dataset_states
+from torchtitan_packing.data.packing.rows import Tensors
+from torchtitan_packing.data.stream.state import merge_states
+from torchtitan_packing.data.stream.titan_state import dataset_states
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Microbatches:
         if self._pending:
             raise UserError("The loader's state can be taken between steps, not between their micro-batches.")
         state, dataset = self._steps.state_dict(), self._steps.dataset
-        teams = self._steps.teams
+        teams = self._steps.lane_groups
         if teams > 1 and self._group is not None:
             states: list[Any] = [None] * self._group.size()
             dist.all_gather_object(states, state if dataset.dp_rank < teams else None, self._group)

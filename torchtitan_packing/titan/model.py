@@ -11,7 +11,7 @@ from torchtitan.models.llama3.model.model import Attention, apply_rotary_emb
 from torchtitan.tools import utils
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention import attend, default_attn_type, prepare_mask
+from torchtitan_packing.model.attention.backends import attend, default_attn_type, prepare_mask
 from torchtitan_packing.segments import Mask, mask_from_seq_lens, positions_from_seq_lens
 from torchtitan_packing.titan import config
 

@@ -10,8 +10,8 @@ from torchtitan.models import _supported_models, llama3
 from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
 
 from torchtitan_packing.config.sections import JobConfig
-from torchtitan_packing.data.registry import DATASETS, register_dataset
-from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.sources.registry import DATASETS, register_dataset
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.titan.config import data_config
 from torchtitan_packing.titan.microbatches import Microbatches
@@ -63,9 +63,9 @@ def build_dataloader(
 ) -> PackedLoader:
     config = _config(job_config)
     rows = config.training.local_batch_size
-    passes = build.global_batch_size(config, dp_world_size) // (rows * dp_world_size)
+    micro_batches = build.global_batch_size(config, dp_world_size) // (rows * dp_world_size)
     dataset = build.build_dataset(config, tokenizer, dp_rank, dp_world_size)
-    return PackedLoader(build.build_loader(dataset, rows, passes, job_config.training.dataloader))
+    return PackedLoader(build.build_loader(dataset, rows, micro_batches, job_config.training.dataloader))
 
 
 def build_validator(

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 
 from torchtitan_packing.config.sections import DataLoader, JobConfig
-from torchtitan_packing.data.chat import template_text
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.data.documents.chat import template_text
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.data.registry import DATASETS
-from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.sources.registry import DATASETS
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.config import DecoderConfig, RoPEScalingArgs
-from torchtitan_packing.model.flavors import FLAVORS
-from torchtitan_packing.model.hf_weights import config_from_hf, is_hf_model
+from torchtitan_packing.model.decoder.config import DecoderConfig, RoPEScalingArgs
+from torchtitan_packing.model.decoder.flavors import FLAVORS
+from torchtitan_packing.model.decoder.hf_weights import config_from_hf
+from torchtitan_packing.model.hf_files import is_hf_model
 
 
 def import_custom(config: JobConfig) -> None:
@@ -153,11 +154,13 @@ def build_validation_dataset(
     )
 
 
-def build_loader(dataset: HuggingFaceTextDataset, rows: int, passes: int, settings: DataLoader) -> StepLoader:
+def build_loader(
+    dataset: HuggingFaceTextDataset, rows: int, micro_batches: int, settings: DataLoader
+) -> StepLoader:
     return StepLoader(
         dataset,
         rows,
-        passes,
+        micro_batches,
         num_workers=settings.num_workers,
         prefetch=settings.prefetch_factor or 2,
         pin_memory=settings.pin_memory and torch.cuda.is_available(),

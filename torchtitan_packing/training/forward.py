@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from torchtitan_packing.batch import post_dataloading_process
-from torchtitan_packing.model.decoder import Decoder
-from torchtitan_packing.training.context_parallel import cut
+from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.training.distributed.context_parallel import cut
+from torchtitan_packing.training.distributed.mesh import Mesh
+from torchtitan_packing.training.distributed.parallelize import reshard
 from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy
-from torchtitan_packing.training.mesh import Mesh
-from torchtitan_packing.training.parallelize import reshard
 
 LossFunction = Callable[[Mapping[str, Any], Tensor], Tensor]
 

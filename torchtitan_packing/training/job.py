@@ -14,22 +14,22 @@ from torch import Tensor
 
 from torchtitan_packing.config import JobConfig
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.model.attention import resolve_attn_type
-from torchtitan_packing.model.config import DecoderConfig
-from torchtitan_packing.model.decoder import Decoder
+from torchtitan_packing.model.attention.backends import resolve_attn_type
+from torchtitan_packing.model.decoder.config import DecoderConfig
+from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.training import build, resume
-from torchtitan_packing.training.checkpoint_folder import RunState, checkpoint_folder
-from torchtitan_packing.training.checkpoint_save import Saver
+from torchtitan_packing.training.checkpoint.folder import RunState, checkpoint_folder
+from torchtitan_packing.training.checkpoint.save import Saver
+from torchtitan_packing.training.distributed.mesh import Mesh, build_mesh
+from torchtitan_packing.training.distributed.parallelize import build_model, check_compile_backend
+from torchtitan_packing.training.distributed.ranks import Ranks, set_model_timeout
+from torchtitan_packing.training.distributed.stopping import locked
+from torchtitan_packing.training.distributed.tally import BatchSource
 from torchtitan_packing.training.forward import LossFunction, make_loss
-from torchtitan_packing.training.mesh import Mesh, build_mesh
-from torchtitan_packing.training.metric_files import open_sinks
-from torchtitan_packing.training.metrics import Reporter
 from torchtitan_packing.training.optimizer import build_optimizer, optimizer_tensors
-from torchtitan_packing.training.parallelize import build_model, check_compile_backend
 from torchtitan_packing.training.probe import probe_isolation
-from torchtitan_packing.training.ranks import Ranks, set_model_timeout
-from torchtitan_packing.training.stopping import locked
-from torchtitan_packing.training.tally import Drawer
+from torchtitan_packing.training.reporting.metric_files import open_sinks
+from torchtitan_packing.training.reporting.metrics import Reporter
 from torchtitan_packing.training.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Job:
 
     state: RunState
     loader: StepLoader
-    drawer: Drawer
+    batch_source: BatchSource
     model: Decoder
     weights: dict[str, Tensor]
     loss_of: LossFunction
@@ -70,18 +70,18 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
         backend = resolve_attn_type(decoder.attn_type, ranks.device.type, compute_dtype(config, ranks), True)
         dataset = build.build_dataset(config, tokenizer, mesh.dp_rank, mesh.dp_size)
         template = build.chat_template(config, tokenizer)
-        drawer = Drawer(ranks, mesh, decoder)
-        validator = Validator(config, tokenizer, drawer) if config.validation.enable else None
+        batch_source = BatchSource(ranks, mesh, decoder)
+        validator = Validator(config, tokenizer, batch_source) if config.validation.enable else None
     ranks.from_first(lambda: _claim_folders(config, stack))
 
     with ranks.together():
         start = resume.find_start(config, ranks)
-        rows, passes = resume.batch_shape(config, mesh.dp_size, start.state.global_batch_size)
+        rows, micro_batches = resume.batch_shape(config, mesh.dp_size, start.state.global_batch_size)
         loader = stack.enter_context(
-            closing(build.build_loader(dataset, rows, passes, config.training.dataloader))
+            closing(build.build_loader(dataset, rows, micro_batches, config.training.dataloader))
         )
         resume.load_data(start, loader)
-    global_rows = rows * passes * mesh.dp_size
+    global_rows = rows * micro_batches * mesh.dp_size
     seed = _seed(config, ranks, start.state.seed)
     with ranks.together():
         model = sharded_model(config, ranks, mesh, decoder, seed)
@@ -120,7 +120,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
             excluded=config.checkpoint.exclude_from_loading,
         ),
         loader=loader,
-        drawer=drawer,
+        batch_source=batch_source,
         model=model,
         weights=weights,
         loss_of=make_loss(model, mesh, _compiler(config, "loss")),

@@ -14,13 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan_packing import compat
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention import default_attn_type
-from torchtitan_packing.model.decoder import Decoder
-from torchtitan_packing.training.context_parallel import join
-from torchtitan_packing.training.mesh import Mesh
-from torchtitan_packing.training.parallelize import reshard
+from torchtitan_packing.model.attention.backends import default_attn_type
+from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.training.distributed.context_parallel import join
+from torchtitan_packing.training.distributed.mesh import Mesh
+from torchtitan_packing.training.distributed.parallelize import reshard
 
 # Limits on the error relative to the norm of the watched hidden states.
 _LEAK = 1e-6
@@ -35,7 +36,9 @@ def probe_isolation(model: Decoder, mesh: Mesh, seq_len: int, batch_size: int = 
     and random generators are left as they were.
     """
     attn_type = default_attn_type(model.config.attn_type, mesh.device.type)
-    compiled = attn_type == "flex" or any(_is_compiled(block) for block in model.layers.values())
+    compiled = attn_type == "flex" or any(
+        compat.is_compiled(block.forward) for block in model.layers.values()
+    )
     with_graph = compiled and not (attn_type == "flex" and mesh.device.type == "cpu")
     try:
         # A graph compiled without gradients would be of no use to training.
@@ -65,10 +68,6 @@ def probe_isolation(model: Decoder, mesh: Mesh, seq_len: int, batch_size: int = 
         f"model.attn_type = {attn_type!r} on {mesh.device.type} and torch {torch.__version__}. "
         "Try another model.attn_type, and check any get_attention_masks of your own."
     )
-
-
-def _is_compiled(block: torch.nn.Module) -> bool:
-    return hasattr(block.forward, "_torchdynamo_orig_callable")
 
 
 def _measure(model: Decoder, mesh: Mesh, seq_len: int, rows: int) -> tuple[Tensor, float]:

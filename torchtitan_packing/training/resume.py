@@ -11,20 +11,20 @@ from torch import Tensor
 from torchtitan_packing.config.sections import CheckpointPart, JobConfig
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder import Decoder
-from torchtitan_packing.model.hf_weights import load_hf_weights
+from torchtitan_packing.model.decoder.hf_weights import load_hf_weights
+from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.model.shards import local_rows
-from torchtitan_packing.training import checkpoint_folder as files
 from torchtitan_packing.training.build import global_batch_size, initial_hf_model
-from torchtitan_packing.training.checkpoint_folder import RunState
-from torchtitan_packing.training.checkpoint_load import (
+from torchtitan_packing.training.checkpoint import folder as files
+from torchtitan_packing.training.checkpoint.folder import RunState
+from torchtitan_packing.training.checkpoint.load import (
     check_weights_fit,
     load_into,
     stored_weights,
     torchtitan_dataset_states,
     torchtitan_state,
 )
-from torchtitan_packing.training.ranks import Ranks
+from torchtitan_packing.training.distributed.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ def _state_of(checkpoint: Path) -> RunState:
 
 
 def batch_shape(config: JobConfig, dp_size: int, saved: int | None) -> tuple[int, int]:
-    """Rows in one pass on one rank, and passes in a step. `saved` is the checkpoint's global batch size."""
+    """Rows in a micro-batch, and micro-batches in a step. `saved` is the checkpoint's global batch size."""
     rows = config.training.local_batch_size
     wanted = global_batch_size(config, dp_size)
     if saved is None or saved == wanted:
@@ -136,13 +136,13 @@ def batch_shape(config: JobConfig, dp_size: int, saved: int | None) -> tuple[int
             f"--training.global_batch_size {wanted}."
         )
     rows = max(fewer for fewer in range(1, rows + 1) if saved // dp_size % fewer == 0)
-    passes = saved // dp_size // rows
+    micro_batches = saved // dp_size // rows
     logger.info(
-        "Keeping the checkpoint's global batch of %d rows: %d ranks x %d passes x %d rows. "
+        "Keeping the checkpoint's global batch of %d rows: %d ranks x %d micro-batches x %d rows. "
         "training.global_batch_size changes it.",
-        *(saved, dp_size, passes, rows),
+        *(saved, dp_size, micro_batches, rows),
     )
-    return rows, passes
+    return rows, micro_batches
 
 
 def load_data(start: Start, loader: StepLoader) -> None:

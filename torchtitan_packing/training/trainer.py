@@ -10,16 +10,16 @@ from dataclasses import replace
 import torch
 
 from torchtitan_packing.config import JobConfig
-from torchtitan_packing.data.counts import Counts, total_counts
 from torchtitan_packing.data.loader import Step
-from torchtitan_packing.data.state import merge_states
+from torchtitan_packing.data.sources.counts import Counts, total_counts
+from torchtitan_packing.data.stream.state import merge_states
+from torchtitan_packing.training.distributed.parallelize import clip_gradients
+from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, set_model_timeout
+from torchtitan_packing.training.distributed.stopping import StopRequest
+from torchtitan_packing.training.distributed.tally import Tally, sum_over_ranks
 from torchtitan_packing.training.job import Job, set_up
 from torchtitan_packing.training.optimizer import lr_factor, optimizer_tensors
-from torchtitan_packing.training.parallelize import clip_gradients
-from torchtitan_packing.training.profiling import profiling
-from torchtitan_packing.training.ranks import Ranks, SharedError, set_model_timeout
-from torchtitan_packing.training.stopping import StopRequest
-from torchtitan_packing.training.tally import Tally, sum_over_ranks
+from torchtitan_packing.training.reporting.profiling import profiling
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ def train(config: JobConfig, ranks: Ranks, stop: StopRequest) -> None:
 
 
 class Trainer:
+    """Owns the run's progress: it steps, reports, validates and saves."""
+
     def __init__(self, config: JobConfig, ranks: Ranks, job: Job, stop: StopRequest) -> None:
         self.config, self.ranks, self.job, self.stop = config, ranks, job, stop
         self.state = job.state
@@ -44,7 +46,7 @@ class Trainer:
             for step in range(first, config.training.steps + 1):
                 started = time.perf_counter()
                 error = job.reporter.error or (job.saver.failure() if job.saver else None)
-                data, tally = job.drawer.draw(
+                data, tally = job.batch_source.draw(
                     job.loader, len(job.reporter.sources), self.stop.is_set(), error
                 )
                 if tally.stop or tally.rows == 0:

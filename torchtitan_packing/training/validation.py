@@ -6,23 +6,23 @@ from itertools import count
 import torch
 
 from torchtitan_packing.config import JobConfig
-from torchtitan_packing.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.build import build_loader, build_validation_dataset
-from torchtitan_packing.training.context_parallel import check_row_length
+from torchtitan_packing.training.distributed.context_parallel import check_row_length
+from torchtitan_packing.training.distributed.ranks import SharedError
+from torchtitan_packing.training.distributed.stopping import StopRequest
+from torchtitan_packing.training.distributed.tally import BatchSource, sum_over_ranks
 from torchtitan_packing.training.forward import LossFunction
-from torchtitan_packing.training.ranks import SharedError
-from torchtitan_packing.training.stopping import StopRequest
-from torchtitan_packing.training.tally import Drawer, sum_over_ranks
 
 
 class Validator:
-    def __init__(self, config: JobConfig, tokenizer: HuggingFaceTokenizer, drawer: Drawer) -> None:
-        self.settings, self.drawer = config.validation, drawer
-        check_row_length(self.settings.seq_len, drawer.mesh, "validation.seq_len")
+    def __init__(self, config: JobConfig, tokenizer: HuggingFaceTokenizer, batch_source: BatchSource) -> None:
+        self.settings, self.batch_source = config.validation, batch_source
+        check_row_length(self.settings.seq_len, batch_source.mesh, "validation.seq_len")
         try:
             self.dataset = build_validation_dataset(
-                config, tokenizer, drawer.mesh.dp_rank, drawer.mesh.dp_size
+                config, tokenizer, batch_source.mesh.dp_rank, batch_source.mesh.dp_size
             )
         except UserError as error:
             raise UserError(f"validation.dataset: {error}") from None
@@ -34,10 +34,10 @@ class Validator:
     def score(self, loss_of: LossFunction, stop: StopRequest) -> tuple[float, int] | None:
         """The loss and the number of targets. None if the job is told to stop: its save cannot wait."""
         settings = self.settings
-        total, targets = torch.zeros((), dtype=torch.float64, device=self.drawer.ranks.device), 0
+        total, targets = torch.zeros((), dtype=torch.float64, device=self.batch_source.ranks.device), 0
         with closing(build_loader(self.dataset, settings.local_batch_size, 1, settings.dataloader)) as loader:
             for _ in count() if settings.steps == -1 else range(settings.steps):
-                step, tally = self.drawer.draw(loader, 1, stop.is_set())
+                step, tally = self.batch_source.draw(loader, 1, stop.is_set())
                 if tally.stop:
                     return None
                 if tally.rows == 0:

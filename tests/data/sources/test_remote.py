@@ -1,0 +1,133 @@
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tests.data.server import Hub, serve
+from tests.data.sources.test_formats import FORMS, TEXTS, jsonl
+from tests.data.streams import dataset, rows
+from torchtitan_packing import UserError
+from torchtitan_packing.data.sources import remote
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(remote, "_exiting", SimpleNamespace(wait=seconds.append))
+    return seconds
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json.gz", "a.parquet", "file.arrow", "a.csv"])
+def test_reads_outlast_faults_and_resume(tmp_path, waits, name, ranges):
+    (tmp_path / name).write_bytes(body := FORMS[name](TEXTS))
+    with serve({f"/{name}": body}, ranges=ranges) as server:
+        server.faults += [429, None, 503, 500, "drop"]
+        data = dataset(f"{server.url}/{name}?key=secret", window_rows=4)
+        assert waits == [7.0, 0.5, 1.0, 0.5]
+        server.faults += ["drop", 502, "drop"]
+        seen = rows(data, 15)
+        other = dataset(f"{server.url}/{name}", window_rows=4)
+        other.load_state_dict(data.state_dict())
+        assert seen + rows(other) == rows(dataset(tmp_path / name, window_rows=4))
+
+
+def test_a_missing_file_fails_at_once_and_a_failing_server_in_the_end(waits):
+    with serve({"/a.jsonl": jsonl(TEXTS)}) as server:
+        with pytest.raises(UserError, match=r"b\.jsonl: .*404") as error:
+            dataset(f"{server.url}/b.jsonl?key=secret")
+        assert not waits and "secret" not in str(error.value)
+        server.faults += [503] * 20
+        with pytest.raises(UserError, match=r"a\.jsonl: .*503"):
+            dataset(f"{server.url}/a.jsonl")
+        assert waits == list(remote.BACKOFF_SECONDS)
+
+
+CARD = b"""---
+configs:
+- config_name: en
+  data_files:
+  - {split: train, path: en/a-*.jsonl}
+  - {split: validation, path: en/held.jsonl}
+- config_name: fr
+  data_files: fr/*.jsonl
+---
+"""
+# The hub's address is read on import, so this runs in a process of its own.
+HUB_USER = """
+import json
+from tests.data.streams import *
+from torchtitan_packing import UserError
+
+def texts(data, most=None):
+    return [tokenizer().decode(ids) for ids, _ in segments(rows(data, most))]
+
+def hub(name="me/data", **options):
+    return dataset(name, 32, strategy="none", shuffle=False, **options)
+
+def refusal(*args, **options):
+    try:
+        hub(*args, **options)
+    except UserError as error:
+        return str(error)
+
+data = hub(config="en")
+seen = {"first": texts(data, 1), "held": texts(hub(config="en", split="validation"))}
+seen["fr"] = texts(hub(config="fr"))
+seen["refusals"] = [refusal(config="en", split="tset"), refusal(config="de"), refusal("me/typo")]
+print(flush=True), input()
+later = hub(config="en")
+seen["newest"], seen["tagged"] = texts(hub(config="en")), texts(hub(config="en", revision="v1"))
+later.load_state_dict(data.state_dict())
+print(json.dumps(seen | {"resumed": texts(later)}))
+"""
+
+
+def test_a_hub_dataset_by_config_split_and_pinned_revision(tmp_path):
+    old, new = "a" * 40, "b" * 40
+    files = {
+        "en/a-0.jsonl": ["2020-01-01", "007"],
+        "en/a-1.jsonl": ["NA"],
+        "en/held.jsonl": ["held"],
+        "fr/a.jsonl": ["oui"],
+    }
+    files = {name: jsonl(texts) for name, texts in files.items()} | {"README.md": CARD}
+    with serve({old: files, new: files | {"en/a-1.jsonl": jsonl(["changed"])}}, Hub) as server:
+        server.refs = {"main": old, "v1": old}
+        env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        env["HF_HUB_DISABLE_TELEMETRY"] = "1"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", HUB_USER], env=os.environ | env, **pipes) as user:
+            user.stdout.readline()
+            server.refs["main"] = new
+            seen = json.loads(user.communicate("\n", timeout=120)[0])
+    no_split, no_config, no_dataset = seen.pop("refusals")
+    assert seen == {
+        "first": ["2020-01-01"],
+        "resumed": ["007", "NA"],
+        "held": ["held"],
+        "fr": ["oui"],
+        "newest": ["2020-01-01", "007", "changed"],
+        "tagged": ["2020-01-01", "007", "NA"],
+    }
+    assert "no split 'tset'" in no_split and "'de'" in no_config
+    assert "me/typo is not a registered name or a local path" in no_dataset
+
+
+def test_a_thread_that_waits_to_retry_does_not_hold_up_the_exit():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+from torchtitan_packing.data.sources import remote
+
+def fail():
+    raise ConnectionError
+
+remote.BACKOFF_SECONDS = (600.0,)
+pool = ThreadPoolExecutor(1)
+pool.submit(remote.with_retries, fail, "a.jsonl")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=40)
+    assert done.returncode == 0 and "trying again in 600.0 s" in done.stderr

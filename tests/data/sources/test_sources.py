@@ -1,0 +1,130 @@
+import fsspec
+import pytest
+
+from tests.data.streams import dataset, documents, rows, segments, tokenizer, write_files, write_jsonl
+from torchtitan_packing import HuggingFaceTextDataset, UserError, register_dataset
+from torchtitan_packing.data.sources import registry
+from torchtitan_packing.data.sources.source import read_records
+
+RECORDS = [{"title": f"number {i}", "body": "the barge left " * (i % 5)} for i in range(40)]
+
+
+@pytest.fixture(autouse=True)
+def clean_registry():
+    before = dict(registry.DATASETS)
+    yield
+    registry.DATASETS.clear()
+    registry.DATASETS.update(before)
+
+
+def names(path, **options):
+    return [record["text"] for record in read_records(path, **options)]
+
+
+def tree(folder, *files):
+    for file in files:
+        write_jsonl(folder / file, [{"text": file}])
+    return folder
+
+
+def test_a_folder_gives_its_data_files_in_natural_order(tmp_path, caplog):
+    folder = tree(
+        tmp_path / "d[1]",
+        "10.jsonl",
+        "2.jsonl",
+        "sub/1.jsonl",
+        "README.txt",
+        ".a/b.jsonl",
+        "_x.json",
+        "a.png",
+    )
+    (folder / "empty.parquet").touch()
+    (folder / "z").symlink_to(tree(tmp_path / "elsewhere", "linked.jsonl"))
+    assert names(folder) == ["2.jsonl", "10.jsonl", "sub/1.jsonl", "linked.jsonl"]
+    assert "1 files of no known format are not read, such as 'a.png'" in caplog.text
+
+
+def test_a_glob(tmp_path):
+    tree(tmp_path, "a/1.jsonl", "b/c/2.jsonl", "b/3.json")
+    assert names(f"{tmp_path}/**/*.jsonl") == ["a/1.jsonl", "b/c/2.jsonl"]
+
+
+def test_held_out_files_stay_out_of_training(tmp_path):
+    tree(tmp_path, "c4-train.0.json", "c4-validation.0.json", "test/contest.jsonl", "wiki.json")
+    assert names(tmp_path) == ["c4-train.0.json", "wiki.json"]
+    assert names(tmp_path, split="train") == ["c4-train.0.json"]
+    assert names(tmp_path, split="validation") == ["c4-validation.0.json"]
+    assert names(tmp_path / "test") == ["test/contest.jsonl"]
+    with pytest.raises(UserError, match="data.split is 'extra'"):
+        names(tmp_path, split="extra")
+
+
+@pytest.mark.parametrize("name", ["missing.jsonl", "missing", "*.jsonl", "."])
+def test_no_data_names_the_path(tmp_path, name):
+    with pytest.raises(UserError, match=f"no data file at {tmp_path}"):
+        dataset(f"{tmp_path}/{name}")
+
+
+def test_an_fsspec_url_resumes_a_run_from_local_files(tmp_path):
+    folder = write_files(tmp_path, documents(range(30)), 3)
+    fsspec.filesystem("memory").put(f"{folder}/", "/bucket/", recursive=True)
+    local = dataset(folder, window_rows=4)
+    rows(local, 11)
+    state, rest = local.state_dict(), rows(local)
+    for url in ("memory://bucket", "memory://bucket/*.jsonl", f"file://{folder}"):
+        remote = dataset(url, window_rows=4)
+        remote.load_state_dict(state)
+        assert rows(remote) == rest
+
+
+@pytest.mark.parametrize("name", ["c4_test", "C4", "c4_validation"])
+def test_dataset_path_overrides_a_registered_name(tmp_path, name):
+    [(ids, _)] = segments(
+        rows(HuggingFaceTextDataset(name, str(tree(tmp_path, "data.json")), tokenizer(), 32))
+    )
+    assert tokenizer().decode(ids) == "data.json"
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "list", "generator", "table", "stream", "saved"])
+def test_registered_datasets_resume(tmp_path, kind):
+    import datasets
+
+    table = datasets.Dataset.from_list(RECORDS)
+    loader = {
+        "list": lambda path: RECORDS,
+        "generator": lambda path: iter(RECORDS),
+        "table": lambda path: table,
+        "stream": lambda path: table.to_iterable_dataset(num_shards=3),
+    }.get(kind)
+    path = tmp_path / f"a.{kind}"
+    {"jsonl": table.to_json, "csv": table.to_csv, "saved": table.save_to_disk}.get(kind, str)(path)
+    register_dataset("Mine", path, loader, lambda record: f"{record['title']}: {record['body']}")
+    clean = write_jsonl(tmp_path / "clean.jsonl", [{"text": f"{r['title']}: {r['body']}"} for r in RECORDS])
+    options = {"seq_len": 32, "shuffle": False, "window_rows": 4, "epochs": 2}
+    data, other = dataset("mine", **options), dataset("mine", **options)
+    seen = rows(data, 14)
+    other.load_state_dict(data.state_dict())
+    assert seen + rows(other) == rows(dataset(clean, **options))
+
+
+def test_a_registered_loader_with_other_records_is_refused():
+    register_dataset("mine", loader=lambda path: RECORDS, text_column="title")
+    state = dataset("mine").state_dict()
+    register_dataset("mine", loader=lambda path: RECORDS[::-1], text_column="title")
+    with pytest.raises(UserError, match="with other content"):
+        dataset("mine").load_state_dict(state)
+
+
+def test_a_failing_sample_processor_names_the_record():
+    register_dataset("mine", loader=lambda path: RECORDS, sample_processor=lambda record: record["text"])
+    with pytest.raises(UserError, match=r"record 1: its sample_processor raised KeyError\('text'\)"):
+        rows(dataset("mine"))
+
+
+def test_a_loader_that_returns_no_records_is_refused():
+    import pandas
+
+    for wrong in (None, "a.jsonl", pandas.DataFrame(RECORDS)):
+        register_dataset("mine", loader=lambda path, wrong=wrong: wrong)
+        with pytest.raises(UserError, match=f"returned a {type(wrong).__name__}"):
+            dataset("mine")

@@ -1,0 +1,148 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from torchtitan_packing import compat
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.attention import backends as attention
+from torchtitan_packing.model.attention import varlen_cpu
+from torchtitan_packing.model.attention.backends import attend, prepare_mask, resolve_attn_type
+from torchtitan_packing.segments import mask_from_seq_lens, seq_lens_to
+
+# Longer than a strip of keys, a window's tile and a flex block, and no multiple of them.
+SEQ_LENS = torch.tensor([[1, 299, 130, 0], [400, 1, 1, 28]])
+OPTIONS = [
+    {},
+    {"window": 1},
+    {"window": 140},
+    {"chunk": 150},
+    {"causal": False},
+    {"causal": False, "window": 20},
+    {"window": 30, "chunk": 200},
+]
+
+
+def heads(dtype=torch.float32, device="cpu", shape=(2, 430)):
+    torch.manual_seed(0)
+    return [torch.randn(*shape, n, 16).to(device, dtype).requires_grad_() for n in (4, 2, 2)]
+
+
+def plain_attention(q, k, v, mask):
+    q, k, v = (x.double().repeat_interleave(4 // x.shape[2], dim=2).transpose(1, 2) for x in (q, k, v))
+    scores = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~mask, -torch.inf)
+    return (scores.softmax(-1) @ v).transpose(1, 2)
+
+
+def check_against_plain(attn_type, options, dtype, device, tolerance):
+    qkv, seq_lens = heads(dtype, device), seq_lens_to(SEQ_LENS, device)
+    mask = prepare_mask(mask_from_seq_lens(seq_lens, attn_type, **options), attn_type, (2, 430), qkv[0])
+    out = attend(*qkv, mask)
+    expected = plain_attention(*qkv, mask_from_seq_lens(seq_lens, "sdpa", **options)).to(dtype)
+    grad = torch.randn_like(out)
+    torch.testing.assert_close(
+        [out, *torch.autograd.grad(out, qkv, grad)],
+        [expected, *torch.autograd.grad(expected, qkv, grad)],
+        atol=tolerance,
+        rtol=tolerance,
+    )
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize(
+    ("attn_type", "dtype"), [("sdpa", "float32"), ("varlen", "float32"), ("varlen", "bfloat16")]
+)
+def test_outputs_and_gradients_equal_plain_attention(attn_type, dtype, options):
+    check_against_plain(
+        attn_type, options, getattr(torch, dtype), "cpu", 2e-5 if dtype == "float32" else 6e-2
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("attn_type", ["sdpa", "flex", "varlen"])
+def test_outputs_and_gradients_on_cuda(attn_type, options):
+    check_against_plain(attn_type, options, torch.bfloat16, "cuda", 6e-2)
+
+
+@torch.no_grad()
+def test_compiled_flex_honours_the_block_lists_with_one_graph():
+    torch.compiler.reset()
+    qkv = [x.detach() for x in heads()]
+    attend(*qkv, mask_from_seq_lens(SEQ_LENS))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for seq_lens in (SEQ_LENS, SEQ_LENS.flip(0), torch.full((2, 43), 10), torch.full((2, 1), 430)):
+            for options in OPTIONS[:4]:
+                expected = plain_attention(*qkv, mask_from_seq_lens(seq_lens, "sdpa", **options)).float()
+                torch.testing.assert_close(attend(*qkv, mask_from_seq_lens(seq_lens, **options)), expected)
+    # Eager FlexAttention would not notice this.
+    mask = mask_from_seq_lens(seq_lens)
+    right = attend(*qkv, mask)
+    mask.full_kv_num_blocks.zero_()
+    assert not torch.allclose(attend(*qkv, mask), right, atol=1e-2)
+
+
+def test_a_window_on_cpu_needs_no_mask_as_large_as_the_segment(monkeypatch):
+    sizes = []
+    kernel = compat.cpu_attention
+
+    def spy(*args, attn_mask):
+        sizes.append(attn_mask.untyped_storage().nbytes() // 4)
+        return kernel(*args, attn_mask=attn_mask)
+
+    monkeypatch.setattr(compat, "cpu_attention", spy)
+    attend(*heads(shape=(1, 8192)), mask_from_seq_lens(torch.tensor([[8192]]), "varlen", window=64))
+    assert max(sizes) < 8192 * 4
+
+
+def test_the_cpu_operator_is_declared_rightly():
+    q, k, v = (x[0].detach().requires_grad_() for x in heads(shape=(1, 9)))
+    cu_seq = torch.tensor([0, 2, 9], dtype=torch.int32)
+    results = torch.library.opcheck(varlen_cpu.varlen_cpu, (q, k, v, cu_seq, True, 3))
+    assert set(results.values()) == {"SUCCESS"}
+    with pytest.raises(ValueError, match="from 0 to 2, not over 9"):
+        varlen_cpu.varlen_cpu(q, k, v, cu_seq[:2], True, None)
+
+
+def on_meta(seq_lens, **options):
+    qkv = heads(torch.bfloat16, "meta")
+    mask = mask_from_seq_lens(seq_lens_to(seq_lens, "meta"), "varlen", **options)
+    return *qkv, prepare_mask(mask, "varlen", (2, 430), qkv[0])
+
+
+@pytest.mark.parametrize(("options", "window_size"), [({}, (-1, 0)), ({"window": 9}, (8, 0))])
+def test_what_the_cuda_varlen_kernel_is_given(monkeypatch, options, window_size):
+    calls = []
+    kernel = attention.varlen_attn
+    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: calls.append((a, k)) or kernel(*a, **k))
+    q, k, v, mask = on_meta(SEQ_LENS, **options)
+    attend(q, k, v, mask).sum().backward()
+    ((args, keywords),) = calls
+    assert [tuple(x.shape) for x in args[:5]] == [(860, 4, 16), (860, 2, 16), (860, 2, 16), (8,), (8,)]
+    assert args[5:] == (400, 400) and keywords["window_size"] == window_size
+    assert k.grad.shape == k.shape
+
+
+def test_the_cuda_varlen_path_compiles_once():
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attend, backend=counter, fullgraph=True)
+    for length in (430, 215, 1, 2, 43):
+        compiled(*on_meta(torch.full((2, 430 // length), length))).sum().backward()
+    assert counter.frame_count == 1
+
+
+def test_without_a_mask_attention_is_causal():
+    q, k, v = heads(shape=(1, 9))
+    expected = plain_attention(q, k, v, F.one_hot(torch.arange(9)).cumsum(0).bool())
+    torch.testing.assert_close(attend(q, k, v, None), expected.float())
+
+
+def test_choosing_a_back_end():
+    assert resolve_attn_type("auto", "cpu", torch.float32, training=True) == "varlen"
+    assert resolve_attn_type("auto", "cuda", torch.float32, training=True) == "flex"
+    assert resolve_attn_type("flex", "cpu", torch.float32, training=False) == "flex"
+    with pytest.raises(UserError, match="'flex' cannot train on CPU"):
+        resolve_attn_type("flex", "cpu", torch.float32, training=True)
+    with pytest.raises(UserError, match="'varlen' needs bfloat16"):
+        resolve_attn_type("varlen", "cuda", torch.float32, training=True)

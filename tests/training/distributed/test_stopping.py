@@ -1,0 +1,83 @@
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from tests.training.launch import PATIENCE, ROOT, attempt, differing, only_error, train
+from torchtitan_packing.training import job, trainer
+from torchtitan_packing.training.checkpoint.folder import read_state
+from torchtitan_packing.training.distributed.stopping import StopRequest
+
+SAVING = "--checkpoint.enable --training.local_batch_size 2"
+
+
+def signal_rank_1_in_step_3(number):
+    train_step = trainer.Trainer._train_step
+
+    def interrupted(self, step, *rest):
+        if step == 3 and self.ranks.rank == 1:
+            os.kill(os.getpid(), number)
+        return train_step(self, step, *rest)
+
+    trainer.Trainer._train_step = interrupted
+
+
+def test_a_signal_to_one_rank_makes_all_finish_the_step_and_save_in_full(tmp_path):
+    flags = f"{SAVING} --checkpoint.async_mode async_with_pinned_mem --checkpoint.last_save_model_only"
+    run = train(tmp_path, flags, ranks=2, prepare=partial(signal_rank_1_in_step_3, signal.SIGINT))
+    assert run.column("step") == [1, 2, 3] and run.saved == ["step-3"]
+    assert run.tensors(3)["optimizer.state.norm.weight.step"] == 3
+    assert read_state(tmp_path / "checkpoint/step-3").data["row"] == 3 * 4  # not the batch drawn for step 4
+
+
+def test_a_worker_whose_torchrun_is_gone_is_told_to_stop(monkeypatch):
+    alone = StopRequest()
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    worker = StopRequest()
+    assert not worker.is_set()
+    monkeypatch.setattr(os, "getppid", lambda: -1)
+    assert worker.is_set() and not alone.is_set()
+
+
+def test_a_rank_that_dies_ends_the_other(tmp_path):
+    run = attempt(tmp_path, SAVING, ranks=2, prepare=partial(signal_rank_1_in_step_3, signal.SIGKILL))
+    assert run.statuses == [1, -signal.SIGKILL] and "another has died" in only_error(run.output)
+
+
+def spoil_the_third_pass_on_rank_1(what):
+    make_loss, passes = job.make_loss, iter(range(1, 99))
+
+    def spoiled(model, mesh, backend):
+        honest = make_loss(model, mesh, backend)
+
+        def loss_of(*batch):
+            loss = honest(*batch)
+            if next(passes) != 3 or mesh.dp_rank != 1:
+                return loss
+            # The root of 0 is finite, and its slope is not.
+            return loss + (torch.inf if what == "loss" else (loss - loss.detach()).sqrt())
+
+        return loss_of
+
+    job.make_loss = spoiled
+
+
+@pytest.mark.parametrize("what", ["loss", "gradient"])
+def test_a_non_finite_step_stops_the_run_and_can_be_skipped(tmp_path, what):
+    flags = f"{SAVING} --checkpoint.interval 1"
+    run = attempt(tmp_path, flags, ranks=2, prepare=partial(spoil_the_third_pass_on_rank_1, what))
+    assert run.statuses == [1, 1] and only_error(run.output).startswith("Step 3 has a non-finite")
+    assert run.column("step") == [1, 2] and run.saved == ["step-1", "step-2"]
+    run = train(tmp_path, flags, "--training.skip_data_steps 3")
+    assert run.column("step") == [1, 2, 3, 4, 5, 6]
+    assert differing(run.tensors(3), run.tensors(2)) == ["train_state.step"]
+
+
+def test_chaos_in_short():
+    command = [sys.executable, ROOT / "scripts/bench/chaos.py", "--kills", "3"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert result.returncode == 0 and "targets: yes" in result.stdout, result.stdout + result.stderr

@@ -1,0 +1,79 @@
+"""Every private name of torch that we use.
+
+Each is looked up when it is used, so a release of torch that drops one breaks that feature, not the import.
+"""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def cpu_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """The fused SDPA kernel on CPU. Unlike the public call, it also gives the log-sum-exp."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(*args, **kwargs)
+
+
+def cpu_attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*args, **kwargs)
+
+
+def costly_operators() -> set[Any]:
+    """torch's attention on each back end, and its all-to-all."""
+    from torch._higher_order_ops import flex_attention, inductor_compiled_code
+
+    aten = torch.ops.aten
+    return {
+        aten._scaled_dot_product_cudnn_attention.default,
+        aten._scaled_dot_product_efficient_attention.default,
+        aten._scaled_dot_product_flash_attention.default,
+        aten._scaled_dot_product_flash_attention_for_cpu.default,
+        flex_attention,
+        inductor_compiled_code,
+        torch.ops.torch_attn._varlen_attn.default,
+        torch.ops._c10d_functional.all_to_all_single.default,
+    }
+
+
+def dynamic_int(value: int) -> int:
+    """An int that the compiler does not take for a constant."""
+    from torch.fx.experimental.sym_node import DynamicInt
+
+    return DynamicInt(value)
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def allow_recompiles(count: int) -> None:
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def is_compiled(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def all_to_all(tensor: Tensor, group: Any) -> Tensor:
+    """Exchanges equal parts of the first dimension. Gradients flow through it, and it compiles."""
+    from torch.distributed._functional_collectives import all_to_all_single_autograd
+
+    return all_to_all_single_autograd(tensor, None, None, group)
+
+
+def process_groups() -> Iterable[Any]:
+    return torch.distributed.distributed_c10d._world.pg_map
+
+
+def set_group_timeout(group: Any, timeout: timedelta) -> None:
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def record_cuda_memory(entries: int) -> None:
+    torch.cuda.memory._record_memory_history(max_entries=entries)
+
+
+def dump_cuda_memory(file: str) -> None:
+    torch.cuda.memory._dump_snapshot(file)

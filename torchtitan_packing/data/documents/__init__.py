@@ -1,0 +1,1 @@
+"""Records to tokens and labels: the tokenizer, chats and transforms."""

@@ -1,0 +1,249 @@
+"""A `tokenizers` tokenizer that treats users' text as text, and knows its BOS and EOS."""
+
+import hashlib
+import json
+import os
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from torchtitan_packing.data.sources.locations import ASSETS, HUB_ID
+from torchtitan_packing.errors import UserError
+
+_SIDE_FILES = ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"]
+_PROBE = " The 1234567 Élan's\tﬁne  x_y(z)\r\n\n中文 🙂 e\u0301. "
+
+# The library needs over 100 bytes a character, so a longer text is encoded in parts.
+_PART_CHARS = 1 << 18
+_CONTEXT_CHARS = 256
+_WORD_EDGE = re.compile(r"(?<=\w)[\s,.;，。]")
+
+
+class HuggingFaceTokenizer:
+    """Loads a folder, a `tokenizer.json`, a hub id, or `builtin`.
+
+    A special token's string inside a text is encoded as ordinary text, and truncation or padding
+    stored in the file is ignored. `bos_token` and `eos_token` override the ones that the files name.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, bos_token: str | None = None, eos_token: str | None = None
+    ) -> None:
+        self.file = _find_file(os.fspath(path))
+        self.folder = self.file.parent
+        _guard_forks()
+        self._settings = [_read_json(self.folder / name) for name in _SIDE_FILES]
+        plain = self._plain = self._load()
+        self._add_listed_tokens(plain)
+        self.bos_token = self._find_token(plain, "bos", bos_token)
+        eos = self._find_token(plain, "eos", eos_token)
+        if eos is None:
+            raise UserError(
+                f"The tokenizer at {path} names no EOS token. Set model.eos_token (in Python, eos_token=), "
+                f'or add "eos_token" to {self.folder / "tokenizer_config.json"}.'
+            )
+        self.eos_token = eos
+        self.bos_id: int | None = plain.token_to_id(self.bos_token) if self.bos_token else None
+        self.eos_id = cast(int, plain.token_to_id(eos))
+        plain.encode_special_tokens = True
+        self.vocab_size: int = max(plain.get_vocab().values()) + 1  # ids may have gaps
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._plain.encode_special_tokens = True  # pickling drops it
+
+    def encode(self, text: str, add_bos: bool = False, add_eos: bool = False) -> list[int]:
+        return self.encode_batch([text], add_bos, add_eos)[0].tolist()
+
+    def encode_batch(
+        self, texts: Sequence[str], add_bos: bool = False, add_eos: bool = False
+    ) -> list[np.ndarray]:
+        """Read-only int32 arrays, encoded on all cores. A tokenizer without a BOS adds none."""
+        bos = _packed([self.bos_id] if add_bos and self.bos_id is not None else [])
+        eos = _packed([self.eos_id] if add_eos else [])
+        short = iter(self._ids([text for text in texts if len(text) <= _PART_CHARS]))
+        bodies = (next(short) if len(text) <= _PART_CHARS else self._encode_long(text) for text in texts)
+        return [np.frombuffer(bos + body + eos, np.int32) for body in bodies]
+
+    def encode_with_offsets(self, texts: Sequence[str], markup: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids `[N]` and their spans of characters `[N, 2]`.
+
+        With `markup`, special tokens' strings become their ids, as a chat template means them.
+        """
+        tokenizer = self._markup if markup else self._plain
+
+        def encode_long(text: str) -> tuple[np.ndarray, np.ndarray]:
+            parts = []
+            for start, end, drop in _parts(tokenizer, text):
+                ids, offsets = _arrays(tokenizer.encode_batch([text[start:end]], add_special_tokens=False)[0])
+                parts.append((ids[drop:], offsets[drop:] + start))
+            return np.concatenate([ids for ids, _ in parts]), np.concatenate([spans for _, spans in parts])
+
+        short = iter(
+            tokenizer.encode_batch([t for t in texts if len(t) <= _PART_CHARS], add_special_tokens=False)
+        )
+        return [_arrays(next(short)) if len(text) <= _PART_CHARS else encode_long(text) for text in texts]
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        return self._plain.decode([int(i) for i in ids], skip_special_tokens=skip_special_tokens)
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return {t.content: i for i, t in self._plain.get_added_tokens_decoder().items() if t.special}
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `pad_token` and the like, as a chat template knows them."""
+        names = {k: _content(v) for k, v in self._settings[0].items() if k.endswith("_token")}
+        names |= {"bos_token": self.bos_token or "", "eos_token": self.eos_token}
+        return {key: value for key, value in names.items() if isinstance(value, str)}
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        file = self.folder / "chat_template.jinja"
+        if file.is_file():
+            return file.read_text(encoding="utf-8-sig")
+        template = self._settings[0].get("chat_template")
+        if isinstance(template, list):
+            return next((t["template"] for t in template if t["name"] == "default"), None)
+        return template
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of what decides the ids, which stays the same when the files are moved or saved again."""
+        merges = json.loads(self._plain.to_str())["model"].get("merges", [])
+        facts = [
+            sorted(self._plain.get_vocab().items()),
+            [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+            self.encode(_PROBE, add_bos=True, add_eos=True),
+        ]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+    @cached_property
+    def _markup(self) -> Tokenizer:
+        return Tokenizer.from_str(self._plain.to_str())
+
+    def _load(self) -> Tokenizer:
+        try:
+            tokenizer = Tokenizer.from_str(self.file.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{self.file} is not a tokenizer.json that can be read: {error}") from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.post_processor = None  # it would only add tokens or trim offsets
+        if getattr(tokenizer.model, "dropout", None):
+            tokenizer.model.dropout = None  # random merges cannot be resumed
+        return tokenizer
+
+    def _add_listed_tokens(self, tokenizer: Tokenizer) -> None:
+        """Tokens that only `tokenizer_config.json` lists get the next free ids, as in torchtitan and
+        transformers. The ids that it states are not used: they can be stale."""
+        listed = self._settings[0].get("added_tokens_decoder", {})
+        tokens = [(listed[i]["content"], bool(listed[i].get("special"))) for i in sorted(listed, key=int)]
+        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        for name, special in tokens:
+            if name not in known:
+                (tokenizer.add_special_tokens if special else tokenizer.add_tokens)([name])
+
+    def _find_token(self, tokenizer: Tokenizer, kind: str, given: str | None) -> str | None:
+        key = f"{kind}_token"
+        if given and tokenizer.token_to_id(given) is None:
+            raise UserError(f"model.{key} is {given!r}, which is not a token of {self.file}.")
+        for settings in [{key: given} if given else {}, *self._settings]:
+            number = settings.get(f"{key}_id")
+            number = number[0] if isinstance(number, list) and number else number
+            by_id = tokenizer.id_to_token(number) if isinstance(number, int) and number >= 0 else None
+            if name := _content(settings.get(key)) or by_id:
+                if not any(
+                    t.content == name and t.special for t in tokenizer.get_added_tokens_decoder().values()
+                ):
+                    tokenizer.add_special_tokens([name])
+                return name
+            if key in settings and kind == "bos":
+                return None  # stated as null: the model has no BOS
+        return None
+
+    def _ids(self, texts: list[str]) -> list[bytes]:
+        encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
+        return [_packed(encoding.ids) for encoding in encodings]
+
+    def _encode_long(self, text: str) -> bytes:
+        parts, ids = _parts(self._plain, text), []
+        while group := list(islice(parts, 8)):
+            encoded = self._ids([text[start:end] for start, end, _ in group])
+            ids += [part[4 * drop :] for (_, _, drop), part in zip(group, encoded)]
+        return b"".join(ids)
+
+
+def _parts(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int, int]]:
+    """Each part's start and end. It begins with a little left context, whose tokens the third number counts."""
+    start, context = 0, 0
+    for near in range(_PART_CHARS, len(text), _PART_CHARS):
+        edges = islice(_WORD_EDGE.finditer(text, near, near + _PART_CHARS // 2), 8)
+        cuts = [(edge.start() - _CONTEXT_CHARS, edge.start()) for edge in edges]
+        # A text with no words, such as DNA, is cut between any two tokens.
+        cuts += [(near - _CONTEXT_CHARS, cut) for cut in range(near, min(near + _CONTEXT_CHARS, len(text)))]
+        for left, cut in cuts:
+            before, across = (
+                tokenizer.encode(text[left:end], add_special_tokens=False).ids
+                for end in (cut, cut + _CONTEXT_CHARS)
+            )
+            if across[: len(before)] == before:  # no token reaches over the cut
+                yield start, cut, context
+                start, context = left, len(before)
+                break
+    yield start, len(text), context
+
+
+def _arrays(encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
+    return np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+
+@cache
+def _guard_forks() -> None:
+    """The library's threads do not survive a fork, and with this variable on, the child would wait for them."""
+    os.register_at_fork(after_in_child=lambda: os.environ.update(TOKENIZERS_PARALLELISM="false"))
+
+
+def _packed(ids: list[int]) -> bytes:
+    return array("I", ids).tobytes()  # three times as fast as numpy, or as a signed array
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return json.loads(file.read_bytes()) if file.is_file() else {}
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON: {error}") from error
+
+
+def _find_file(path: str) -> Path:
+    local = ASSETS / "tokenizer" if path == "builtin" else Path(path).expanduser()
+    if not local.exists() and HUB_ID.fullmatch(path):
+        from huggingface_hub import snapshot_download
+
+        try:
+            patterns = ["tokenizer.json", "chat_template.jinja", *_SIDE_FILES]
+            local = Path(snapshot_download(path, allow_patterns=patterns))
+        except Exception as error:
+            raise UserError(
+                f"The tokenizer {path} (model.hf_assets_path) is no local path, and the hub did not give it: "
+                f"{str(error).strip().splitlines()[0]}"
+            ) from error
+    file = local / "tokenizer.json" if local.is_dir() else local
+    if not file.is_file():
+        raise UserError(
+            f"There is no tokenizer at {file}. Set model.hf_assets_path to a folder with a tokenizer.json, "
+            "a hub id, or builtin."
+        )
+    return file.absolute()

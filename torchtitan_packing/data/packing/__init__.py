@@ -1,0 +1,1 @@
+"""Lengths to rows, and rows to tensors."""

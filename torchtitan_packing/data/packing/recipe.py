@@ -1,0 +1,38 @@
+"""Everything that decides a stream of rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.source import Source
+from torchtitan_packing.errors import UserError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    sources: Sequence[Source]
+    tokenizer: HuggingFaceTokenizer
+    seq_len: int
+    packing: PackingConfig
+    epochs: int | None
+    """None repeats the data without end."""
+
+    stage: int
+    vocab_size: int | None
+
+    def __post_init__(self) -> None:
+        for key, value in (("seq_len", self.seq_len), ("epochs", self.epochs), ("data_stage", self.stage)):
+            if value is not None and value < 1:
+                raise UserError(f"training.{key} is {value}; it must be at least 1.")
+        for source in self.sources:
+            if source.tokenizer and self.tokenizer and source.tokenizer != self.tokenizer.fingerprint:
+                raise UserError(
+                    f"The token store {source.name} was made with another tokenizer than {self.tokenizer.file}. "
+                    "Set model.hf_assets_path to that one, or tokenize again."
+                )
+
+    @property
+    def shares(self) -> list[float]:
+        total = sum(source.config.weight for source in self.sources)
+        return [source.config.weight / total for source in self.sources]

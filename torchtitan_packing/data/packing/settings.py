@@ -1,0 +1,50 @@
+"""The `[packing]` section."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchtitan_packing.data.sources.settings import check_settings
+
+Strategy = Literal["bfd", "wrapped", "none"]
+Overflow = Literal["split", "truncate", "drop", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackingConfig:
+    """How documents become rows."""
+
+    strategy: Strategy = "bfd"
+    """`bfd` packs whole documents by best fit, `wrapped` concatenates and cuts, `none` gives each a row."""
+
+    overflow: Overflow = "split"
+    """What happens to a document that is longer than a row."""
+
+    mask_documents: bool = True
+    """Keep attention inside each document. Off gives plain causal attention over the row."""
+
+    reset_positions: bool = True
+    """Start each document at position 0. Off lets positions run on through the row."""
+
+    shuffle: bool = True
+    """Shuffle the files of each epoch, read several in turn, and shuffle the rows of each window."""
+
+    seed: int = 0
+    """The seed of the shuffle."""
+
+    shuffle_files: int = 8
+    """How many files of a source are read in turn when shuffling."""
+
+    window_rows: int = 512
+    """Rows that a lane packs at a time. More fill rows better; fewer start and resume sooner."""
+
+    lanes: int = 1
+    """Independent streams over disjoint parts of the data, so that ranks share the tokenizing."""
+
+    group_rows: int = 0
+    """With N, rows of like attention cost come in runs of N. Set it to the global batch size."""
+
+    balance: bool = True
+    """Deal the rows of a global batch to the ranks by attention cost. The batch stays the same."""
+
+    def __post_init__(self) -> None:
+        check_settings(self, "packing", seed=0, shuffle_files=1, window_rows=1, lanes=1, group_rows=0)

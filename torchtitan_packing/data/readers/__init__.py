@@ -1,1 +1,0 @@
-"""Finds files, and reads records from them as they were typed."""

@@ -1,0 +1,1 @@
+"""Finding and reading records: files, token stores and the registry."""

@@ -1,0 +1,167 @@
+"""From a file, folder, glob, URL or hub id to an ordered list of data files."""
+
+import glob
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+
+import fsspec
+
+from torchtitan_packing.data.sources.files import FORMATS, DataFile
+from torchtitan_packing.data.sources.locations import HUB_ID
+from torchtitan_packing.data.sources.remote import http_size, is_http, shown, with_retries
+from torchtitan_packing.data.sources.settings import ReadOptions
+from torchtitan_packing.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing"}
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+
+
+def list_files(location: str, options: ReadOptions, commit: str | None) -> tuple[list[DataFile], str | None]:
+    """The files in reading order, and the commit of a hub dataset. A given `commit` is used as it is."""
+    if is_http(location):
+        return [DataFile(location, http_size(location))], None
+    if "://" in location:
+        files = with_retries(lambda: _list_path(location, options), location, first_contact=True)
+    elif options.config and os.path.isfile(os.path.join(location, "README.md")):
+        files = _list_by_dataset_card(location, options, None)  # a clone of a hub dataset
+    elif _may_be_hub_id(location):
+        commit = commit or _hub_commit(location, options.revision)
+        return _list_by_dataset_card(location, options, commit), commit
+    else:
+        files = _list_path(location, options)
+    if not files:
+        raise UserError(
+            f"There is no data file at {shown(location)}. Set training.dataset or training.dataset_path to a "
+            f"file, folder or glob ({', '.join(FORMATS)}), a URL, a token store or a hub id."
+        )
+    return files, None
+
+
+def relative_names(names: list[str]) -> list[str]:
+    """The names without the folder that they share."""
+    shared = os.path.commonprefix(names).rfind("/") + 1
+    return [name[shared:] for name in names]
+
+
+def _may_be_hub_id(location: str) -> bool:
+    local = os.path.exists(location.partition("/")[0]) or os.path.exists(location + ".idx")
+    file = DataFile(location, 0)
+    return bool(HUB_ID.fullmatch(location)) and not (local or file.format or file.compression)
+
+
+def _list_path(location: str, options: ReadOptions) -> list[DataFile]:
+    filesystem, path = fsspec.url_to_fs(location)
+    local = "file" in filesystem.protocol
+
+    def files_at(paths: Iterable[str]) -> list[DataFile]:
+        ordered = sorted(paths, key=_natural_order)
+        return _sized([path if local else filesystem.unstrip_protocol(path) for path in ordered])
+
+    if filesystem.isfile(path):
+        return files_at([path])
+    if local and os.path.isfile(path + ".idx"):  # Megatron names a pair by its prefix
+        return files_at([path + ".idx"])
+    if local:  # unlike fsspec's, this glob follows links to folders
+        pattern = glob.escape(path) + "/**" if os.path.isdir(path) else path
+        paths = [p for p in glob.glob(pattern, recursive=True) if not os.path.isdir(p)]
+    elif filesystem.isdir(path):
+        paths = filesystem.find(path)
+    else:
+        paths = [p for p, info in filesystem.glob(path, detail=True).items() if info["type"] != "directory"]
+    if not filesystem.isdir(path):
+        return files_at(paths)
+
+    names = {p: posixpath.relpath(p, path) for p in paths}
+    names = {
+        p: n for p, n in names.items() if not re.search(r"(^|/)[._]", n) and not _NOT_DATA.fullmatch(_base(n))
+    }
+    data = {p: n for p, n in names.items() if options.format != "auto" or DataFile(p, 0).format}
+    others = [n for p, n in names.items() if p not in data and p.removesuffix(".bin") + ".idx" not in data]
+    if data and others:
+        logger.warning(
+            "%s: %d files of no known format are not read, such as %r.", location, len(others), others[0]
+        )
+    return files_at(_of_split(data, options.split, location))
+
+
+def _base(path: str) -> str:
+    return posixpath.basename(path)
+
+
+def _natural_order(path: str) -> tuple[list[str | int], str]:
+    """`part-2` comes before `part-10`."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path))], path
+
+
+def _of_split(names: dict[str, str], split: str | None, location: str) -> list[str]:
+    """A folder that holds several splits gives only one, so that held-out data stays out of training."""
+
+    def named(name: str) -> list[str]:
+        word = re.compile(rf"(?<![a-z])({_SPLITS.get(name, re.escape(name))})(?![a-z])", re.IGNORECASE)
+        return [path for path, relative in names.items() if word.search(relative)]
+
+    held_out = {path for name in _SPLITS if name != (split or "train") for path in named(name)}
+    wanted = named(split or "train")
+    if split and held_out and not wanted:
+        raise UserError(f"data.split is {split!r}, but no file in {location} has that in its name.")
+    if not wanted:
+        return list(names)
+    if not split:
+        wanted = list(set(wanted) | (names.keys() - held_out))
+    if len(wanted) < len(names):
+        logger.warning(
+            "%s: reading %d of %d files, for the split %r. A glob reads every file that it matches.",
+            *(location, len(wanted), len(names), split or "train"),
+        )
+    return wanted
+
+
+def _sized(urls: list[str]) -> list[DataFile]:
+    """Asks a remote store once a folder, not once a file."""
+    sizes: dict[str, dict[str, int]] = {}
+    files = []
+    for url in urls:
+        if "://" not in url:
+            files.append(DataFile(url, os.path.getsize(url)))
+        elif is_http(url):
+            files.append(DataFile(url, http_size(url)))
+        else:
+            folder = posixpath.dirname(url)
+            if folder not in sizes:
+                filesystem, path = fsspec.url_to_fs(folder)
+                sizes[folder] = {_base(e["name"]): e["size"] for e in filesystem.ls(path, detail=True)}
+            files.append(DataFile(url, sizes[folder][_base(url)]))
+    return files
+
+
+def _hub_commit(name: str, revision: str | None) -> str:
+    from huggingface_hub import HfApi
+
+    try:
+        info = with_retries(lambda: HfApi().dataset_info(name, revision=revision), name, first_contact=True)
+    except UserError as error:
+        raise UserError(
+            f"The dataset {name} is not a registered name or a local path, and the hub did not give it. {error}"
+        ) from error
+    return str(info.sha)
+
+
+def _list_by_dataset_card(name: str, options: ReadOptions, commit: str | None) -> list[DataFile]:
+    """`datasets` only resolves the config and split: its own readers guess types, which changes text."""
+    import datasets
+
+    def resolve() -> list[DataFile]:
+        splits = datasets.load_dataset_builder(name, options.config, revision=commit).config.data_files
+        split = options.split or "train"
+        if split not in splits:
+            raise UserError(
+                f"The dataset {name} has no split {split!r}. Set data.split: {', '.join(splits)}."
+            )
+        return _sized([str(url) for url in splits[split]])
+
+    return with_retries(resolve, name, first_contact=True)

@@ -1,0 +1,102 @@
+"""Records, their places in a shard, and what every kind of shard provides."""
+
+import json
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from torchtitan_packing.errors import UserError
+
+MAX_NESTING = 100
+
+
+class Mark(NamedTuple):
+    """Where a record starts in its shard. Formats without bytes or lines leave those at 0."""
+
+    record: int = 0
+    offset: int = 0
+    line: int = 0
+
+
+class Part(NamedTuple):
+    """The records whose number, modulo `period`, lies in `[low, high)`."""
+
+    low: int = 0
+    high: int = 1
+    period: int = 1
+
+
+# The three fields of a Mark, then the payload: unparsed JSON, a dict, a BrokenRecord, or stored
+# tokens. A plain tuple, since a token store makes a few for every row.
+Record = tuple[int, int, int, Any]
+Batch = list[tuple[int, Record]]  # each record with the number of its file
+
+
+class Shard(Protocol):
+    """A file, or what stands for one."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def records(self, start: Mark, part: Part) -> Iterator[Record]: ...
+
+
+class BrokenRecord(Exception):
+    """One record cannot be used, and the ones after it still can."""
+
+
+def of_part(records: Iterator[Record], part: Part) -> Iterator[Record]:
+    low, high, period = part
+    return records if period == 1 else (record for record in records if low <= record[0] % period < high)
+
+
+def place(shard_name: str, record: int, line: int) -> str:
+    return f"{shard_name}, line {line}" if line else f"{shard_name}, record {record + 1}"
+
+
+def parse(payload: Any) -> dict[str, Any]:
+    if isinstance(payload, BrokenRecord):
+        raise payload
+    if isinstance(payload, bytes):
+        payload = _parse_json(payload)
+    if not isinstance(payload, dict):
+        raise BrokenRecord(f"a record must be an object with named columns, not {type(payload).__name__}")
+    return payload
+
+
+def _parse_json(data: bytes) -> Any:
+    too_deep = f"it is nested deeper than the limit of {MAX_NESTING} levels"
+    try:
+        value = json.loads(data.removeprefix(BOM_UTF8).decode())
+    except UnicodeDecodeError as error:
+        raise BrokenRecord(not_utf8(error)) from None
+    except ValueError as error:
+        raise BrokenRecord(f"it is not valid JSON ({error}); JSON Lines hold one object a line") from None
+    except RecursionError:
+        raise BrokenRecord(too_deep) from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [item for item in level if isinstance(item, dict | list) and not _is_flat(item)]
+        if not level:
+            return value
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    raise BrokenRecord(too_deep)
+
+
+def _is_flat(item: dict[str, Any] | list[Any]) -> bool:
+    """Spares the walk over long lists of token ids."""
+    return isinstance(item, list) and len(item) > MAX_NESTING and {dict, list}.isdisjoint(map(type, item))
+
+
+def not_utf8(error: UnicodeDecodeError) -> str:
+    return f"it is not UTF-8 (byte 0x{error.object[error.start]:02x}); save the file as UTF-8"
+
+
+def too_large(where: str, limit_mb: int) -> UserError:
+    return UserError(
+        f"{where}: the record is larger than the limit of {limit_mb} MiB. "
+        "If it is meant to be, raise data.max_record_mb."
+    )

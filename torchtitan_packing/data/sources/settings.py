@@ -1,0 +1,92 @@
+"""How sources are read: the `[data]` section, and `[[training.mix]]` entries."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from torchtitan_packing.errors import UserError
+
+Format = Literal["auto", "json", "parquet", "arrow", "csv", "tsv", "text"]
+
+
+def check_settings(settings: Any, section: str, **minimums: int) -> None:
+    for key, kind in get_type_hints(type(settings)).items():
+        value = getattr(settings, key)
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise UserError(f"{section}.{key} is {value!r}; choose one of {', '.join(get_args(kind))}.")
+        if key in minimums and value < minimums[key]:
+            raise UserError(f"{section}.{key} is {value}; it must be at least {minimums[key]}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How a source's records are found and read."""
+
+    config: str | None = None
+    """The configuration of a hub dataset, such as `en`."""
+
+    split: str | None = None
+    """The split of a hub dataset, or of a folder whose file names carry splits. Unset means `train`."""
+
+    revision: str | None = None
+    """The branch, tag or commit of a hub dataset. The first start pins the commit."""
+
+    format: Format = "auto"
+    """The file format, where the file's ending does not tell it. `json` is JSON Lines or an array."""
+
+    text_column: str | None = None
+    """The column of plain text, if not `text`."""
+
+    input_ids_column: str | None = None
+    """The column of token ids, if not `input_ids`."""
+
+    labels_column: str | None = None
+    """The column of unshifted labels for the token ids, if not `labels`."""
+
+    messages_column: str | None = None
+    """The column of chat messages, if not `messages`."""
+
+    prompt_column: str | None = None
+    """The column of prompts, if not `prompt`."""
+
+    completion_column: str | None = None
+    """The column of completions, if not `completion`."""
+
+    chat_template: str | None = None
+    """A Jinja template or its file, in place of the tokenizer's. `none` joins prompt and completion bare."""
+
+    text_unit: Literal["line", "paragraph", "file"] = "line"
+    """What one record of a plain text file is."""
+
+    csv_quotes: bool = True
+    """Whether double quotes enclose fields in CSV and TSV files. Off keeps every quote as text."""
+
+    on_broken_record: Literal["error", "skip"] = "error"
+    """Stop at a record that cannot be read, or skip and count it."""
+
+    max_record_mb: int = 64
+    """The largest record, in MiB. A larger one stops the run."""
+
+    def __post_init__(self) -> None:
+        check_settings(self, "data", max_record_mb=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceConfig(ReadOptions):
+    """One source of a mix."""
+
+    dataset: str
+    """A registered name, a file, folder, glob or URL, a token store, or a hub id."""
+
+    dataset_path: str | None = None
+    """Where the data lives, in place of the registered name's own path."""
+
+    weight: float = 1.0
+    """This source's share of the tokens, relative to the other weights."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (math.isfinite(self.weight) and self.weight > 0):
+            raise UserError(
+                f"training.mix: the weight of {self.dataset} is {self.weight}; it must be above 0."
+            )

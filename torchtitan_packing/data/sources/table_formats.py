@@ -1,0 +1,118 @@
+"""Readers of Parquet and Arrow files. They resume by record number."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torchtitan_packing.data.sources.columns import is_read
+from torchtitan_packing.data.sources.files import DataFile
+from torchtitan_packing.data.sources.records import Mark, Record, place, too_large
+from torchtitan_packing.data.sources.settings import ReadOptions
+
+_BATCH_RECORDS = 128
+_BATCH_BYTES = 1 << 24
+
+
+def read_parquet(file: DataFile, start: Mark, options: ReadOptions, all_columns: bool) -> Iterator[Record]:
+    from pyarrow.parquet import ParquetFile
+
+    with file.open() as stream:
+        parquet = ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        columns = _columns(parquet.schema_arrow.names, options, all_columns)
+        first = 0
+        for group in range(parquet.num_row_groups):
+            count = parquet.metadata.row_group(group).num_rows
+            if first + count > start.record:
+                # A page is unpacked whole, so what the footer tells of sizes is heeded first.
+                mean = _unpacked_size(parquet.metadata.row_group(group), columns) // max(count, 1)
+                if mean > 2 * options.max_record_mb << 20:
+                    where = f"{file.name}, among records {first + 1} to {first + count}"
+                    raise too_large(where, options.max_record_mb)
+                size = min(_BATCH_BYTES // (mean + 1) + 1, _BATCH_RECORDS)
+                batches = parquet.iter_batches(size, [group], columns, use_threads=False)
+                yield from _records(batches, first, start, file, options, all_columns)
+            first += count
+
+
+def read_arrow(file: DataFile, start: Mark, options: ReadOptions, all_columns: bool) -> Iterator[Record]:
+    """Both of Arrow's forms: the file, and the stream that `datasets` saves."""
+    import pyarrow
+
+    with file.open() as stream:
+        is_file = stream.peek(6).startswith(b"ARROW1")
+        source = stream if "://" in file.url or file.compression else pyarrow.memory_map(file.url)
+        if is_file:
+            reader = pyarrow.ipc.open_file(source)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = pyarrow.ipc.open_stream(source)
+        columns = _columns(reader.schema.names, options, all_columns)
+        selected = (batch.select(columns) for batch in batches)
+        yield from _records(selected, 0, start, file, options, all_columns)
+
+
+def _columns(names: list[str], options: ReadOptions, all_columns: bool) -> list[str]:
+    """Only the columns in use. With none of those, all: the error about it then lists them."""
+    return [name for name in names if all_columns or is_read(name, options)] or names
+
+
+def _unpacked_size(group: Any, columns: list[str]) -> int:
+    chunks = [group.column(i) for i in range(group.num_columns)]
+    used = (chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns)
+    return sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in used)
+
+
+def _records(
+    batches: Iterable[Any], first: int, start: Mark, file: DataFile, options: ReadOptions, keep_nulls: bool
+) -> Iterator[Record]:
+    limit = options.max_record_mb << 20
+    for batch in batches:
+        # A slice of these types counts the buffers that all rows share.
+        shared = re.search("_view|dictionary<", str(batch.schema.types))
+        restorers = {f.name: r for f in batch.schema if (r := _restorer(f.type, keep_nulls))}
+        for at in range(max(0, start.record - first), len(batch), _BATCH_RECORDS):
+            rows = batch.slice(at, _BATCH_RECORDS)
+            large = rows.nbytes > limit
+            for i in range(len(rows) if large and not shared else 0):
+                if rows.slice(i, 1).nbytes > limit:
+                    raise too_large(place(file.name, first + at + i, 0), options.max_record_mb)
+            for record, row in enumerate(rows.to_pylist(), first + at):
+                if large and shared and _size(row) > limit:
+                    raise too_large(place(file.name, record, 0), options.max_record_mb)
+                for name, restore in restorers.items():
+                    row[name] = restore(row[name])
+                yield record, 0, 0, row
+        first += len(batch)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 4
+
+
+def _restorer(kind: Any, keep_nulls: bool) -> Callable[[Any], Any] | None:
+    """What gives a value of this type the form that it had as JSON, or None if it has that form.
+
+    A table gives each object the keys of all others, as nulls, and `datasets` stores uneven ones as JSON
+    text. A chat template would print both into tools and their calls.
+    """
+    import pyarrow
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return lambda value: value and json.loads(value)
+    if pyarrow.types.is_struct(kind):
+        inner = {field.name: _restorer(field.type, keep_nulls) for field in kind}
+        keep = keep_nulls or not {"role", "from"}.isdisjoint(map(str.lower, inner))  # null content counts
+        return lambda value: (
+            value
+            and {
+                key: restore(item) if (restore := inner[key]) else item
+                for key, item in value.items()
+                if keep or item is not None
+            }
+        )
+    if "list" in str(kind).partition("<")[0] and (each := _restorer(kind.value_type, keep_nulls)):
+        return lambda value: value and [each(item) for item in value]
+    return None

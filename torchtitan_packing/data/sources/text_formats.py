@@ -1,0 +1,214 @@
+"""Readers of JSON Lines, JSON arrays, plain text, CSV and TSV. They guess no types, and resume by byte.
+
+Bytes pass through Latin-1, in which a character is a byte: Python then finds every kind of line end
+and the offsets stay exact. Each record is decoded as UTF-8 on its own, so a bad byte costs one record.
+"""
+
+import csv
+import io
+import json
+import logging
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from torchtitan_packing.data.sources.columns import content_columns
+from torchtitan_packing.data.sources.files import DataFile
+from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Record, not_utf8, place, too_large
+from torchtitan_packing.data.sources.settings import ReadOptions
+from torchtitan_packing.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_BOM = "\xef\xbb\xbf"
+_SPACE = " \t\r\n"
+_BETWEEN_ITEMS = re.compile(r"[ \t\r\n,]*")
+_HEADER_LINES = 30
+_NO_DELIMITER = "\u0100"  # not in Latin-1
+
+
+class _Lines:
+    """The lines of a file, each with its line end. `offset` and `number` are those of the next one."""
+
+    def __init__(self, file: DataFile, start: Mark, options: ReadOptions) -> None:
+        self.offset, self.number = start.offset, max(start.line, 1)
+        self.record_start = self.offset, self.number
+        self._file, self._options = file, options
+
+    def begin_record(self) -> tuple[int, int]:
+        self.record_start = self.offset, self.number
+        return self.record_start
+
+    def __iter__(self) -> Iterator[str]:
+        limit = self._options.max_record_mb << 20
+        with self._file.open(self.offset) as stream:
+            text = io.TextIOWrapper(stream, encoding="latin-1", newline="")
+            while line := text.readline(limit + 1):
+                first = self.offset == 0
+                self.offset += len(line)
+                self.number += 1
+                if self.offset - self.record_start[0] > limit:
+                    raise too_large(
+                        place(self._file.name, 0, self.record_start[1]), self._options.max_record_mb
+                    )
+                yield _without_bom(line, self._file) if first else line
+
+
+def _without_bom(head: str, file: DataFile) -> str:
+    if head.startswith(("\xff\xfe", "\xfe\xff")):
+        raise UserError(f"{file.name} is UTF-16; save it as UTF-8.")
+    return head.removeprefix(_BOM)
+
+
+def _decoded(fields: dict[str, str]) -> dict[str, str] | BrokenRecord:
+    try:
+        return {key: raw.encode("latin-1").decode().replace("\r\n", "\n") for key, raw in fields.items()}
+    except UnicodeDecodeError as error:
+        return BrokenRecord(not_utf8(error))
+
+
+def read_json(file: DataFile, start: Mark, options: ReadOptions, all_columns: bool) -> Iterator[Record]:
+    with file.open() as stream:
+        head = stream.read(4096).decode("latin-1")
+    if re.match(rf"({_BOM})?\s*\[\s*(\{{|\]\s*$)", head):
+        bracket = head.index("[")
+        first = Mark(0, bracket + 1, head.count("\n", 0, bracket) + 1)
+        yield from _read_json_array(file, start if start.offset else first, options)
+        return
+    lines, record = _Lines(file, start, options), start.record
+    for line in lines:
+        if line.strip(_SPACE):
+            yield record, *lines.record_start, line.encode("latin-1")
+            record += 1
+        lines.begin_record()
+
+
+def _read_json_array(file: DataFile, start: Mark, options: ReadOptions) -> Iterator[Record]:
+    record, offset, line = start  # of buffer[at]
+    buffer, at, decoder = "", 0, json.JSONDecoder()
+    with file.open(offset) as stream:
+        while True:
+            gap = _BETWEEN_ITEMS.match(buffer, at).end()  # type: ignore[union-attr]
+            offset, line, at = offset + gap - at, line + buffer.count("\n", at, gap), gap
+            if buffer.startswith("]", at):
+                if (buffer[at + 1 :] + stream.read(4096).decode("latin-1")).strip(_SPACE):
+                    raise UserError(f"{place(file.name, 0, line)}: more follows the end of the JSON array.")
+                return
+            try:
+                end = decoder.raw_decode(buffer, at)[1]
+            except RecursionError:
+                raise UserError(f"{place(file.name, 0, line)}: the record is nested too deeply.") from None
+            except json.JSONDecodeError as error:
+                # The item may only be incomplete. Doubling the buffer keeps the work linear.
+                held = len(buffer) - at
+                if held > options.max_record_mb << 20:
+                    raise too_large(place(file.name, 0, line), options.max_record_mb) from None
+                cut_off = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
+                if not cut_off or not (more := stream.read(max(held, 1 << 18))):
+                    where = place(file.name, 0, line + buffer.count("\n", at, error.pos))
+                    raise UserError(
+                        f"{where}: the JSON array is broken or cut short ({error.msg})."
+                    ) from None
+                buffer, at = buffer[at:] + more.decode("latin-1"), 0
+                continue
+            if end - at > options.max_record_mb << 20:
+                raise too_large(place(file.name, 0, line), options.max_record_mb)
+            yield record, offset, line, buffer[at:end].encode("latin-1")
+            record, offset, line, at = record + 1, offset + end - at, line + buffer.count("\n", at, end), end
+
+
+def read_text(file: DataFile, start: Mark, options: ReadOptions, all_columns: bool) -> Iterator[Record]:
+    lines, record, unit = _Lines(file, start, options), start.record, options.text_unit
+    held: list[str] = []
+
+    def joined() -> Record:
+        text = "\n".join(held).rstrip("\n")
+        return record, *lines.record_start, _decoded({options.text_column or "text": text})
+
+    for line in lines:
+        blank = not line.strip(_SPACE)
+        if not blank or (held and unit == "file"):
+            held.append(line.rstrip("\r\n"))
+        if held and (unit == "line" or (unit == "paragraph" and blank)):
+            yield joined()
+            record, held = record + 1, []
+        if not held:
+            lines.begin_record()
+    if held:
+        yield joined()
+
+
+def read_csv(
+    file: DataFile, start: Mark, options: ReadOptions, all_columns: bool, delimiters: str
+) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_mb << 20, 2**31 - 1)))
+    if (header := _find_header(file, options, all_columns, delimiters)) is None:
+        return
+    names, dialect, body = header
+    lines, record = _Lines(file, start if start.offset else body, options), start.record
+    quoting: Any = csv.QUOTE_MINIMAL if options.csv_quotes else csv.QUOTE_NONE
+    rows = csv.reader(lines, quoting=quoting, strict=True, **dialect)
+    while True:
+        offset, line = lines.begin_record()
+        try:
+            row = next(rows, None)
+        except csv.Error as error:
+            # Past a stray quote nobody knows where the next record starts, so it cannot be skipped.
+            raise UserError(
+                f"{place(file.name, 0, line)}: the quotes do not pair up ({error}). "
+                "If quotes are plain text in this file, set data.csv_quotes = false."
+            ) from None
+        if row is None:
+            return
+        if any(field.strip(_SPACE) for field in row):
+            fits = len(row) >= len(names) and not any(row[len(names) :])
+            misfit = f"it has {len(row)} fields, and the header has {len(names)}"
+            yield record, offset, line, _decoded(dict(zip(names, row))) if fits else BrokenRecord(misfit)
+            record += 1
+
+
+def _find_header(
+    file: DataFile, options: ReadOptions, all_columns: bool, delimiters: str
+) -> tuple[list[str], dict[str, Any], Mark] | None:
+    """The header is the first line that names a column we read; it also tells the delimiter, and
+    whether a space follows each.
+
+    With `all_columns` the names are unknown, so it is the first line, split where that gives most columns.
+    """
+    wanted = content_columns(options)
+    lines = _Lines(file, Mark(), options)
+    seen: list[str] = []
+    for line in islice(filter(lambda line: line.strip(_SPACE + ",;"), lines), _HEADER_LINES):
+        lines.begin_record()
+        line = line.encode("latin-1").decode(errors="replace").strip("\r\n")
+        for delimiter in [max(delimiters, key=line.count)] if all_columns else delimiters:
+            names = [
+                name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            ]
+            if found := [name for name in names if name and (all_columns or name.casefold() in wanted)]:
+                # Below a full line of as many cells, this is a record in which a cell happens to say "text".
+                above = [next(csv.reader([other], delimiter=delimiter)) for other in seen]
+                if len(names) > 1 and any(len(cells) == len(names) and all(cells[1:]) for cells in above):
+                    continue
+                if len(set(found)) < len(found):
+                    raise UserError(f"{file.name}: the header {line!r} names a column twice.")
+                if seen:
+                    logger.info("%s: passing over %d lines above the header.", file.name, len(seen))
+                # With one column, a comma can only be text.
+                delimiter = delimiter if len(names) > 1 else _NO_DELIMITER
+                spaced = 0 < line.count(delimiter) == line.count(delimiter + " ")
+                while not names[-1]:
+                    names.pop()
+                return (
+                    names,
+                    {"delimiter": delimiter, "skipinitialspace": spaced},
+                    Mark(0, lines.offset, lines.number),
+                )
+        seen.append(line)
+    if not seen:
+        return None
+    raise UserError(
+        f"{file.name}: no header names a column to read ({', '.join(sorted(wanted))}); the first line is "
+        f"{seen[0][:200]!r}. Set data.text_column, or data.prompt_column and data.completion_column."
+    )

@@ -1,1 +1,0 @@
-"""Tokens on disk: our token store, and Megatron pairs."""

@@ -1,0 +1,1 @@
+"""`packing.order = "stream"`: mixing, windows, lanes, and the state between them."""

@@ -1,0 +1,103 @@
+"""A record of everything that decides the stream, and the differences between two of them."""
+
+import base64
+import hashlib
+import json
+import zlib
+from dataclasses import asdict
+from typing import Any
+
+from torchtitan_packing.data.documents.chat import template_text
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.packing.recipe import Recipe
+from torchtitan_packing.data.sources.settings import SourceConfig
+from torchtitan_packing.data.sources.source import Source, open_source
+
+Fingerprint = dict[str, Any]
+
+# These find the data, whose digest stands for them.
+_LOCATION = ("dataset", "dataset_path", "config", "split", "revision")
+# These decide the rows. The other keys of the two sections change nothing that has been drawn.
+_PACKING = ("strategy", "overflow", "shuffle", "seed", "shuffle_files", "window_rows", "lanes", "group_rows")
+_READING = ("text_unit", "csv_quotes") + tuple(
+    f"{role}_column" for role in ("text", "input_ids", "labels", "messages", "prompt", "completion")
+)
+
+
+def fingerprint(recipe: Recipe) -> Fingerprint:
+    return {
+        "stage": recipe.stage,
+        "tokenizer": recipe.tokenizer and recipe.tokenizer.fingerprint,
+        "seq_len": recipe.seq_len,
+        "epochs": recipe.epochs,
+        "packing": {key: getattr(recipe.packing, key) for key in _PACKING},
+        "sources": [
+            describe_source(source, recipe.tokenizer) | {"share": round(share, 12)}
+            for source, share in zip(recipe.sources, recipe.shares)
+        ],
+    }
+
+
+def describe_source(source: Source, tokenizer: HuggingFaceTokenizer) -> dict[str, Any]:
+    template = None if source.stored else template_text(source.config.chat_template, tokenizer)
+    reading = {} if source.stored else {key: getattr(source.config, key) for key in _READING}
+    return {
+        "name": source.name,
+        "config": asdict(source.config),
+        "reading": reading
+        | {"chat_template": template and hashlib.sha256(template.encode()).hexdigest()[:16]},
+        "digest": source.digest,
+        "commit": source.commit,
+        "files": len(source.shards),
+        "size": sum(shard.size for shard in source.shards),
+        # Numbered names compress to a few bytes each.
+        "names": base64.b64encode(zlib.compress(json.dumps(source.file_names).encode(), 9)).decode(),
+    }
+
+
+def _names(described: dict[str, Any]) -> list[str]:
+    return json.loads(zlib.decompress(base64.b64decode(described["names"])))
+
+
+def reopen(described: dict[str, Any], config: SourceConfig | None = None) -> Source:
+    """Opens a source with the commit and the file list that it had."""
+    config = config or SourceConfig(**described["config"])
+    return open_source(config, described["commit"], _names(described))
+
+
+def pin(source: Source, saved: Fingerprint) -> Source:
+    """`source` as the saved run had it, if the hub or the folder has moved on since."""
+    for described in saved["sources"]:
+        same_place = all(described["config"][key] == getattr(source.config, key) for key in _LOCATION)
+        if same_place and (described["digest"], described["commit"]) != (source.digest, source.commit):
+            return reopen(described, source.config)
+    return source
+
+
+def same_data(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    return a["digest"] == b["digest"] and a["reading"] == b["reading"]
+
+
+def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:
+    def changed(prefix: str, a: dict[str, Any], b: dict[str, Any], keys: Any) -> list[str]:
+        return [f"{prefix}{k} was {a[k]!r} and is {b[k]!r}" for k in keys if a[k] != b[k]]
+
+    found = changed("the fingerprint of the ", saved, now, ["tokenizer"])
+    found += changed("training.", saved, now, ["seq_len", "epochs"])
+    found += changed("packing.", saved["packing"], now["packing"], saved["packing"])
+    if len(saved["sources"]) != len(now["sources"]):
+        before, after = ([source["name"] for source in side["sources"]] for side in (saved, now))
+        return [*found, f"the data sources were {before} and are {after}"]
+    for a, b in zip(saved["sources"], now["sources"]):
+        if a["digest"] != b["digest"]:
+            gone = sorted(set(_names(a)) - set(_names(b)))[:3] if a["name"] == b["name"] else []
+            found.append(
+                f"the data was {a['name']} ({a['files']} files, size {a['size']:,}) and is {b['name']} "
+                f"({b['files']} files, size {b['size']:,}), with other content"
+                + f"; {gone} are gone"
+                * bool(gone)
+            )
+        else:
+            found += changed(f"for {b['name']}, data.", a["reading"], b["reading"], a["reading"])
+        found += changed(f"for {b['name']}, the weight as a ", a, b, ["share"])
+    return found

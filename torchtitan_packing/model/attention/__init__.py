@@ -1,0 +1,1 @@
+"""The three attention back ends, for every model."""

@@ -1,0 +1,121 @@
+"""The three attention back ends behind one call on [B, T, heads, dim] tensors."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
+
+from torchtitan_packing import compat
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.attention.varlen_cpu import varlen_cpu
+from torchtitan_packing.segments import Mask, VarlenMetadata
+
+_MASK_TYPES = {"sdpa": Tensor, "flex": BlockMask, "varlen": VarlenMetadata}
+
+# Releases without this keyword hand grouped heads straight to the kernel, which takes them.
+_VARLEN_GQA = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def default_attn_type(attn_type: str, device_type: str) -> str:
+    """`attn_type`, with "auto" replaced by the back end for this device."""
+    return {"cuda": "flex", "cpu": "varlen"}.get(device_type, "sdpa") if attn_type == "auto" else attn_type
+
+
+def resolve_attn_type(attn_type: str, device_type: str, dtype: torch.dtype, training: bool) -> str:
+    """The back end that `attn_type` stands for, or a `UserError` if it cannot run like this."""
+    attn_type = default_attn_type(attn_type, device_type)
+    if attn_type not in _MASK_TYPES:
+        raise UserError(f"model.attn_type must be auto, sdpa, flex or varlen, not {attn_type!r}.")
+    if attn_type == "flex" and device_type == "cpu" and training:
+        raise UserError(
+            "model.attn_type = 'flex' cannot train on CPU, where FlexAttention has no backward pass. "
+            "Use 'auto', 'varlen' or 'sdpa', or run the forward pass alone under torch.no_grad()."
+        )
+    if attn_type == "varlen" and device_type == "cuda" and dtype not in (torch.bfloat16, torch.float16):
+        raise UserError(
+            f"model.attn_type = 'varlen' needs bfloat16 or float16 on CUDA, not {dtype}. "
+            "Set training.mixed_precision_param = 'bfloat16', or use 'flex' or 'sdpa'."
+        )
+    return attn_type
+
+
+def prepare_mask(mask: Mask, attn_type: str, shape: torch.Size, activations: Tensor) -> Mask:
+    """Checks `mask` against the back end and the batch's `shape`, once for all layers that share it.
+
+    Under "auto", any of the three forms is taken, and chooses the back end.
+    """
+    form = next((name for name, cls in _MASK_TYPES.items() if isinstance(mask, cls)), None)
+    if form is None or attn_type not in ("auto", form):
+        raise UserError(
+            f"attn_type = {attn_type!r} cannot use a {type(mask).__name__} as its mask. "
+            "Pass the result of model.get_attention_masks(seq_lens)."
+        )
+    device_type, dtype = activations.device.type, activations.dtype
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+    resolve_attn_type(form, device_type, dtype, training=activations.requires_grad)
+
+    rows, length = shape
+    if isinstance(mask, VarlenMetadata):
+        found: tuple[int, ...] = mask.shape or (rows, length)
+        fits = found == (rows, length)
+    else:
+        found = tuple(mask.shape)
+        fits = len(found) == 4 and found[0] in (1, rows) and found[2:] == (length, length)
+    if not fits:
+        raise UserError(
+            f"A mask of shape {found} does not fit a batch of {rows} rows of {length} tokens. "
+            "Build it from this batch's seq_lens with model.get_attention_masks."
+        )
+
+    if isinstance(mask, VarlenMetadata):
+        if torch.compiler.is_compiling():
+            return mask
+        # Compiled blocks would take a plain int, or a length of 1, for a constant.
+        longest = compat.dynamic_int(max(mask.max_q, 2))
+        return mask._replace(max_q=longest, max_k=longest)
+    if isinstance(mask, BlockMask):
+        return mask
+    if mask.dtype == torch.bool:
+        # Given a bool mask, each layer would make and keep an additive copy of its own.
+        return torch.full_like(mask, -torch.inf, dtype=dtype).masked_fill_(mask, 0)
+    if not mask.is_floating_point():
+        raise UserError(f"A dense mask must be bool (True = may attend) or additive, not {mask.dtype}.")
+    return mask.to(dtype)
+
+
+def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) -> Tensor:
+    """Attention on the back end that `mask` is for. With no mask it is plain causal."""
+    if isinstance(mask, VarlenMetadata):
+        return _varlen(q_BTHD.flatten(0, 1), k_BTHD.flatten(0, 1), v_BTHD.flatten(0, 1), mask).view_as(q_BTHD)
+    q, k, v = q_BTHD.transpose(1, 2), k_BTHD.transpose(1, 2), v_BTHD.transpose(1, 2)
+    group = q.shape[1] // k.shape[1]
+    if isinstance(mask, BlockMask):
+        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        return flex(q, k, v, block_mask=mask, enable_gqa=group > 1).transpose(1, 2)
+    if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # CUDA's memory-efficient kernel, which these cases need, takes no grouped heads.
+        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1)
+    return out.transpose(1, 2)
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:
+    cu_seq, longest = mask.cu_seq_q, mask.max_q
+    if q.is_cpu:
+        return varlen_cpu(q, k, v, cu_seq, mask.causal, mask.window)[0]
+    kernel: Any = varlen_attn
+    return kernel(q, k, v, cu_seq, cu_seq, longest, longest, window_size=mask.window_size, **_VARLEN_GQA)
+
+
+@functools.cache
+def _compiled_flex() -> Callable[..., Tensor]:
+    # Only the compiled kernel skips blocks. Wrapping makes it one operator, whose output per-op
+    # activation checkpointing can keep.
+    return torch.compile(flex_attention, dynamic=False, options={"wrap_inductor_compiled_regions": True})

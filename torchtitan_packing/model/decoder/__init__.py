@@ -1,0 +1,1 @@
+"""Our Llama, with its weights in and out."""

@@ -1,0 +1,1 @@
+"""Checkpoints as files: finding, checking, loading and saving them."""

@@ -1,0 +1,162 @@
+"""Checkpoints as files: finding them, checking them, and reading what they say of the run.
+
+Nothing here needs a process group. docs/checkpoints.md states the format.
+"""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+from torch.distributed.checkpoint import FileSystemReader, Metadata
+
+from torchtitan_packing.config import JobConfig
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.decoder.config import DecoderConfig
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+STATE_FILE = "state.json"
+CHECKSUM_FILE = "SHA256SUMS"
+# A tensor that marks a checkpoint as ours even when both of the files above are lost.
+VERSION_KEY = "train_state.format_version"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunState:
+    """All that a checkpoint holds beside its tensors. What torchtitan does not store is None."""
+
+    step: int = 0
+    schedule_step: int = 0
+    """Steps taken on the learning-rate schedule: `step`, unless one of the two was started afresh."""
+    tokens_seen: int = 0
+    global_batch_size: int | None = None
+    seed: int | None = None
+    model: DecoderConfig | None = None
+    context_length: int | None = None
+    tokenizer_path: str | None = None
+    tokenizer_fingerprint: str | None = None
+    chat_template: str | None = None
+    skipped: tuple[int, ...] = ()
+    """The steps that `training.skip_data_steps` has passed over."""
+    excluded: tuple[str, ...] = ()
+    """The parts of `checkpoint.exclude_from_loading` that have already been left out once."""
+    data: dict[str, Any] | None = None
+    """The loader's state after `step`. None in a weights-only checkpoint."""
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+def checkpoint_folder(config: JobConfig) -> Path:
+    return Path(config.job.dump_folder, config.checkpoint.folder)
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """Every `step-N` in `folder`, whole or not, in rising order."""
+    named = [path for path in folder.glob("step-*") if re.fullmatch(r"step-(0|[1-9][0-9]*)", path.name)]
+    return dict(sorted((int(path.name[5:]), path) for path in named if path.is_dir()))
+
+
+def read_state(checkpoint: Path) -> RunState | None:
+    """None for a checkpoint that another program wrote. Call it on a whole checkpoint."""
+    if not (checkpoint / STATE_FILE).is_file():
+        return None
+    state = json.loads((checkpoint / STATE_FILE).read_bytes())
+    if (version := state.pop("format_version")) > FORMAT_VERSION:
+        raise UserError(
+            f"{checkpoint} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade torchtitan_packing."
+        )
+    return TypeAdapter(RunState).validate_python(state)
+
+
+def read_metadata(checkpoint: Path) -> Metadata:
+    return FileSystemReader(checkpoint).read_metadata()
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def format_checksums(checksums: dict[str, str]) -> str:
+    """As `sha256sum` writes them. The state file comes last, which shows that the list is not cut short."""
+    names = sorted(checksums, key=lambda name: (name == STATE_FILE, name))
+    return "".join(f"{checksums[name]}  {name}\n" for name in names)
+
+
+def read_checksums(checkpoint: Path) -> dict[str, str]:
+    text = (checkpoint / CHECKSUM_FILE).read_bytes().decode("ascii", "replace")
+    checksums = {name: digest for digest, name in re.findall(r"([0-9a-f]{64})  ([\w.]+)\n", text)}
+    if STATE_FILE not in checksums or format_checksums(checksums) != text:
+        raise ValueError(f"{CHECKSUM_FILE} is cut short or changed")
+    return checksums
+
+
+def damage(checkpoint: Path, rank: int = 0, ranks: int = 1) -> str | None:
+    """What is wrong with `rank`'s share of the files, or None if nothing is."""
+    try:
+        if not (checkpoint / CHECKSUM_FILE).exists() and not (checkpoint / STATE_FILE).exists():
+            return _damage_without_checksums(checkpoint) if rank == 0 else None
+        for name, digest in list(read_checksums(checkpoint).items())[rank::ranks]:
+            if sha256(checkpoint / name) != digest:
+                return f"{name} does not match its checksum"
+    except OSError as error:
+        return f"{Path(error.filename or checkpoint).name} cannot be read: {error.strerror}"
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _damage_without_checksums(checkpoint: Path) -> str | None:
+    try:
+        metadata = read_metadata(checkpoint)
+        extents = [(part.relative_path, part.offset + part.length) for part in metadata.storage_data.values()]
+    except OSError:
+        raise
+    except Exception:  # A broken pickle can raise anything.
+        return ".metadata is cut short or changed"
+    if VERSION_KEY in metadata.state_dict_metadata:
+        return f"{STATE_FILE} and {CHECKSUM_FILE} are missing"
+    for name, size in dict(sorted(extents)).items():
+        if (checkpoint / name).stat().st_size < size:
+            return f"{name} is cut short"
+    return None
+
+
+def require_whole(checkpoint: Path, check: Callable[[Path], str | None] = damage) -> Path:
+    if problem := check(checkpoint):
+        raise UserError(f"The checkpoint {checkpoint} is damaged: {problem}. Choose another.")
+    return checkpoint
+
+
+def choose_checkpoint(
+    found: dict[int, Path], step: int | None = None, check: Callable[[Path], str | None] = damage
+) -> Path | None:
+    """The checkpoint of `step`, or else the newest whole one of `found`. None only if `found` is empty."""
+    if step is not None:
+        if step not in found:
+            steps = ", ".join(map(str, found)) or "none"
+            raise UserError(f"There is no checkpoint step-{step}. The steps that are saved: {steps}.")
+        return require_whole(found[step], check)
+    problems: list[tuple[Path, str]] = []
+    for checkpoint in reversed(found.values()):
+        if (problem := check(checkpoint)) is None:
+            for passed_over, problem in problems:
+                logger.warning("Passing over the damaged checkpoint %s: %s.", passed_over, problem)
+            return checkpoint
+        problems.append((checkpoint, problem))
+    if problems:
+        listed = "; ".join(f"{checkpoint.name}: {problem}" for checkpoint, problem in problems)
+        raise UserError(
+            f"Every checkpoint in {problems[0][0].parent} is damaged ({listed}). "
+            "Restore one, or move them away to start from step 1."
+        )
+    return None

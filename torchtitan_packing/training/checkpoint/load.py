@@ -1,0 +1,92 @@
+"""Reading a checkpoint's tensors, and the pickled values in one that torchtitan wrote."""
+
+import pickle
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint import TensorStorageMetadata
+
+from torchtitan_packing.data.stream.titan_state import dataset_states
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.training.checkpoint.folder import RunState, read_metadata
+
+_NOT_WEIGHTS = ("optimizer.", "lr_scheduler.", "dataloader.", "train_state.")
+
+
+def stored_weights(checkpoint: Path) -> dict[str, TensorStorageMetadata]:
+    """torchtitan's older releases also stored `freqs_cis`, a table that the model computes for itself."""
+    return {
+        name: entry
+        for name, entry in read_metadata(checkpoint).state_dict_metadata.items()
+        if isinstance(entry, TensorStorageMetadata) and not name.startswith((*_NOT_WEIGHTS, "freqs_cis"))
+    }
+
+
+def check_weights_fit(checkpoint: Path, weights: dict[str, Tensor]) -> None:
+    """Loading alone would pass over a layer that the model lacks without a word."""
+    stored = {name: list(entry.size) for name, entry in stored_weights(checkpoint).items()}
+    wanted = {name: list(weight.shape) for name, weight in weights.items()}
+    for name in wanted | stored:
+        if stored.get(name) != wanted.get(name):
+            raise UserError(
+                f"{checkpoint} holds another model: {name} is {stored.get(name, 'absent')} there, and "
+                f"{wanted.get(name, 'absent')} here. Use the [model] settings and the tokenizer that it was "
+                "trained with, or another job.dump_folder for a new run."
+            )
+
+
+def load_into(checkpoint: Path, values: dict[str, Any]) -> None:
+    """Fills `values` in place. Each rank reads its own shards, with no collective."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # as no_dist asks
+            dcp.load(values, checkpoint_id=checkpoint, no_dist=True)
+    except dcp.CheckpointException as error:
+        raise UserError(f"Loading {checkpoint} failed: {root_cause(error)}.") from None
+
+
+def root_cause(error: dcp.CheckpointException) -> str:
+    """The first line of the first rank's own error."""
+    return str(next(iter(error.failures.values()))[0]).partition("\n")[0]
+
+
+def whole_weights(checkpoint: Path) -> dict[str, Tensor]:
+    """The weights on the CPU, in the precision in which they were saved."""
+    stored = stored_weights(checkpoint)
+    weights = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
+    load_into(checkpoint, weights)
+    return weights
+
+
+def _values(checkpoint: Path, pattern: str) -> dict[str, Any]:
+    keys = read_metadata(checkpoint).state_dict_metadata
+    values = {key: None for key in keys if re.fullmatch(pattern, key)}
+    load_into(checkpoint, values)
+    return values
+
+
+def torchtitan_state(checkpoint: Path) -> RunState:
+    values = _values(
+        checkpoint, r"train_state\.(step|ntokens_seen)|lr_scheduler\.last_epoch|dataloader\.world_size"
+    )
+    step = values.get("train_state.step", 0)
+    return RunState(
+        step=step,
+        schedule_step=values.get("lr_scheduler.last_epoch", step),
+        # torchtitan counts one rank's tokens.
+        tokens_seen=values.get("train_state.ntokens_seen", 0) * values.get("dataloader.world_size", 1),
+    )
+
+
+def torchtitan_dataset_states(checkpoint: Path) -> list[dict[str, Any]]:
+    """The state of each torchtitan rank's dataset, in rank order; of each worker's, where it had workers."""
+    pickles = _values(checkpoint, r"dataloader\.dp_rank_\d+")
+    states = []
+    for rank in range(len(pickles)):
+        states += dataset_states(pickle.loads(pickles[f"dataloader.dp_rank_{rank}"]))
+    return states

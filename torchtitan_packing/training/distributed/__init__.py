@@ -1,0 +1,1 @@
+"""The ranks, and how a model and a step are spread over them."""

@@ -1,0 +1,118 @@
+"""Building a Decoder from meta, with checkpointing, compiling and FSDP2 applied from outside."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+
+from torchtitan_packing import compat
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.attention.backends import resolve_attn_type
+from torchtitan_packing.model.decoder.config import DecoderConfig
+from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.training.distributed.activation_checkpoint import apply_activation_checkpointing
+from torchtitan_packing.training.distributed.context_parallel import apply_context_parallel
+from torchtitan_packing.training.distributed.mesh import Mesh
+
+# Blocks share their compiled graphs: one for each layer kind, gradient mode and batch shape.
+_GRAPHS_A_BLOCK = 32
+
+
+def build_model(
+    config: DecoderConfig,
+    mesh: Mesh,
+    device: torch.device,
+    *,
+    seed: int,
+    dtype: torch.dtype = torch.float32,
+    param_dtype: torch.dtype = torch.float32,
+    reduce_dtype: torch.dtype = torch.float32,
+    reshard_after_forward: str = "default",
+    cpu_offload: bool = False,
+    ac_mode: str = "none",
+    ac_option: str = "2",
+    compile_backend: str | None = None,
+) -> Decoder:
+    """A sharded, initialised Decoder whose gradients are summed over all ranks.
+
+    Weights are stored in `dtype`, computed with in `param_dtype`, and their gradients reduced in
+    `reduce_dtype`. They depend on `seed`, and not on the number of ranks.
+    """
+    resolve_attn_type(config.attn_type, device.type, param_dtype, training=False)
+    if reshard_after_forward not in ("default", "always", "never"):
+        raise UserError(
+            "parallelism.fsdp_reshard_after_forward must be default, always or never, "
+            f"not {reshard_after_forward!r}."
+        )
+    with torch.device("meta"):
+        model = Decoder(config).to(dtype)
+    apply_context_parallel(model, mesh)
+    apply_activation_checkpointing(model, ac_mode, ac_option)
+    if compile_backend is not None:
+        compile_blocks(model, compile_backend)
+    # Casting a block's inputs would round RoPE's cosines and sines. Its activations need no cast.
+    precision = MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy() if cpu_offload and device.type != "cpu" else OffloadPolicy()
+    _shard(model, mesh, precision, offload, reshard_after_forward)
+    model.to_empty(device="cpu" if cpu_offload else device)
+    model.init_weights(seed=seed)
+    return model
+
+
+def check_compile_backend(backend: str) -> None:
+    if backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise UserError(f"compile.backend = {backend!r} is not a back end of torch.compile. Try 'inductor'.")
+
+
+def compile_blocks(model: Decoder, backend: str) -> None:
+    """Compiles each block whole. Shapes are static, bar the number of segments."""
+    check_compile_backend(backend)
+    compat.allow_recompiles(_GRAPHS_A_BLOCK)
+    for block in model.layers.values():
+        block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
+
+
+def _shard(
+    model: Decoder, mesh: Mesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy, reshard: str
+) -> None:
+    # The root keeps the last norm and the output matrix, and with it a tied embedding. Those are needed
+    # again at once in the backward pass, so by default it does not reshard them.
+    groups: list[tuple[nn.Module, bool]] = [(block, reshard != "never") for block in model.layers.values()]
+    if not model.config.enable_weight_tying:
+        groups.append((model.tok_embeddings, reshard != "never"))
+    groups.append((model, reshard == "always"))
+    for module, reshards in groups:
+        sharded = fully_shard(
+            module,
+            mesh=mesh.weights,
+            mp_policy=precision,
+            offload_policy=offload,
+            reshard_after_forward=reshards,
+        )
+        # The loss is already divided by the targets of all ranks.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+
+def reshard(model: nn.Module) -> None:
+    """Frees the whole weights that a forward pass left gathered for a backward pass that will not come."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def clip_gradients(model: nn.Module, max_norm: float) -> Tensor:
+    """Gives the gradients' global norm, and scales them down to `max_norm` if that is positive."""
+    parameters = list(model.parameters())
+    norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+    if isinstance(norm, DTensor):
+        norm = norm.full_tensor()
+    if max_norm > 0:
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm

@@ -1,0 +1,107 @@
+"""The processes of a job, and the CPU-side collectives by which they agree."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torchtitan_packing import compat
+from torchtitan_packing.errors import UserError
+
+T = TypeVar("T")
+
+# A rank may wait long for another's data or disk. One that dies closes its sockets, which ends the wait.
+PATIENCE = timedelta(minutes=30)
+
+
+class SharedError(UserError):
+    """A mistake that every rank has heard of, and raises at the same point."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    device: torch.device
+    group: Any
+    """A gloo group of all ranks, apart from the groups that the model uses."""
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def raise_first(self, error: BaseException | None) -> None:
+        """If any rank passes an error, every rank raises the first."""
+        for message in self.gather(None if error is None else str(error)):
+            if message is not None:
+                raise SharedError(message)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Spreads a mistake or a failed file operation in the block from one rank to all."""
+        try:
+            yield
+        except SharedError:
+            raise
+        except (UserError, OSError) as error:
+            self.raise_first(error)
+        else:
+            self.raise_first(None)
+
+    def from_first(self, action: Callable[[], T]) -> T:
+        """Runs `action` on rank 0 alone, and gives all ranks its result or its error."""
+        result: list[Any] = [None]
+        with self.together():
+            if self.rank == 0:
+                result = [action()]
+        dist.broadcast_object_list(result, src=0, group=self.group)
+        return result[0]
+
+
+def set_model_timeout(seconds: int, but: list[Ranks]) -> None:
+    """Limits the collectives of every process group, bar those of `but`."""
+    for group in compat.process_groups():
+        if all(group is not ranks.group for ranks in but):
+            compat.set_group_timeout(group, timedelta(seconds=seconds))
+
+
+def new_cpu_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=PATIENCE)
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if ranks > gpus:
+        raise UserError(
+            f"This machine has {gpus} GPUs for {ranks} ranks. Lower NGPU (--nproc_per_node), "
+            "or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    return torch.device("cuda", local_rank())
+
+
+@contextmanager
+def connect(device: torch.device, timeout_seconds: int) -> Iterator[Ranks]:
+    """Joins the ranks that torchrun started. A lone process gets a process group of its own."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        timeout=timedelta(seconds=timeout_seconds),
+        **({} if "MASTER_ADDR" in os.environ and "RANK" in os.environ else alone),
+    )
+    yield Ranks(dist.get_rank(), dist.get_world_size(), device, new_cpu_group())
+    # Not after an exception: tearing NCCL down waits for peers that may never come.
+    dist.destroy_process_group()

@@ -1,0 +1,173 @@
+"""Turns the steps' tallies into console lines and metric records."""
+
+import logging
+import os
+import resource
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from torchtitan_packing.config import JobConfig
+from torchtitan_packing.data.sources.counts import Counts
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.training.distributed.ranks import Ranks
+from torchtitan_packing.training.distributed.tally import Tally
+from torchtitan_packing.training.reporting.metric_files import Sink
+
+logger = logging.getLogger(__name__)
+
+# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name that the device's contains wins.
+_PEAK_TFLOPS = {
+    "A100": 312.0,
+    "H100 NVL": 835.0,
+    "H100 PCIe": 756.0,
+    "H100": 989.0,
+    "H200 NVL": 835.0,
+    "H200": 989.0,
+    "GB200": 2500.0,
+    "B200": 2250.0,
+    "L40S": 362.0,
+    "MI300X": 1300.0,
+}
+_COLOURS = (31, 32, 33, 36, 34, 36, 35)
+DATA_LINE_EVERY = 100
+STARVING_SHARE = 0.2
+
+
+class Reporter:
+    """Owns the figures gathered since the last report, and the places that reports go to."""
+
+    def __init__(
+        self, config: JobConfig, ranks: Ranks, dp_size: int, rows: int, sources: list[str], sinks: list[Sink]
+    ) -> None:
+        self.settings, self.ranks, self.dp_size, self.sinks = config.metrics, ranks, dp_size, sinks
+        self.rows, self.capacity = rows, rows * config.training.seq_len
+        # One dataset may be in a mix twice, with other options.
+        self.sources = [
+            name if sources.count(name) == 1 else f"{name} #{n}" for n, name in enumerate(sources, 1)
+        ]
+        self.peak_tflops = self.settings.peak_tflops or _known_peak(ranks.device)
+        self.error: BaseException | None = None
+        """A failure to write. The next draw spreads it to all ranks."""
+        self._interval: list[tuple[Tally, float]] = []
+        self._tokens, self._epochs = [0] * len(sources), [0] * len(sources)
+        self._data_line_due = 0
+        self._starvation = _StarvationMonitor()
+
+    def add(self, tally: Tally, seconds: float) -> None:
+        self._interval.append((tally, seconds))
+        self._tokens = [old + new for old, new in zip(self._tokens, tally.source_tokens)]
+        self._epochs = [max(old, new) for old, new in zip(self._epochs, tally.source_epochs)]
+        self._starvation.add(tally.seconds_waited, seconds)
+
+    def is_due(self, step: int) -> bool:
+        return step == 1 or step % self.settings.log_freq == 0
+
+    def report_step(self, step: int, figures: dict[str, float], counts: list[Counts]) -> None:
+        """`figures`, `targets` and `fill` are this step's. Speeds are means since the last report."""
+        tallies, times = zip(*self._interval)
+        self._interval = []
+        seconds, flops = sum(times), sum(tally.flops for tally in tallies)
+        tflops = flops / seconds / self.ranks.size / 1e12
+        memory, all_memory = _peak_memory(self.ranks.device)
+        record: dict[str, Any] = {
+            "step": step,
+            **figures,
+            "global_batch_size": self.rows,
+            "targets": tallies[-1].targets,
+            "fill": tallies[-1].tokens / self.capacity,
+            "tps": sum(tally.tokens for tally in tallies) / seconds / self.ranks.size,
+            "tflops": tflops,
+            "mfu": 100 * tflops / self.peak_tflops if self.peak_tflops else None,
+            "imbalance": self.dp_size * sum(tally.slowest_flops for tally in tallies) / flops,
+            "memory_gib": memory / 2**30,
+            "step_seconds": seconds / len(times),
+            "data_wait_seconds": sum(tally.seconds_waited for tally in tallies) / len(times),
+            "sources": self._source_figures(counts),
+        }
+        fields = [
+            f"step: {step:2}",
+            f"loss: {record['loss']:8.5f}",
+            f"grad_norm: {record['grad_norm']:7.4f}",
+            f"memory: {record['memory_gib']:5.2f}GiB({memory / all_memory:.2%})",
+            f"tps: {record['tps']:,.0f}",
+            f"tflops: {tflops:,.2f}",
+            f"mfu: {record['mfu']:.2f}%" if self.peak_tflops else "mfu: N/A",
+        ]
+        coloured = sys.stdout.isatty() and not self.settings.disable_color_printing
+        logger.info("%s", "  ".join(fields), extra={"colours": _COLOURS if coloured else None})
+        self._write(record)
+        if step >= self._data_line_due:
+            self._data_line_due = step + DATA_LINE_EVERY
+            self.report_data(counts)
+
+    def report_skip(self, step: int) -> None:
+        logger.info("Skipped step %d, as training.skip_data_steps says.", step)
+        self._write({"step": step, "skipped": True})
+
+    def report_validation(self, step: int, loss: float, targets: int) -> None:
+        logger.info("validate step: %2d  loss: %7.4f  targets: %s", step, loss, f"{targets:,}")
+        self._write({"step": step, "val_loss": loss, "val_targets": targets})
+
+    def report_data(self, counts: list[Counts]) -> None:
+        if not any(self._tokens):
+            return
+        for name, figures in self._source_figures(counts).items():
+            share, epoch = figures.pop("share"), figures.pop("epoch")
+            read = ", ".join(f"{key} {count:,}" for key, count in figures.items() if count)
+            logger.info(
+                "Data %s: %.1f%% of the tokens, epoch %d. Read so far: %s.", name, 100 * share, epoch, read
+            )
+
+    def _source_figures(self, counts: list[Counts]) -> dict[str, dict[str, Any]]:
+        return {
+            name: {"share": tokens / max(sum(self._tokens), 1), "epoch": epoch, **asdict(read)}
+            for name, tokens, epoch, read in zip(self.sources, self._tokens, self._epochs, counts)
+        }
+
+    def _write(self, record: dict[str, Any]) -> None:
+        try:
+            for sink in self.sinks:
+                sink(record)
+        except UserError as error:
+            self.error = error
+
+
+class _StarvationMonitor:
+    """Warns when the step waits for data. It judges spans of steps, which grow after each warning."""
+
+    def __init__(self) -> None:
+        self.span, self.waited, self.seconds = 10, 0.0, 0.0
+        self.steps = -1  # The first step always waits for the first window.
+
+    def add(self, waited: float, seconds: float) -> None:
+        self.steps += 1
+        if self.steps > 0:
+            self.waited, self.seconds = self.waited + waited, self.seconds + seconds
+        if self.steps < self.span:
+            return
+        if self.waited > STARVING_SHARE * self.seconds:
+            logger.warning(
+                "The loader is starving the step: the last %d steps waited %.1f s of %.1f s for data. "
+                "Tokenize once with `torchtitan-packing tokenize`, or spread the work with packing.lanes.",
+                *(self.steps, self.waited, self.seconds),
+            )
+            self.span *= 4
+        self.steps, self.waited, self.seconds = 0, 0.0, 0.0
+
+
+def _known_peak(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak for known, peak in _PEAK_TFLOPS.items() if known in name), None)
+
+
+def _peak_memory(device: torch.device) -> tuple[int, int]:
+    """Bytes at the peak (on CUDA since the last call, on CPU since the start), and all that there are."""
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_reserved(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak, torch.cuda.get_device_properties(device).total_memory
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
