@@ -1,8 +1,6 @@
 """Writes a source as a token store, and goes on where an earlier write was killed."""
 
 import fcntl
-import hashlib
-import json
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +18,7 @@ from torchtitan_packing.data.sources.prefetch import map_ahead
 from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Mark, place
 from torchtitan_packing.data.sources.source import Source, report_broken
 from torchtitan_packing.data.sources.store import MANIFEST, MANIFEST_JSON, Manifest, byte_size, read_manifest
-from torchtitan_packing.data.stream.fingerprint import describe_source
+from torchtitan_packing.data.stream.fingerprint import describe_source, tokens_digest
 from torchtitan_packing.data.stream.reading_order import Cursor, read_epoch
 from torchtitan_packing.errors import UserError
 
@@ -67,8 +65,7 @@ def write_store(
 
 
 def _begin(source: Source, tokenizer: HuggingFaceTokenizer, folder: Path, vocab_size: int) -> Manifest:
-    described = describe_source(source, tokenizer)
-    digest = hashlib.sha256(json.dumps([described["digest"], described["reading"]]).encode()).hexdigest()[:16]
+    digest = tokens_digest(describe_source(source, tokenizer))
     if (folder / MANIFEST).exists():
         manifest = read_manifest(folder)
         for what, same in (

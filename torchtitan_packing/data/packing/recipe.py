@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
-from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.packing.settings import NEWEST_VERSION, PackingConfig
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
 
@@ -20,6 +20,8 @@ class Recipe:
 
     stage: int
     vocab_size: int | None
+    default_version: int = NEWEST_VERSION
+    """In force where `packing.version` is unset. A resumed run has its state's."""
 
     def __post_init__(self) -> None:
         for key, value in (("seq_len", self.seq_len), ("epochs", self.epochs), ("data_stage", self.stage)):
@@ -31,6 +33,10 @@ class Recipe:
                     f"The token store {source.name} was made with another tokenizer than {self.tokenizer.file}. "
                     "Set model.hf_assets_path to that one, or tokenize again."
                 )
+
+    @property
+    def version(self) -> int:
+        return self.packing.version or self.default_version
 
     @property
     def shares(self) -> list[float]:

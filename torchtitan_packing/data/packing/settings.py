@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchtitan_packing.data.sources.settings import check_settings
+from torchtitan_packing.errors import UserError
 
 Strategy = Literal["bfd", "wrapped", "none"]
 Overflow = Literal["split", "truncate", "drop", "error"]
+
+NEWEST_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,5 +49,10 @@ class PackingConfig:
     balance: bool = True
     """Deal the rows of a global batch to the ranks by attention cost. The batch stays the same."""
 
+    version: int | None = None
+    """The rules that decide the rows, 1 or 2. Unset, a new run takes the newest and a resumed run its own."""
+
     def __post_init__(self) -> None:
+        if self.version not in (None, *range(1, NEWEST_VERSION + 1)):
+            raise UserError(f"packing.version is {self.version}; this release has 1 to {NEWEST_VERSION}.")
         check_settings(self, "packing", seed=0, shuffle_files=1, window_rows=1, lanes=1, group_rows=0)

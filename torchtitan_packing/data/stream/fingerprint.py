@@ -1,4 +1,8 @@
-"""A record of everything that decides the stream, and the differences between two of them."""
+"""A record of everything that decides the stream, and the differences between two of them.
+
+A new key that changes the rows goes into `_PACKING` or `_READING`. Its default must be what runs did before
+it existed, because an older fingerprint takes the default.
+"""
 
 import base64
 import hashlib
@@ -10,7 +14,8 @@ from typing import Any
 from torchtitan_packing.data.documents.chat import template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.packing.recipe import Recipe
-from torchtitan_packing.data.sources.settings import SourceConfig
+from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.source import Source, open_source
 
 Fingerprint = dict[str, Any]
@@ -19,9 +24,13 @@ Fingerprint = dict[str, Any]
 _LOCATION = ("dataset", "dataset_path", "config", "split", "revision")
 # These decide the rows. The other keys of the two sections change nothing that has been drawn.
 _PACKING = ("strategy", "overflow", "shuffle", "seed", "shuffle_files", "window_rows", "lanes", "group_rows")
-_READING = ("text_unit", "csv_quotes") + tuple(
-    f"{role}_column" for role in ("text", "input_ids", "labels", "messages", "prompt", "completion")
+_FIRST_READING = (
+    "text_unit",
+    "csv_quotes",
+    *(f"{role}_column" for role in ("text", "input_ids", "labels", "messages", "prompt", "completion")),
+    "chat_template",
 )
+_READING = (*_FIRST_READING,)
 
 
 def fingerprint(recipe: Recipe) -> Fingerprint:
@@ -30,7 +39,7 @@ def fingerprint(recipe: Recipe) -> Fingerprint:
         "tokenizer": recipe.tokenizer and recipe.tokenizer.fingerprint,
         "seq_len": recipe.seq_len,
         "epochs": recipe.epochs,
-        "packing": {key: getattr(recipe.packing, key) for key in _PACKING},
+        "packing": {key: getattr(recipe.packing, key) for key in _PACKING} | {"version": recipe.version},
         "sources": [
             describe_source(source, recipe.tokenizer) | {"share": round(share, 12)}
             for source, share in zip(recipe.sources, recipe.shares)
@@ -40,7 +49,7 @@ def fingerprint(recipe: Recipe) -> Fingerprint:
 
 def describe_source(source: Source, tokenizer: HuggingFaceTokenizer) -> dict[str, Any]:
     template = None if source.stored else template_text(source.config.chat_template, tokenizer)
-    reading = {} if source.stored else {key: getattr(source.config, key) for key in _READING}
+    reading = {key: getattr(ReadOptions if source.stored else source.config, key, None) for key in _READING}
     return {
         "name": source.name,
         "config": asdict(source.config),
@@ -53,6 +62,27 @@ def describe_source(source: Source, tokenizer: HuggingFaceTokenizer) -> dict[str
         # Numbered names compress to a few bytes each.
         "names": base64.b64encode(zlib.compress(json.dumps(source.file_names).encode(), 9)).decode(),
     }
+
+
+def with_defaults(saved: Fingerprint) -> Fingerprint:
+    """A fingerprint of any age, with the defaults of the keys that are newer."""
+    packing = {key: getattr(PackingConfig, key) for key in _PACKING} | {"version": 1} | saved["packing"]
+    sources = [source | {"reading": _reading(source)} for source in saved["sources"]]
+    return saved | {"packing": packing, "sources": sources}
+
+
+def _reading(described: dict[str, Any]) -> dict[str, Any]:
+    return {key: getattr(ReadOptions, key, None) for key in _READING} | described["reading"]
+
+
+def tokens_digest(described: dict[str, Any]) -> str:
+    """Stands for a source's data and how it is read. A newer key at its default leaves it as it was."""
+    reading = {
+        key: value
+        for key, value in described["reading"].items()
+        if key in _FIRST_READING or value != getattr(ReadOptions, key, None)
+    }
+    return hashlib.sha256(json.dumps([described["digest"], reading]).encode()).hexdigest()[:16]
 
 
 def _names(described: dict[str, Any]) -> list[str]:

@@ -16,6 +16,7 @@ from torchtitan_packing.data.stream.fingerprint import (
     pin,
     reopen,
     same_data,
+    with_defaults,
 )
 from torchtitan_packing.data.stream.lanes import rows_before
 from torchtitan_packing.data.stream.state import FeedState, LaneState, StreamState, from_dict
@@ -38,7 +39,9 @@ def start_state(recipe: Recipe) -> StreamState:
 def resume(recipe: Recipe, stored: Mapping[str, Any], lanes: Iterable[int]) -> tuple[Recipe, StreamState]:
     """The recipe with its sources pinned as the state has them, and the state of `lanes`."""
     state, saved = from_dict(stored)
-    recipe = replace(recipe, sources=[pin(source, saved) for source in recipe.sources])
+    saved = with_defaults(saved)
+    sources = [pin(source, saved) for source in recipe.sources]
+    recipe = replace(recipe, sources=sources, default_version=saved["packing"]["version"])
     now = fingerprint(recipe)
     found = "; ".join(differences(saved, now))
     if recipe.stage < saved["stage"]:
