@@ -21,7 +21,7 @@ KEPT_ROWS = 32
 
 def count_targets(piece: Piece) -> int:
     document, start, length, _ = piece
-    if document.labels is document.ids:
+    if not document.has_labels:
         return length
     return int((document.labels[start + 1 : start + length + 1] != IGNORE_INDEX).sum())
 

@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
     vocab_size = max(recipe.vocab_size or 0, tokenizer.vocab_size)
     for number, source in enumerate(recipe.sources, 1):
         folder = options.output / str(number) if len(recipe.sources) > 1 else options.output
-        counts = _write(source, tokenizer, folder, vocab_size).counts
+        counts = _write(source, tokenizer, folder, vocab_size, config.packing.seed).counts
         summary = (
             f"{source.name}: {counts.documents:,} documents with {counts.tokens:,} input tokens are in {folder}; "
             f"{counts.empty:,} empty and {counts.broken:,} broken records were skipped."
@@ -34,7 +34,9 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _write(source: Source, tokenizer: HuggingFaceTokenizer, folder: Path, vocab_size: int) -> Manifest:
+def _write(
+    source: Source, tokenizer: HuggingFaceTokenizer, folder: Path, vocab_size: int, seed: int
+) -> Manifest:
     files = len(source.shards)
     with progress_bar() as bar:
         task = bar.add_task("", total=files if files > 1 else None)
@@ -44,4 +46,4 @@ def _write(source: Source, tokenizer: HuggingFaceTokenizer, folder: Path, vocab_
             description = f"{done} of {files} files, {manifest.tokens:,} tokens"
             bar.update(task, description=description, completed=done, total=files if done else None)
 
-        return write_store(source, tokenizer, folder, vocab_size, show)
+        return write_store(source, tokenizer, folder, vocab_size, show, seed)

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
-from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.rows import Tensors
 from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Part, Record, Shard
@@ -49,16 +48,16 @@ class Sample:
 def take_sample(dataset: HuggingFaceTextDataset, most_tokens: int) -> Sample:
     recipe, sources, pairs = dataset.recipe, [], [np.empty(0, np.int64)]
     for source, share in zip(recipe.sources, recipe.shares):
-        shards, encoder = source.shards[:_FILES], Encoder(source, recipe.tokenizer, recipe.vocab_size)
+        shards, encoder = source.shards[:_FILES], recipe.encoder(source)
         heads = []
         for file, shard in enumerate(shards):
             records, count, room = shard.records(Mark(), Part()), 0, most_tokens * share / len(shards)
             while room > 0 and (batch := [(file, record) for record in islice(records, 64)]):
                 count += len(batch)
                 for result in encoder.encode(batch):
-                    if not isinstance(result, BrokenRecord):
-                        pairs.append(_kept_pairs(*result, recipe))
-                        room -= len(result[0])
+                    for ids, labels in () if isinstance(result, BrokenRecord) else result:
+                        pairs.append(_kept_pairs(ids, labels, recipe))
+                        room -= len(ids)
             heads.append(_Head(shard, count, shard.name, shard.size))
         sources.append(replace(source, shards=heads))
     return Sample(dataset.variant(replace(recipe, sources=sources, epochs=1)), np.sort(np.concatenate(pairs)))

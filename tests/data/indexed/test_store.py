@@ -89,8 +89,8 @@ def test_other_refusals(text, tmp_path):
         UserError, match=r"record \d+: the token id \d+ is outside the model's vocabulary of 9"
     ):
         rows(dataset(store, vocab_size=9))
-    (store / "store.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(UserError, match="format version 2; this release reads 1"):
+    (store / "store.json").write_text(json.dumps({"version": 99}))
+    with pytest.raises(UserError, match="format version 99; this release reads up to"):
         dataset(store)
 
 

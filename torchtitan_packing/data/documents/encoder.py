@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,16 +11,16 @@ import numpy as np
 from torchtitan_packing.data.documents.chat import ChatTemplate, template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.sources.columns import Columns
-from torchtitan_packing.data.sources.records import Batch, BrokenRecord, parse, place
+from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Tokens, parse, place
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import IGNORE_INDEX
 
-# A document's ids and labels. Where every token is a target, the two are one array.
-Tokens = tuple[np.ndarray, np.ndarray]
+# What a record gives: no, one or several documents, each of them with a target.
+Encoded = Sequence[Tokens] | BrokenRecord
 
 _NOTHING = np.empty(0, np.int32)
-EMPTY: Tokens = (_NOTHING, _NOTHING)
+EMPTY = Tokens(_NOTHING, _NOTHING)
 
 
 class Document(NamedTuple):
@@ -34,25 +34,34 @@ class Document(NamedTuple):
     record: int
     offset: int
     line: int
+    nth: int = 0
+    """Which of its record's documents it is."""
+
+    @property
+    def has_labels(self) -> bool:
+        return Tokens(self.ids, self.labels).has_labels
 
 
 class Encoder:
     """Tokenizes a source's records, a batch at a time. Several threads may share one."""
 
-    def __init__(self, source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | None) -> None:
+    def __init__(
+        self, source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | None, seed: int = 0
+    ) -> None:
         self._source, self._tokenizer, self._vocab_size = source, tokenizer, vocab_size
+        self._seed = seed
         self._columns = Columns(source.config)
 
-    def encode(self, batch: Batch) -> list[Tokens | BrokenRecord]:
-        """One result a record. A record with no target gives EMPTY."""
+    def encode(self, batch: Batch) -> list[Encoded]:
+        """One result a record. It depends on the record, its place and the seed, and not on the epoch."""
         if self._source.stored:
-            return [record[3] for _, record in batch]
+            return [payload for _, (_, _, _, payload) in batch]
         results: list[Any] = []
         texts: dict[int, str] = {}
         chats: dict[int, Any] = {}
-        for i, (_, record) in enumerate(batch):
+        for i, (_, (_, _, _, payload)) in enumerate(batch):
             try:
-                result = self._read(record[3])
+                result = self._read(payload)
             except BrokenRecord as error:
                 result = error.with_traceback(None)
             if isinstance(result, str):
@@ -66,14 +75,15 @@ class Encoder:
         if chats and self._template:
             for i, tokens in zip(chats, self._template.encode(list(chats.values()))):
                 results[i] = tokens
-        for i, (file, record) in enumerate(batch):
+        for i, (file, (record, _, line, _)) in enumerate(batch):
             if isinstance(results[i], tuple):
-                ids, labels = results[i]
-                if len(ids) < 2 or (labels is not ids and labels[1:].max() == IGNORE_INDEX):
-                    results[i] = EMPTY
-                elif self._vocab_size is not None:
-                    where = place(self._source.shards[file].name, record[0], record[2])
-                    check_ids(results[i], self._vocab_size, where)
+                tokens = Tokens(*results[i])
+                if len(tokens.ids) < 2 or (tokens.has_labels and tokens.labels[1:].max() == IGNORE_INDEX):
+                    results[i] = ()
+                    continue
+                if self._vocab_size is not None:
+                    check_ids(tokens, self._vocab_size, place(self._source.shards[file].name, record, line))
+                results[i] = (tokens,)
         return results
 
     @cached_property
@@ -181,4 +191,4 @@ def _given_tokens(values: dict[str, Any]) -> Tokens:
     labels = columns.get("labels", ids)
     if (ids < 0).any() or ((labels < 0) & (labels != IGNORE_INDEX)).any():
         raise BrokenRecord(f"it has a negative token id; only labels may be {IGNORE_INDEX}")
-    return ids, labels
+    return Tokens(ids, labels)

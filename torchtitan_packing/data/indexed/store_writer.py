@@ -3,7 +3,7 @@
 import fcntl
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,13 +11,20 @@ from typing import BinaryIO
 
 import numpy as np
 
-from torchtitan_packing.data.documents.encoder import EMPTY, Encoder, Tokens
+from torchtitan_packing.data.documents.encoder import Encoded, Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.prefetch import map_ahead
-from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Mark, place
+from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Mark, Tokens, place
 from torchtitan_packing.data.sources.source import Source, report_broken
-from torchtitan_packing.data.sources.store import MANIFEST, MANIFEST_JSON, Manifest, byte_size, read_manifest
+from torchtitan_packing.data.sources.store import (
+    MANIFEST,
+    MANIFEST_JSON,
+    VERSION,
+    Manifest,
+    byte_size,
+    read_manifest,
+)
 from torchtitan_packing.data.stream.fingerprint import describe_source, tokens_digest
 from torchtitan_packing.data.stream.reading_order import Cursor, read_epoch
 from torchtitan_packing.errors import UserError
@@ -31,6 +38,7 @@ def write_store(
     folder: Path,
     vocab_size: int,
     progress: Callable[[Manifest], None] = lambda manifest: None,
+    seed: int = 0,
 ) -> Manifest:
     """The manifest is replaced only once the bytes that it counts are on disk, and a restart cuts the rest."""
     if source.stored:
@@ -45,7 +53,7 @@ def write_store(
             raise UserError(f"Another tokenize command is writing to {folder}.") from None
         manifest = _begin(source, tokenizer, folder, vocab_size)
         writer = _Writer(manifest, folder, stack)
-        encoder = Encoder(source, tokenizer, min(vocab_size, np.iinfo(manifest.dtype).max + 1))
+        encoder = Encoder(source, tokenizer, min(vocab_size, np.iinfo(manifest.dtype).max + 1), seed)
         threads = min(8, os.cpu_count() or 1) + 1  # each of them feeds the tokenizer's own pool of all cores
         pool = stack.enter_context(ThreadPoolExecutor(threads))
         committed = time.monotonic()
@@ -105,22 +113,20 @@ def _advance(manifest: Manifest, batch: Batch, after: tuple[int, Mark]) -> None:
     manifest.next = after[1]
 
 
-def _kept(
-    source: Source, batch: Batch, results: list[Tokens | BrokenRecord], manifest: Manifest
-) -> list[Tokens]:
-    documents, counts = [], manifest.counts
-    for (file, record), result in zip(batch, results):
+def _kept(source: Source, batch: Batch, results: list[Encoded], manifest: Manifest) -> list[Sequence[Tokens]]:
+    """Each record's documents."""
+    records, counts = [], manifest.counts
+    for (file, (record, _, line, _)), result in zip(batch, results):
         if isinstance(result, BrokenRecord):
-            report_broken(place(source.shards[file].name, record[0], record[2]), result, source.config)
+            report_broken(place(source.shards[file].name, record, line), result, source.config)
             counts.broken += 1
-            result = EMPTY
-        elif result is EMPTY:
-            counts.empty += 1
+            result = ()
         else:
-            counts.documents += 1
-            counts.tokens += len(result[0]) - 1
-        documents.append(result)
-    return documents
+            counts.empty += not result
+            counts.documents += len(result)
+            counts.tokens += sum(len(document.ids) - 1 for document in result)
+        records.append(result)
+    return records
 
 
 def _replace_manifest(manifest: Manifest, folder: Path) -> None:
@@ -142,18 +148,24 @@ class _Writer:
                 raise UserError(f"{array.path} is cut short. Tokenize again into a new folder.")
             file.truncate(byte_size(array))  # in a new store, this writes the first offset, 0
 
-    def append(self, documents: list[Tokens]) -> None:
-        manifest = self._manifest
-        if not manifest.has_labels and any(ids is not labels for ids, labels in documents):
+    def append(self, records: list[Sequence[Tokens]]) -> None:
+        manifest, documents = self._manifest, [document for record in records for document in record]
+        if not manifest.has_labels and any(document.has_labels for document in documents):
             self._begin_labels()
-        ends = manifest.tokens + np.cumsum([len(ids) for ids, _ in documents])
-        self._files["tokens"].write(np.concatenate([ids for ids, _ in documents]).astype(manifest.dtype).data)
-        self._files["offsets"].write(ends.astype("<i8").data)
-        if manifest.has_labels:
-            self._files["labels"].write(
-                np.concatenate([labels for _, labels in documents]).astype("<i4").data
-            )
-        manifest.tokens = int(ends[-1])
+        bounds = np.cumsum([manifest.tokens, *(len(ids) for ids, _ in documents)], dtype="<i8")
+        firsts = np.cumsum([0, *map(len, records)])  # each record's first document, and the end
+        self._files["offsets"].write(bounds[firsts[1:]].data)
+        if len(starts := np.delete(bounds, firsts)):
+            if not manifest.starts:
+                self._files["starts"] = self._stack.enter_context((self._folder / "starts.bin").open("wb"))
+            self._files["starts"].write(starts.data)
+            manifest.starts, manifest.version = manifest.starts + len(starts), VERSION
+        if documents:
+            ids, labels = zip(*documents)
+            self._files["tokens"].write(np.concatenate(ids).astype(manifest.dtype).data)
+            if manifest.has_labels:
+                self._files["labels"].write(np.concatenate(labels).astype("<i4").data)
+        manifest.tokens = int(bounds[-1])
 
     def commit(self) -> None:
         for file in self._files.values():

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from torchtitan_packing.data.documents.encoder import Document, Encoder
+from torchtitan_packing.data.documents.encoder import Document
 from torchtitan_packing.data.packing.recipe import Recipe
-from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Part
+from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Part, Tokens
 from torchtitan_packing.errors import UserError
 
 
@@ -22,6 +22,7 @@ class Pointer(NamedTuple):
     start: int
     length: int
     age: int
+    nth: int = 0
 
 
 class Piece(NamedTuple):
@@ -33,7 +34,8 @@ class Piece(NamedTuple):
     age: int = 0
 
     def pointer(self) -> Pointer:
-        return Pointer(*self.document[2:], self.start, self.length, self.age)
+        _, _, source, epoch, file, record, offset, line, nth = self.document
+        return Pointer(source, epoch, file, record, offset, line, self.start, self.length, self.age, nth)
 
     def cut(self, limit: int) -> tuple["Piece", "Piece | None"]:
         document, start, length, age = self
@@ -55,7 +57,7 @@ def data_changed(name: str) -> UserError:
 
 def fetch(pointers: Sequence[Pointer], recipe: Recipe) -> list[Piece]:
     """Reads the pieces again, in one pass over the stretch of each file that holds them."""
-    tokens = {}
+    tokens: dict[tuple[int, ...], Tokens] = {}
     marks = sorted({(p.source, p.file, Mark(p.record, p.offset, p.line)) for p in pointers})
     for (number, file), group in groupby(marks, key=lambda mark: mark[:2]):
         source, wanted = recipe.sources[number], {mark.record: mark for _, _, mark in group}
@@ -65,16 +67,16 @@ def fetch(pointers: Sequence[Pointer], recipe: Recipe) -> list[Piece]:
                 batch.append((file, record))
             if not wanted:
                 break
-        for (_, record), result in zip(
-            batch, Encoder(source, recipe.tokenizer, recipe.vocab_size).encode(batch)
-        ):
-            if not isinstance(result, BrokenRecord):
-                tokens[number, file, record[0]] = result
+        for (_, (number_in_file, *_)), result in zip(batch, recipe.encoder(source).encode(batch)):
+            for nth, found in enumerate(() if isinstance(result, BrokenRecord) else result):
+                tokens[number, file, number_in_file, nth] = found
     pieces = []
     for p in pointers:
-        found = tokens.get((p.source, p.file, p.record))
-        if found is None or len(found[0]) <= p.start + p.length:
+        kept = tokens.get((p.source, p.file, p.record, p.nth))
+        if kept is None or len(kept.ids) <= p.start + p.length:
             raise data_changed(recipe.sources[p.source].shards[p.file].name)
-        document = Document(*found, p.source, p.epoch, p.file, p.record, p.offset, p.line)
+        document = Document(
+            kept.ids, kept.labels, p.source, p.epoch, p.file, p.record, p.offset, p.line, p.nth
+        )
         pieces.append(Piece(document, p.start, p.length, p.age))
     return pieces

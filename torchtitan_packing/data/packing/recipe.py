@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.packing.settings import NEWEST_VERSION, PackingConfig
 from torchtitan_packing.data.sources.source import Source
@@ -33,6 +34,9 @@ class Recipe:
                     f"The token store {source.name} was made with another tokenizer than {self.tokenizer.file}. "
                     "Set model.hf_assets_path to that one, or tokenize again."
                 )
+
+    def encoder(self, source: Source) -> Encoder:
+        return Encoder(source, self.tokenizer, self.vocab_size, self.packing.seed)
 
     @property
     def version(self) -> int:

@@ -8,7 +8,7 @@ import torch
 from torchtitan_packing.data.documents.encoder import check_ids
 from torchtitan_packing.data.packing.pieces import Row
 from torchtitan_packing.data.packing.recipe import Recipe
-from torchtitan_packing.data.sources.records import place
+from torchtitan_packing.data.sources.records import Tokens, place
 from torchtitan_packing.segments import IGNORE_INDEX, positions_from_seq_lens
 
 Tensors = tuple[dict[str, torch.Tensor], torch.Tensor]
@@ -35,7 +35,7 @@ def _tensors(
         for document in (piece.document for row in rows for piece in row):
             name = recipe.sources[document.source].shards[document.file].name
             check_ids(
-                (document.ids, document.labels),
+                Tokens(document.ids, document.labels),
                 recipe.vocab_size,
                 place(name, document.record, document.line),
             )

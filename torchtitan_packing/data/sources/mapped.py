@@ -2,13 +2,14 @@
 
 import mmap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from torchtitan_packing.data.sources.records import Mark, Part, Record
+from torchtitan_packing.data.sources.records import Mark, Part, Record, Tokens
 from torchtitan_packing.errors import UserError
 
 _CHUNK_RECORDS = 1024
@@ -53,6 +54,8 @@ class MappedShard:
     tokens: MappedArray
     labels: MappedArray | None
     bounds: MappedArray
+    starts: MappedArray | None = field(default=None, kw_only=True)
+    """Where each document begins that is not the first of its record, in rising order."""
 
     @property
     def size(self) -> int:
@@ -65,6 +68,11 @@ class MappedShard:
     def records(self, start: Mark, part: Part) -> Iterator[Record]:
         low, high, period = part
         tokens, labels = self.tokens.array, self.labels.array if self.labels else None
+
+        def document(begin: int, end: int) -> Tokens:
+            ids = tokens[begin:end]
+            return Tokens(ids, ids if labels is None else labels[begin:end])
+
         stride = period * max(1, _CHUNK_RECORDS // (high - low))
         pattern = (np.arange(0, stride, period)[:, None] + np.arange(low, high)).ravel()
         for base in range(start.record - start.record % period, self.count, stride):
@@ -74,7 +82,12 @@ class MappedShard:
             if ((starts < 0) | (starts > ends) | (ends > len(tokens))).any():
                 raise UserError(f"{self.bounds.path} is damaged: its offsets do not fit {self.tokens.path}.")
             for record, begin, end in zip(numbers.tolist(), starts.tolist(), ends.tolist()):
-                ids = tokens[begin:end]
-                yield record, 0, 0, (ids, ids if labels is None else labels[begin:end])
-            for mapped in filter(None, (self.tokens, self.labels, self.bounds)):
+                if end - begin < 2:
+                    yield record, 0, 0, ()
+                elif self.starts:
+                    inner = self.starts.array[slice(*self.starts.array.searchsorted([begin, end]))]
+                    yield record, 0, 0, tuple(document(*span) for span in pairwise([begin, *inner, end]))
+                else:
+                    yield record, 0, 0, (document(begin, end),)
+            for mapped in filter(None, (self.tokens, self.labels, self.bounds, self.starts)):
                 mapped.release()

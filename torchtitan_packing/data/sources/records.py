@@ -5,6 +5,8 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from torchtitan_packing.errors import UserError
 
 MAX_NESTING = 100
@@ -26,8 +28,20 @@ class Part(NamedTuple):
     period: int = 1
 
 
-# The three fields of a Mark, then the payload: unparsed JSON, a dict, a BrokenRecord, or stored
-# tokens. A plain tuple, since a token store makes a few for every row.
+class Tokens(NamedTuple):
+    """A document's ids and unshifted labels."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+
+    @property
+    def has_labels(self) -> bool:
+        """Where every token is a target, one array serves as both."""
+        return self.labels is not self.ids
+
+
+# The three fields of a Mark, then the payload: unparsed JSON, a dict, a BrokenRecord, or a tuple of
+# stored Tokens. A plain tuple, since a token store makes a few for every row.
 Record = tuple[int, int, int, Any]
 Batch = list[tuple[int, Record]]  # each record with the number of its file
 

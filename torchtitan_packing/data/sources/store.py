@@ -15,7 +15,7 @@ from torchtitan_packing.data.sources.mapped import MappedArray, MappedShard
 from torchtitan_packing.data.sources.records import Mark
 from torchtitan_packing.errors import UserError
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "store.json"
 
 
@@ -36,6 +36,9 @@ class Manifest:
 
     tokens: int = 0
     has_labels: bool = False
+    starts: int = 0
+    """The documents that are not the first of their record."""
+
     counts: Counts = field(default_factory=Counts)
 
     @property
@@ -49,6 +52,8 @@ class Manifest:
         }
         if self.has_labels:
             shapes["labels"] = ("<i4", self.tokens)
+        if self.starts:
+            shapes["starts"] = ("<i8", self.starts)
         return {name: MappedArray(str(folder / f"{name}.bin"), *shape) for name, shape in shapes.items()}
 
 
@@ -62,13 +67,15 @@ def is_store(location: str) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
-        if (version := fields["version"]) == VERSION:
+        if (version := fields["version"]) in range(1, VERSION + 1):
             return MANIFEST_JSON.validate_python(fields)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{folder / MANIFEST} is missing or damaged. Tokenize again into a new folder."
         ) from error
-    raise UserError(f"The token store {folder} has format version {version}; this release reads {VERSION}.")
+    raise UserError(
+        f"The token store {folder} has format version {version}; this release reads up to {VERSION}."
+    )
 
 
 def byte_size(array: MappedArray) -> int:
@@ -90,7 +97,13 @@ def open_store(location: str) -> tuple[list[MappedShard], str, str]:
             )
     shards = [
         MappedShard(
-            f"{folder}/{name}", first, count, arrays["tokens"], arrays.get("labels"), arrays["offsets"]
+            f"{folder}/{name}",
+            first,
+            count,
+            arrays["tokens"],
+            arrays.get("labels"),
+            arrays["offsets"],
+            starts=arrays.get("starts"),
         )
         for name, first, count in zip(manifest.files, accumulate([0, *manifest.records]), manifest.records)
     ]

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 
-from torchtitan_packing.data.documents.encoder import Document, Encoder, Tokens
+from torchtitan_packing.data.documents.encoder import Document, Encoded, Encoder
 from torchtitan_packing.data.packing.pieces import Piece
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.sources.prefetch import map_ahead
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 BATCHES_AHEAD = 3
 _BROKEN_SHOWN = 10
 
-_Encoded = tuple[Cursor, Batch, list[Tokens | BrokenRecord]]
+_Encoded = tuple[Cursor, Batch, list[Encoded]]
 
 
 def _encode(encoder: Encoder, item: tuple[Cursor, Batch]) -> _Encoded:
@@ -38,13 +38,15 @@ class Feed:
         self.taken = state.taken
         self._recipe, self._number, self._lane, self._pool = recipe, number, lane, pool
         self._source = recipe.sources[number]
-        self._encoder = Encoder(self._source, recipe.tokenizer, recipe.vocab_size)
-        self._counts, self._rest = replace(state.counts), rest
+        self._encoder = recipe.encoder(self._source)
+        self._counts, self._rest, self._nth = replace(state.counts), rest, state.nth
         self._start(state.cursor)
 
     def state(self) -> FeedState:
         cursor = replace(self._cursor, skip=self._cursor.skip + self._at)
-        return FeedState(cursor, self._rest and self._rest.pointer(), self.taken, replace(self._counts))
+        return FeedState(
+            cursor, self._rest and self._rest.pointer(), self.taken, replace(self._counts), self._nth
+        )
 
     def take(self, limit: int) -> Piece | None:
         """The next piece of at most `limit` tokens, or None at the end of an epoch."""
@@ -77,7 +79,7 @@ class Feed:
         self._taken_before_epoch = self.taken if cursor == Cursor(cursor.epoch) else None
         self._cursor, self._at = cursor, 0
         self._batch: Batch = []
-        self._results: list[Tokens | BrokenRecord] = []
+        self._results: list[Encoded] = []
         batches = read_epoch(self._source.shards, self._recipe.packing, self._lane, cursor)
         encode = partial(_encode, self._encoder)
         self._batches: Iterator[_Encoded] = (
@@ -94,22 +96,26 @@ class Feed:
                     return None
                 (self._cursor, self._batch, self._results), self._at = encoded, 0
             (file, (record, offset, line, _)), result = self._batch[self._at], self._results[self._at]
-            self._at += 1
             if isinstance(result, BrokenRecord):
+                self._at += 1
                 quiet = counts.broken >= _BROKEN_SHOWN
                 report_broken(self._place(file, record, line), result, self._source.config, quiet)
                 counts.broken += 1
                 continue
-            ids, labels = result
-            length = len(ids) - 1
-            if length < 1:
+            nth = self._nth
+            self._at, self._nth = (self._at, nth + 1) if nth + 1 < len(result) else (self._at + 1, 0)
+            if not result:
                 counts.empty += 1
                 continue
+            ids, labels = result[nth]
+            length = len(ids) - 1
             if length > self._recipe.seq_len and not (length := self._overflow(length, file, record, line)):
                 continue
             counts.documents += 1
             counts.tokens += length
-            document = Document(ids, labels, self._number, self._cursor.epoch, file, record, offset, line)
+            document = Document(
+                ids, labels, self._number, self._cursor.epoch, file, record, offset, line, nth
+            )
             return Piece(document, 0, length, 0)
 
     def _overflow(self, length: int, file: int, record: int, line: int) -> int:

@@ -31,6 +31,8 @@ class FeedState:
     """Tokens given in this stage, which steer the mix."""
 
     counts: Counts = field(default_factory=Counts)
+    nth: int = 0
+    """The documents already read of the record at the cursor."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.packing.pieces import Pointer
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import PackingConfig
@@ -113,14 +112,14 @@ def _records_before(recipe: Recipe, place: Cursor, most: int) -> Iterator[tuple[
 def _buffered_pieces(recipe: Recipe, place: Cursor, buffer: list[int]) -> tuple[Pointer, ...] | None:
     """None if the buffer is not the tail of the records before `place`."""
     tokenizer = recipe.tokenizer
-    encoder = Encoder(recipe.sources[0], tokenizer, None)
+    encoder = recipe.encoder(recipe.sources[0])
     records = _records_before(recipe, place, len(buffer))
     pointers: deque[Pointer] = deque()
     while buffer:
         entry = next(records, None)
         if entry is None or isinstance(result := encoder.encode([entry])[0], BrokenRecord):
             return None
-        ids = result[0].tolist()
+        ids = result[0].ids.tolist() if len(result) == 1 else []
         held = ids or tokenizer.encode("", add_bos=True, add_eos=True)  # torchtitan keeps empty texts
         count = min(len(held), len(buffer))
         if held[-count:] != buffer[-count:]:
