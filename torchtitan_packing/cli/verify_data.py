@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
-from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.rows import Tensors
 from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Part, Record, Shard
 from torchtitan_packing.segments import IGNORE_INDEX
@@ -56,17 +55,17 @@ def take_sample(dataset: HuggingFaceTextDataset, most_tokens: int) -> Sample:
                 count += len(batch)
                 for result in encoder.encode(batch):
                     for ids, labels in () if isinstance(result, BrokenRecord) else result:
-                        pairs.append(_kept_pairs(ids, labels, recipe))
+                        pairs.append(_kept_pairs(ids, labels, recipe.seq_len, recipe.overflow(source)))
                         room -= len(ids)
             heads.append(_Head(shard, count, shard.name, shard.size))
         sources.append(replace(source, shards=heads))
     return Sample(dataset.variant(replace(recipe, sources=sources, epochs=1)), np.sort(np.concatenate(pairs)))
 
 
-def _kept_pairs(ids: np.ndarray, labels: np.ndarray, recipe: Recipe) -> np.ndarray:
+def _kept_pairs(ids: np.ndarray, labels: np.ndarray, seq_len: int, overflow: str) -> np.ndarray:
     kept = len(ids) - 1
-    if kept > recipe.seq_len:
-        kept = {"truncate": recipe.seq_len, "drop": 0}.get(recipe.packing.overflow, kept)
+    if kept > seq_len:
+        kept = {"truncate": seq_len, "drop": 0}.get(overflow, kept)
     return _pairs(ids[:kept], labels[1 : kept + 1])
 
 

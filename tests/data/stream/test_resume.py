@@ -210,8 +210,8 @@ def test_the_file_list_is_pinned(tmp_path, caplog, new_file):
 
 def test_states_that_cannot_be_read(tmp_path):
     data = dataset(write_ids(tmp_path / "a.jsonl", some_documents(5)))
-    with pytest.raises(UserError, match="format version 2; this release reads 1"):
-        data.load_state_dict(data.state_dict() | {"version": 2})
+    with pytest.raises(UserError, match="format version 99; this release reads up to"):
+        data.load_state_dict(data.state_dict() | {"version": 99})
     with pytest.raises(UserError, match="not a whole loader state"):
         data.load_state_dict({"version": 1})
 

@@ -51,7 +51,7 @@ def write_store(
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"Another tokenize command is writing to {folder}.") from None
-        manifest = _begin(source, tokenizer, folder, vocab_size)
+        manifest = _begin(source, tokenizer, folder, vocab_size, seed)
         writer = _Writer(manifest, folder, stack)
         encoder = Encoder(source, tokenizer, min(vocab_size, np.iinfo(manifest.dtype).max + 1), seed)
         threads = min(8, os.cpu_count() or 1) + 1  # each of them feeds the tokenizer's own pool of all cores
@@ -72,8 +72,10 @@ def write_store(
     return manifest
 
 
-def _begin(source: Source, tokenizer: HuggingFaceTokenizer, folder: Path, vocab_size: int) -> Manifest:
-    digest = tokens_digest(describe_source(source, tokenizer))
+def _begin(
+    source: Source, tokenizer: HuggingFaceTokenizer, folder: Path, vocab_size: int, seed: int
+) -> Manifest:
+    digest = tokens_digest(describe_source(source, tokenizer, seed))
     if (folder / MANIFEST).exists():
         manifest = read_manifest(folder)
         for what, same in (

@@ -8,6 +8,7 @@ from torchtitan_packing.data.documents.encoder import Document
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Part, Tokens
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.segments import IGNORE_INDEX
 
 
 class Pointer(NamedTuple):
@@ -33,6 +34,14 @@ class Piece(NamedTuple):
     length: int
     age: int = 0
 
+    @property
+    def targets(self) -> int:
+        if not self.document.has_labels:
+            return self.length
+        return int(
+            (self.document.labels[self.start + 1 : self.start + self.length + 1] != IGNORE_INDEX).sum()
+        )
+
     def pointer(self) -> Pointer:
         _, _, source, epoch, file, record, offset, line, nth = self.document
         return Pointer(source, epoch, file, record, offset, line, self.start, self.length, self.age, nth)
@@ -55,8 +64,11 @@ def data_changed(name: str) -> UserError:
     )
 
 
-def fetch(pointers: Sequence[Pointer], recipe: Recipe) -> list[Piece]:
-    """Reads the pieces again, in one pass over the stretch of each file that holds them."""
+def fetch(pointers: Sequence[Pointer], recipe: Recipe, outdated: bool = False) -> dict[Pointer, Piece]:
+    """Reads the pieces again, in one pass over the stretch of each file that holds them.
+
+    An `outdated` pointer gets as much as its document still has.
+    """
     tokens: dict[tuple[int, ...], Tokens] = {}
     marks = sorted({(p.source, p.file, Mark(p.record, p.offset, p.line)) for p in pointers})
     for (number, file), group in groupby(marks, key=lambda mark: mark[:2]):
@@ -70,13 +82,15 @@ def fetch(pointers: Sequence[Pointer], recipe: Recipe) -> list[Piece]:
         for (_, (number_in_file, *_)), result in zip(batch, recipe.encoder(source).encode(batch)):
             for nth, found in enumerate(() if isinstance(result, BrokenRecord) else result):
                 tokens[number, file, number_in_file, nth] = found
-    pieces = []
+    pieces = {}
     for p in pointers:
         kept = tokens.get((p.source, p.file, p.record, p.nth))
-        if kept is None or len(kept.ids) <= p.start + p.length:
+        length = min(p.length, len(kept.ids) - 1 - p.start) if kept else 0
+        if length < p.length and not outdated:
             raise data_changed(recipe.sources[p.source].shards[p.file].name)
-        document = Document(
-            kept.ids, kept.labels, p.source, p.epoch, p.file, p.record, p.offset, p.line, p.nth
-        )
-        pieces.append(Piece(document, p.start, p.length, p.age))
+        if kept and length > 0:
+            document = Document(
+                kept.ids, kept.labels, p.source, p.epoch, p.file, p.record, p.offset, p.line, p.nth
+            )
+            pieces[p] = Piece(document, p.start, length, p.age)
     return pieces

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.packing.settings import NEWEST_VERSION, PackingConfig
+from torchtitan_packing.data.sources.settings import Overflow
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
 
@@ -37,6 +38,9 @@ class Recipe:
 
     def encoder(self, source: Source) -> Encoder:
         return Encoder(source, self.tokenizer, self.vocab_size, self.packing.seed)
+
+    def overflow(self, source: Source) -> Overflow:
+        return source.config.overflow or self.packing.overflow
 
     @property
     def version(self) -> int:

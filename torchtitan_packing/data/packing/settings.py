@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from torchtitan_packing.data.sources.settings import check_settings
+from torchtitan_packing.data.sources.settings import Overflow, check_settings
 from torchtitan_packing.errors import UserError
 
 Strategy = Literal["bfd", "wrapped", "none"]
-Overflow = Literal["split", "truncate", "drop", "error"]
 
 NEWEST_VERSION = 2
 

@@ -1,12 +1,16 @@
-"""Datasets known by name."""
+"""Datasets and transforms known by name."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 from torchtitan_packing.data.sources.locations import ASSETS
 from torchtitan_packing.data.sources.settings import ReadOptions
+from torchtitan_packing.errors import UserError
+
+Transform = Callable[[dict[str, Any], Random], Any]
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Registered:
 
 
 DATASETS: dict[str, Registered] = {}
+_TRANSFORMS: dict[str, Transform] = {}
 
 
 def register_dataset(
@@ -40,6 +45,25 @@ def register_dataset(
     DATASETS[name.lower()] = Registered(
         os.fspath(path) if path else None, loader, sample_processor, read_options
     )
+
+
+def register_transform(name: str, function: Transform) -> None:
+    """Makes `name` a value of `data.transform`, in any letter case. Registering a name again replaces it.
+
+    Args:
+        function: takes a record and a `random.Random` that is seeded by `packing.seed` and the record's
+            place. It returns a record, a list of records, or None to drop it, and the same on every call.
+    """
+    _TRANSFORMS[name.lower()] = function
+
+
+def find_transform(name: str | None) -> Transform | None:
+    if name and name.lower() not in _TRANSFORMS:
+        raise UserError(
+            f"data.transform is {name!r}, and the registered ones are {sorted(_TRANSFORMS)}. Call "
+            "register_transform in a module that experimental.custom_import names."
+        )
+    return _TRANSFORMS[name.lower()] if name else None
 
 
 register_dataset("builtin", ASSETS / "corpus" / "train.jsonl")

@@ -2,16 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from torchtitan_packing.errors import UserError
 
 Format = Literal["auto", "json", "parquet", "arrow", "csv", "tsv", "text"]
+Overflow = Literal["split", "truncate", "drop", "error"]
 
 
 def check_settings(settings: Any, section: str, **minimums: int) -> None:
     for key, kind in get_type_hints(type(settings)).items():
         value = getattr(settings, key)
+        if value is not None and NoneType in get_args(kind):
+            kind = get_args(kind)[0]
         if get_origin(kind) is Literal and value not in get_args(kind):
             raise UserError(f"{section}.{key} is {value!r}; choose one of {', '.join(get_args(kind))}.")
         if key in minimums and value < minimums[key]:
@@ -54,6 +58,15 @@ class ReadOptions:
 
     chat_template: str | None = None
     """A Jinja template or its file, in place of the tokenizer's. `none` joins prompt and completion bare."""
+
+    special_tokens: Literal["text", "ids"] = "text"
+    """What a special token's string in a text becomes. `ids` suits text that is already templated."""
+
+    transform: str | None = None
+    """The name given to `register_transform`: a function that turns a record into none, one or several."""
+
+    overflow: Overflow | None = None
+    """What happens to this source's documents that are longer than a row, if not `packing.overflow`."""
 
     text_unit: Literal["line", "paragraph", "file"] = "line"
     """What one record of a plain text file is."""

@@ -3,15 +3,16 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torchtitan_packing.data.sources.files import DataFile, digest_files
 from torchtitan_packing.data.sources.listing import list_files, relative_names
 from torchtitan_packing.data.sources.megatron import is_megatron, open_megatron
+from torchtitan_packing.data.sources.notes import Notes
 from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Part, Shard, parse, place
-from torchtitan_packing.data.sources.registry import DATASETS, Registered
+from torchtitan_packing.data.sources.registry import DATASETS, Registered, Transform, find_transform
 from torchtitan_packing.data.sources.remote import shown
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.shards import FileShard, loader_shards
@@ -37,6 +38,12 @@ class Source:
     tokenizer: str | None = None
     """The fingerprint of the tokenizer that made a store."""
 
+    transform: Transform | None = None
+    behaviours: dict[int, str] = field(default_factory=dict, compare=False)
+    """For each seed, a digest of what the sample processor and the transform do."""
+
+    notes: Notes = field(default_factory=Notes, compare=False)
+
     @property
     def name(self) -> str:
         return shown(self.config.dataset_path or self.config.dataset)
@@ -52,9 +59,10 @@ def open_source(config: SourceConfig, commit: str | None = None, names: Sequence
     unset = {k: v for k, v in entry.read_options.items() if getattr(config, k) == getattr(ReadOptions(), k)}
     config = replace(config, **unset)
     location = config.dataset_path or entry.path
+    transform = find_transform(config.transform)
     if entry.loader:
         shards, digest = loader_shards(config.dataset, partial(entry.loader, location))
-        return Source(config, shards, digest, sample_processor=entry.sample_processor)
+        return Source(config, shards, digest, sample_processor=entry.sample_processor, transform=transform)
     if not location:
         raise UserError(f"The dataset {config.dataset!r} has no path. Set training.dataset_path.")
     location = os.path.expanduser(location)
@@ -66,8 +74,10 @@ def open_source(config: SourceConfig, commit: str | None = None, names: Sequence
         files = _pinned(files, names, location)
         if any(map(is_megatron, files)):
             return Source(config, *open_megatron(files), stored=True)
-        file_shards = [FileShard(file, config, entry.sample_processor is not None) for file in files]
-        return Source(config, file_shards, digest_files(files), commit, entry.sample_processor)
+        file_shards = [FileShard(file, config, bool(entry.sample_processor or transform)) for file in files]
+        return Source(
+            config, file_shards, digest_files(files), commit, entry.sample_processor, transform=transform
+        )
     except OSError as error:
         raise UserError(f"Cannot read the dataset {shown(location)}: {error}") from error
 

@@ -120,19 +120,18 @@ class Feed:
 
     def _overflow(self, length: int, file: int, record: int, line: int) -> int:
         """How many tokens are kept of a document that is longer than a row."""
-        policy, seq_len, counts = self._recipe.packing.overflow, self._recipe.seq_len, self._counts
+        policy, seq_len, counts = self._recipe.overflow(self._source), self._recipe.seq_len, self._counts
         if policy == "split":
             counts.split += 1
             return length
         problem = (
             f"{self._place(file, record, line)}: the document has {length} tokens, and seq_len is {seq_len}"
         )
+        key = "data.overflow" if self._source.config.overflow else "packing.overflow"
         if policy == "error":
-            raise UserError(f"{problem}. Raise training.seq_len, or set packing.overflow to split.")
+            raise UserError(f"{problem}. Raise training.seq_len, or set {key} to split.")
         if not counts.lost_tokens:
-            logger.warning(
-                "%s. packing.overflow is %s: the tokens lost are counted from here on.", problem, policy
-            )
+            logger.warning("%s. %s is %s: the tokens lost are counted from here on.", problem, key, policy)
         kept = seq_len if policy == "truncate" else 0
         counts.truncated += policy == "truncate"
         counts.dropped += policy == "drop"

@@ -13,6 +13,7 @@ from typing import Any
 
 from torchtitan_packing.data.documents.chat import template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.transforms import behaviour
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
@@ -30,7 +31,7 @@ _FIRST_READING = (
     *(f"{role}_column" for role in ("text", "input_ids", "labels", "messages", "prompt", "completion")),
     "chat_template",
 )
-_READING = (*_FIRST_READING,)
+_READING = (*_FIRST_READING, "special_tokens", "transform")
 
 
 def fingerprint(recipe: Recipe) -> Fingerprint:
@@ -41,20 +42,23 @@ def fingerprint(recipe: Recipe) -> Fingerprint:
         "epochs": recipe.epochs,
         "packing": {key: getattr(recipe.packing, key) for key in _PACKING} | {"version": recipe.version},
         "sources": [
-            describe_source(source, recipe.tokenizer) | {"share": round(share, 12)}
+            describe_source(source, recipe.tokenizer, recipe.packing.seed) | {"share": round(share, 12)}
             for source, share in zip(recipe.sources, recipe.shares)
         ],
     }
 
 
-def describe_source(source: Source, tokenizer: HuggingFaceTokenizer) -> dict[str, Any]:
+def describe_source(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) -> dict[str, Any]:
     template = None if source.stored else template_text(source.config.chat_template, tokenizer)
     reading = {key: getattr(ReadOptions if source.stored else source.config, key, None) for key in _READING}
     return {
         "name": source.name,
         "config": asdict(source.config),
         "reading": reading
-        | {"chat_template": template and hashlib.sha256(template.encode()).hexdigest()[:16]},
+        | {"chat_template": template and hashlib.sha256(template.encode()).hexdigest()[:16]}
+        # The user's code counts by what it does, under any name.
+        | {"transform": None, "sample_processor": None}
+        | {"transform" if source.transform else "sample_processor": behaviour(source, seed)},
         "digest": source.digest,
         "commit": source.commit,
         "files": len(source.shards),
@@ -104,8 +108,9 @@ def pin(source: Source, saved: Fingerprint) -> Source:
     return source
 
 
-def same_data(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    return a["digest"] == b["digest"] and a["reading"] == b["reading"]
+def same_data(saved: dict[str, Any], now: dict[str, Any]) -> bool:
+    """A state of version 1 does not say what its sample processor did, so that is not compared."""
+    return saved["digest"] == now["digest"] and saved["reading"].items() <= now["reading"].items()
 
 
 def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:
@@ -129,5 +134,8 @@ def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:
             )
         else:
             found += changed(f"for {b['name']}, data.", a["reading"], b["reading"], a["reading"])
+        found += changed(
+            f"for {b['name']}, data.", {"overflow": None} | a["config"], b["config"], ["overflow"]
+        )
         found += changed(f"for {b['name']}, the weight as a ", a, b, ["share"])
     return found

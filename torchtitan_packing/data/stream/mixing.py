@@ -14,9 +14,9 @@ class Mixer:
 
     def __init__(self, recipe: Recipe, lane: int, state: LaneState, pool: Executor) -> None:
         rests = [feed.rest for feed in state.feeds if feed.rest]
-        pieces = fetch([*rests, *state.carried], recipe)
-        rest_of = {piece.document.source: piece for piece in pieces[: len(rests)]}
-        self.carried = deque(pieces[len(rests) :])
+        pieces = fetch([*rests, *state.carried], recipe, state.outdated)
+        rest_of = {rest.source: pieces.get(rest) for rest in rests}
+        self.carried = deque(pieces[pointer] for pointer in state.carried if pointer in pieces)
         self._feeds = [
             Feed(recipe, i, lane, feed, rest_of.get(i), pool) for i, feed in enumerate(state.feeds)
         ]

@@ -117,14 +117,15 @@ def _earlier_recipe(recipe: Recipe, saved: Fingerprint, stays: dict[int, int]) -
     for old, described in enumerate(saved["sources"]):
         try:
             source = recipe.sources[stays[old]] if old in stays else reopen(described)
-            if not same_data(described, describe_source(source, recipe.tokenizer)):
+            if not same_data(described, describe_source(source, recipe.tokenizer, saved["packing"]["seed"])):
                 raise UserError("Its content has changed.")
         except UserError as error:
             raise UserError(
                 f"The change of stage must read {described['name']} once more, to find where the other "
                 f"sources stand. {error} Restore it, or {_AFRESH}."
             ) from error
-        sources.append(replace(source, config=replace(source.config, weight=described["config"]["weight"])))
+        own = {key: described["config"].get(key) for key in ("weight", "overflow")}
+        sources.append(replace(source, config=replace(source.config, **own)))
     packing = replace(recipe.packing, **saved["packing"])
     return replace(
         recipe,

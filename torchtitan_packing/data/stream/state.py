@@ -5,7 +5,7 @@ It points into the data and holds no token. Every object in it is immutable, so 
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from torchtitan_packing.data.sources.counts import Counts
 from torchtitan_packing.data.stream.reading_order import Cursor
 from torchtitan_packing.errors import UserError
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,9 @@ class LaneState:
     check: int | None = None
     """A checksum of the window's piece lengths, once it has been packed."""
 
+    outdated: bool = False
+    """Saved in version 1. Faults have been corrected since, so the window's documents may have other tokens."""
+
     @cached_property
     def json(self) -> str:
         return _LANE.dump_json(self).decode()
@@ -73,12 +76,14 @@ def to_dict(state: StreamState, fingerprint: str) -> dict[str, Any]:
 
 def from_dict(stored: Mapping[str, Any]) -> tuple[StreamState, dict[str, Any]]:
     """The state and its fingerprint."""
-    if stored.get("version", VERSION) != VERSION:
+    if stored.get("version", VERSION) not in range(1, VERSION + 1):
         raise UserError(
-            f"The loader state has format version {stored['version']}; this release reads {VERSION}."
+            f"The loader state has format version {stored['version']}; this release reads up to {VERSION}."
         )
     try:
         lanes = _LANES.validate_json(stored["lanes"])
+        if stored["version"] == 1:
+            lanes = {lane: replace(state, outdated=True) for lane, state in lanes.items()}
         return StreamState(int(stored["row"]), lanes), json.loads(stored["fingerprint"])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"This is not a whole loader state; its keys are {list(stored)}.") from error

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torchtitan_packing.data.packing.cut_answers import warn_of_cut_answers
 from torchtitan_packing.data.packing.packer import pack, pack_window
 from torchtitan_packing.data.packing.pieces import Row, data_changed
 from torchtitan_packing.data.packing.recipe import Recipe
@@ -92,7 +93,16 @@ def lane_windows(recipe: Recipe, lane: int, state: LaneState, pool: Executor) ->
             continue
         check = zlib.crc32(np.array([piece.length for row in rows for piece in row], "<i8").tobytes())
         if state.check not in (None, check):
-            raise data_changed(" or ".join(source.name for source in recipe.sources))
+            names = " or ".join(source.name for source in recipe.sources)
+            if not state.outdated:
+                raise data_changed(names)
+            recipe.sources[0].notes.warn(
+                "outdated",
+                f"Some records of {names} give other tokens than in the release that saved the loader state. "
+                "The data goes on from the same window of rows, so a few of its documents may come again, be cut "
+                "short or wait for the next epoch.",
+            )
+        warn_of_cut_answers(rows, recipe)
         after = mixer.state(state.first_row + len(rows))
         yield Window(replace(state, check=check), order_rows(rows, recipe, lane, state.first_row), after)
         if not rows:

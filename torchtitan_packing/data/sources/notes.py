@@ -1,0 +1,19 @@
+"""What the user should know of a source's records."""
+
+import logging
+from dataclasses import dataclass, field
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Notes:
+    """Shared by all that read one source, in any lane or thread, so that each thing is said once."""
+
+    warnings: dict[str, str] = field(default_factory=dict)
+    unused: set[str] = field(default_factory=set)
+    """Columns, and fields inside them such as `messages.name`, that were seen and reach no token."""
+
+    def warn(self, topic: str, message: str) -> None:
+        if self.warnings.setdefault(topic, message) is message:
+            logger.warning("%s", message)
