@@ -1,10 +1,20 @@
 import random
 import time
+from contextlib import closing
 
 import pytest
 
-from tests.data.streams import dataset, documents, rows, targets, unbatched, write_files, write_jsonl
-from torchtitan_packing import UserError, merge_states
+from tests.data.streams import (
+    dataset,
+    documents,
+    rows,
+    targets,
+    unbatched,
+    write_files,
+    write_ids,
+    write_jsonl,
+)
+from torchtitan_packing import SourceConfig, UserError, merge_states
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.sources.counts import total_counts
 
@@ -102,3 +112,15 @@ def test_an_error_comes_again_and_is_never_taken_for_the_end(tmp_path):
 def test_a_step_names_its_epoch(tmp_path):
     [loader] = loaders(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1] * 33}] * 2), 1, 2, epochs=2)
     assert [next(loader).source_epochs for _ in range(3)] == [[1], [2], [0]]
+
+
+def test_a_step_of_a_mix_names_each_tokens_source(tmp_path):
+    paths = [write_ids(tmp_path / f"{n}.jsonl", documents([3, 2, 6, 1], 1000 * n + 10)) for n in range(3)]
+    mix = [SourceConfig(dataset=str(path)) for path in paths]
+    with closing(StepLoader(dataset("", mix=mix), 3, 2)) as loader:
+        step = next(loader)
+    assert step.tokens == 36
+    for (inputs, _), sources in zip(step.batches, step.token_sources, strict=True):
+        assert sources.equal(inputs["input"] // 1000)
+    with closing(StepLoader(dataset(paths[1]), 3)) as loader:
+        assert next(loader).token_sources is None

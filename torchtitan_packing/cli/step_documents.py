@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.packing.pieces import Piece, Row
 from torchtitan_packing.data.packing.recipe import Recipe
-from torchtitan_packing.data.stream.lanes import Stream
 from torchtitan_packing.data.stream.state import from_dict
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training import resume
@@ -37,7 +37,7 @@ def rows_of_step(
         known.append(start.state.global_batch_size)
     batch = next(filter(None, known), None) or global_batch_size(config, ranks)
 
-    resume.load_data(start, StepLoader(dataset, dataset.recipe.packing.lanes))
+    resume.load_data(start, StepLoader(dataset, batch))
     first = dataset.state.row + (step - 1 - start.state.step) * batch
     if later and later.data:
         # A later checkpoint knows better: a change of stage or batch size may lie in between.
@@ -51,12 +51,9 @@ def rows_of_step(
         dataset.pin_to(later.data)
     logger.info("Reading on from %s, at %d rows a step.", start.checkpoint or "the start of the data", batch)
 
-    stream = Stream(dataset.recipe, dataset.state.lanes)
-    for row in range(dataset.state.row, first, dataset.recipe.packing.window_rows + 1):
-        stream.row(row)
-        progress((row - dataset.state.row) * dataset.seq_len)
-    rows = [stream.row(row) for row in range(first, first + batch)]
-    stream.close()
+    with closing(dataset.order) as order:
+        order.skip_to(first, lambda passed: progress(passed * dataset.seq_len))
+        rows = [order.row(row) for row in range(first, first + batch)]
     if not any(rows):
         raise UserError(f"The data ends before step {step}.")
     targets = sum(count_targets(piece) for row in rows for piece in row)

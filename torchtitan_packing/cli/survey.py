@@ -2,18 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, get_args
 
 import numpy as np
 
+from torchtitan_packing.data.order import start_order
 from torchtitan_packing.data.packing.balance import attention_cost
 from torchtitan_packing.data.packing.pieces import Piece, Row
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import Strategy
 from torchtitan_packing.data.sources.counts import Counts, total_counts
-from torchtitan_packing.data.stream.lanes import Stream
-from torchtitan_packing.data.stream.resume import start_state
 from torchtitan_packing.segments import IGNORE_INDEX
 
 KEPT_ROWS = 32
@@ -69,24 +69,18 @@ class Survey:
 
 
 def survey(recipe: Recipe, most_tokens: int, progress: Callable[[int], None]) -> Survey:
-    """Takes whole windows, from each lane in turn, until the epoch ends or `most_tokens` are reached."""
+    """Takes whole stretches of rows, until the epoch ends or `most_tokens` are reached."""
     result = Survey(recipe := replace(recipe, epochs=1))
-    stream = Stream(recipe, start_state(recipe).lanes)
-    drawn = dict.fromkeys(range(recipe.packing.lanes), 0)
     counts: dict[int, list[Counts]] = {}
-    while drawn and not result.sampled:
-        for lane in list(drawn):
-            window = stream.window(lane, drawn.pop(lane))
-            if window.rows and result.tokens >= most_tokens:
+    with closing(start_order(recipe)) as order:
+        for rows, counts_after in order.stretches():
+            if rows and result.tokens >= most_tokens:
                 result.sampled = True
                 break
-            counts[lane] = [feed.counts for feed in window.after.feeds]
-            for row in window.rows:
+            counts = counts_after
+            for row in rows:
                 result.add(row)
             progress(result.tokens)
-            if window.rows:
-                drawn[lane] = window.end
-    stream.close()
     result.counts = total_counts([counts])
     return result
 

@@ -1,8 +1,6 @@
 """The stateful dataset of packed rows."""
 
 import copy
-import json
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,21 +8,15 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.order import RowOrder, start_order
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.rows import Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.counts import Counts, total_counts
 from torchtitan_packing.data.sources.settings import SourceConfig
-from torchtitan_packing.data.sources.source import Source, open_source
-from torchtitan_packing.data.stream.fingerprint import fingerprint
-from torchtitan_packing.data.stream.lanes import Stream
-from torchtitan_packing.data.stream.reading_order import lane_parts
-from torchtitan_packing.data.stream.resume import resume, start_state
-from torchtitan_packing.data.stream.state import StreamState, to_dict
-from torchtitan_packing.data.stream.titan_state import from_torchtitan
+from torchtitan_packing.data.sources.source import open_source
+from torchtitan_packing.data.stream.state import StreamState
 from torchtitan_packing.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 
 class HuggingFaceTextDataset(IterableDataset):
@@ -71,9 +63,17 @@ class HuggingFaceTextDataset(IterableDataset):
             mix = [SourceConfig(dataset=os.fspath(dataset_name), dataset_path=path, **read_options)]
         sources = [open_source(config) for config in mix]
         recipe = Recipe(sources, tokenizer, seq_len, packing, None if infinite else epochs, stage, vocab_size)
-        for source in sources:
-            _warn_of_uneven_lanes(source, packing.lanes)
-        self._set(recipe, start_state(recipe))
+        self._set(start_order(recipe))
+        self._order.advise()
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._order.recipe
+
+    @property
+    def order(self) -> RowOrder:
+        """The row order at the dataset's place. Reading it does not move the dataset."""
+        return self._order.at(self._row)
 
     @property
     def seq_len(self) -> int:
@@ -85,7 +85,7 @@ class HuggingFaceTextDataset(IterableDataset):
 
     @property
     def state(self) -> StreamState:
-        return StreamState(self._row, self._stream.lanes if self._stream else self._lanes)
+        return self.order.state
 
     def __iter__(self) -> Iterator[Tensors]:
         # Every worker would have to tokenize the same stream, and the batches would depend on how many
@@ -94,80 +94,59 @@ class HuggingFaceTextDataset(IterableDataset):
         if worker is not None and worker.id > 0:
             return iter(())
         if self._ended:
-            self._set(self.recipe, start_state(self.recipe))
-        elif self._stream and self._process != os.getpid():  # its threads did not survive the fork
-            self._set(self.recipe, self.state)
+            self._set(start_order(self.recipe))
+        elif self._process != os.getpid():  # the order's threads did not survive the fork
+            self._set(self.order)
         return self._rows()
 
     def state_dict(self) -> dict[str, Any]:
-        return to_dict(self.state, self.fingerprint)
+        return self.order.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes a state of any rank at any world size, or that of torchtitan's dataset on one rank."""
         if "token_buffer" in state_dict:
             self.load_torchtitan_state([state_dict])
         else:
-            self.load_lanes(state_dict, range(self.recipe.packing.lanes))
+            self.load_lanes(state_dict, self._order.parts(0, 1))
 
     def load_lanes(self, state_dict: Mapping[str, Any], lanes: Iterable[int]) -> None:
-        """Loads only some lanes, for a loader that will read no others."""
-        self._set(*resume(self.recipe, state_dict, list(lanes)))
+        """Loads only some parts of a state, for a loader that will read no others."""
+        self._set(self._order.resumed(state_dict, lanes))
 
     def load_torchtitan_state(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Takes the dataset state of each of torchtitan's ranks, and logs where the data goes on."""
         if states and "fingerprint" in states[0]:  # torchtitan ran with the plug-in, so the state is ours
             return self.load_state_dict(states[0])
-        self._set(self.recipe, from_torchtitan(self.recipe, states))
+        self._set(self._order.after_torchtitan(states))
 
     def counts(self) -> list[Counts]:
-        """What became of each source's records in the lanes read, up to the end of the current window."""
-        counts = total_counts([self._stream.counts()]) if self._stream else []
-        return counts or [Counts() for _ in self.recipe.sources]
+        """What became of each source's records, as far as this rank has read ahead."""
+        return total_counts([self._order.counts()]) or [Counts() for _ in self.recipe.sources]
 
     def variant(self, recipe: Recipe, dp_rank: int = 0, dp_world_size: int = 1) -> "HuggingFaceTextDataset":
         """Another dataset at its start, made without opening the sources again."""
         other = copy.copy(self)
         other.dp_rank, other.dp_world_size = dp_rank, dp_world_size
-        other._set(recipe, start_state(recipe))
+        other._set(start_order(recipe))
         return other
 
     def pin_to(self, state_dict: Mapping[str, Any]) -> None:
         """Takes the file lists and commits of a state, and refuses one of other data. The place stays."""
-        self._set(resume(self.recipe, state_dict, [])[0], self.state)
+        self._set(self.order.pinned(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_stream": None, "_lanes": self.state.lanes}
+        return self.__dict__ | {"_order": self.order}
 
-    def _set(self, recipe: Recipe, state: StreamState) -> None:
-        self.recipe, self._row, self._lanes = recipe, state.row, state.lanes
-        self.fingerprint = json.dumps(fingerprint(recipe))
-        self._stream: Stream | None = None
-        self._ended = False
+    def _set(self, order: RowOrder) -> None:
+        self._order, self._row = order, order.state.row
+        self._process, self._ended = os.getpid(), False
 
     def _rows(self) -> Iterator[Tensors]:
         while True:
-            if self._stream is None:
-                self._stream, self._process = Stream(self.recipe, self._lanes), os.getpid()
-            row = self._stream.row(self._row + self.dp_rank)
-            if not row and not self._stream.has_rows_from(self._row):
+            row = self._order.row(self._row + self.dp_rank)
+            if not row and not self._order.has_rows_from(self._row):
                 self._ended = True
                 return
             tensors = row_tensors(row, self.recipe)
             self._row += self.dp_world_size
             yield tensors
-
-
-def _warn_of_uneven_lanes(source: Source, lanes: int) -> None:
-    if lanes == 1:
-        return
-    sizes = [shard.size for shard in source.shards]
-    loads = [
-        sum(sizes[file] * (part.high - part.low) / part.period for file, part in parts.items())
-        for parts in (lane_parts(len(sizes), lane, lanes) for lane in range(lanes))
-    ]
-    if max(loads) > 1.25 * min(loads) >= 0:
-        logger.warning(
-            "The smallest lane of %s has %.0f%% of the data of the largest. Lanes give equally many rows, so "
-            "its data repeats sooner. Use files of like size, or fewer packing.lanes.",
-            *(source.name, 100 * min(loads) / max(loads)),
-        )

@@ -52,14 +52,14 @@ class Microbatches:
                 logger.info("Passing over a batch that has no target on any rank.")
 
     def state_dict(self) -> dict[str, Any]:
-        """The same on every rank, and with every lane, so it loads at any data-parallel degree."""
+        """The same on every rank, and with every part, so it loads at any data-parallel degree."""
         if self._pending:
             raise UserError("The loader's state can be taken between steps, not between their micro-batches.")
         state, dataset = self._steps.state_dict(), self._steps.dataset
-        teams = self._steps.lane_groups
-        if teams > 1 and self._group is not None:
+        groups = self._steps.state_groups
+        if groups > 1 and self._group is not None:
             states: list[Any] = [None] * self._group.size()
-            dist.all_gather_object(states, state if dataset.dp_rank < teams else None, self._group)
+            dist.all_gather_object(states, state if dataset.dp_rank < groups else None, self._group)
             state = merge_states(filter(None, states))
         return {_STATE: pickle.dumps({"dataset_state": state}), _RANKS: self._ranks}
 

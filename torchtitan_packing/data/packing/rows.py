@@ -64,3 +64,14 @@ def row_tensors(row: Row, recipe: Recipe) -> Tensors:
     arrays = np.empty(length, np.int64), np.empty(length, np.int64), np.zeros(length, np.int64)
     _fill(row, *arrays)
     return _tensors([row], recipe, *arrays)
+
+
+def token_sources(rows: Sequence[Row], seq_len: int) -> torch.Tensor:
+    """The number of each token's source, as `[rows, seq_len]`. Padding has 0."""
+    sources_BT = np.zeros((len(rows), seq_len), np.int64)
+    for sources_T, row in zip(sources_BT, rows):
+        at = 0
+        for piece in row:
+            sources_T[at : at + piece.length] = piece.document.source
+            at += piece.length
+    return torch.from_numpy(sources_BT)
