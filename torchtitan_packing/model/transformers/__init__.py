@@ -1,0 +1,1 @@
+"""Any causal language model of transformers: building, isolating and exporting it."""

@@ -1,0 +1,118 @@
+"""Where a transformers model mixes tokens, read from its modules and their code. No weight is needed.
+
+These are rules, not a list of families. Where they miss something, the isolation check refuses the model.
+"""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from torch import nn
+
+# The package behind each fused kernel of transformers' model files. Mamba 1's scan takes no boundaries.
+_KERNELS = {
+    "causal_conv1d_fn": "causal_conv1d",
+    "torch_chunk_gated_delta_rule": "fla",
+    "chunk_kimi_delta_attention": "fla",
+    "mamba2_chunk_scan": "mamba_ssm",
+    "mamba_selective_scan": None,
+}
+
+
+def _names_in(module: nn.Module) -> tuple[str, ...]:
+    """The globals and attributes that the module's forward pass names."""
+    return inspect.unwrap(type(module).forward).__code__.co_names
+
+
+def is_attention(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Attention") or _uses_registry(module)
+
+
+def _uses_registry(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in _names_in(module)
+
+
+def follows_longest_position(module: nn.Module) -> bool:
+    """Whether it is a rotary embedding whose frequencies depend on the longest position in the call."""
+    return bool(re.search("longrope|dynamic", str(getattr(module, "rope_type", ""))))
+
+
+def _convolves(module: nn.Module) -> bool:
+    return any(isinstance(child, nn.Conv1d) for child in module.children())
+
+
+def is_sparse(module: nn.Module) -> bool:
+    """Whether it chooses or compresses keys. transformers does that by `cu_seq_lens`, in a batch of one row."""
+    return bool(re.search("Indexer|Compressor", type(module).__name__))
+
+
+def mixers(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules in which a token's result depends on its neighbours or its column, mask or not."""
+    for child in module.children():
+        if _is_mixer(child):
+            yield child
+        else:
+            yield from mixers(child)
+
+
+def _is_mixer(module: nn.Module) -> bool:
+    if not is_attention(module):
+        # Every state-space and delta-rule layer has a short convolution too.
+        return _convolves(module) or follows_longest_position(module)
+    computes_scores_itself = not any(map(_uses_registry, module.modules()))
+    counts_columns = "arange" in _names_in(module)  # as Llama 4's does, for its temperature
+    rotates = any(map(follows_longest_position, module.children()))
+    return computes_scores_itself or counts_columns or rotates or _convolves(module)
+
+
+def has_fused_kernels(mixer: nn.Module, device_type: str) -> bool:
+    """Whether kernels that take boundaries do all of this mixer's mixing."""
+    if "causal_conv1d_forward" not in _names_in(mixer):
+        return False
+    if any(isinstance(child, nn.Conv1d) and child.dilation != (1,) for child in mixer.children()):
+        return False
+    model_file = sys.modules[inspect.unwrap(type(mixer).forward).__module__]
+    packages = [package for kernel, package in _KERNELS.items() if hasattr(model_file, kernel)]
+    return not is_attention(mixer) and all(name and _runs_on(name, device_type) for name in packages)
+
+
+def _runs_on(package: str, device_type: str) -> bool:
+    return device_type == "cuda" and find_spec(package) is not None
+
+
+def counts_positions_itself(stack: nn.Module) -> bool:
+    """Whether positions that count from 0 cannot be handed to it."""
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in stack.modules()):
+        return True
+    return "position_ids" not in inspect.signature(stack.forward).parameters
+
+
+def takes_boundaries(stack: nn.Module) -> bool:
+    """Whether boundaries can reach every place where this stack of layers mixes tokens."""
+    convolutions = list(filter(_convolves, mixers(stack)))
+    if not all(is_attention(mixer) or _takes_keywords(mixer) for mixer in convolutions):
+        return False
+    return (
+        not counts_positions_itself(stack) if any(map(is_attention, stack.modules())) else bool(convolutions)
+    )
+
+
+def _takes_keywords(module: nn.Module) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(module.forward).parameters.values())
+
+
+def beyond_plain_attention(stack: Any) -> str | None:
+    """What mixes tokens in this stack besides causal softmax attention, in words."""
+    if not takes_boundaries(stack):
+        return "layers that take no document boundaries"
+    for module in (*mixers(stack), *filter(is_sparse, stack.modules())):
+        return f"{type(module).__name__} layers"
+    if any(getattr(module, "sinks", None) is not None for module in stack.modules()):
+        return "attention sinks"
+    for name, value in stack.config.get_text_config().to_dict().items():
+        if value and re.fullmatch(r"(attn|attention)_\w*(drop|softcap)\w*|use_bidirectional_attention", name):
+            return f"{name} = {value}"
+    return None

@@ -1,0 +1,91 @@
+"""The attention and mask functions that an isolated model finds in transformers' registries.
+
+Each stands in for one of transformers' own, and hands it every call that has no layout.
+"""
+
+import math
+import sys
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtitan_packing.model.attention.backends import default_attn_type, prepare_mask
+from torchtitan_packing.model.transformers.layout import RUNNING, Layout, PackedMask, once_a_segment
+from torchtitan_packing.segments import mask_from_seq_lens
+
+# Arguments that make attention more than a scaled softmax under a mask.
+_EXTRAS = ("softcap", "s_aux", "sinks", "position_bias")
+
+
+def register_stand_in(own: str) -> str:
+    """The name of the implementation that stands in for transformers' `own`, such as "sdpa"."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    name = f"packed_{own}"
+    AttentionInterface.register(name, partial(_attention, AttentionInterface().get(own)))
+    AttentionMaskInterface.register(name, partial(_mask, AttentionMaskInterface()[own]))
+    return name
+
+
+def _mask(own: Any, **request: Any) -> Any:
+    layout = RUNNING.get()
+    if layout is None:
+        return own(**request)
+
+    @cache
+    def alone(length: int) -> Any:
+        shape = {"batch_size": 1, "q_length": length, "kv_length": length}
+        return own(**request | shape | {"attention_mask": None})
+
+    # transformers allows this skip only where it has laid nothing over a causal mask.
+    return PackedMask(
+        layout, alone, _our_mask(layout, request) if request.get("allow_is_causal_skip") else None
+    )
+
+
+def _our_mask(layout: Layout, request: dict[str, Any]) -> Any:
+    size, reach = request.get("local_size"), {}
+    if size is not None:
+        # The token after the first `size` sees its neighbour in a window, but begins a new chunk.
+        sees = request["mask_function"](*map(torch.tensor, (0, 0, size, size - 1)))
+        reach = {"window" if sees else "chunk": size}
+    device = layout.segments.device
+    attn_type = default_attn_type(layout.attn_type, device.type)
+    mask = mask_from_seq_lens(layout.seq_lens, attn_type, **reach)  # type: ignore[arg-type]
+    activations = torch.empty(0, dtype=request["dtype"], device=device, requires_grad=torch.is_grad_enabled())
+    return prepare_mask(mask, attn_type, torch.Size(layout.segments.shape), activations)
+
+
+def _attention(
+    own: Any, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, Any]:
+    """Takes [B, heads, T, dim] and gives [B, T, heads, dim], as transformers' functions do."""
+    own = own or sys.modules[type(module).__module__].eager_attention_forward
+    if not isinstance(attention_mask, PackedMask):
+        return own(module, query, key, value, attention_mask, **kwargs)
+    layout = attention_mask.layout
+    qkv_BTHD = [states.transpose(1, 2) for states in (query, key, value)]
+    extras = kwargs.get("dropout") or any(kwargs.get(name) is not None for name in _EXTRAS)
+    if attention_mask.ours is not None and not extras:
+        return _plain(layout, attention_mask.ours, kwargs.get("scaling"), *qkv_BTHD), None
+
+    def attend_alone(q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
+        return own(module, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, **options)[0]
+
+    return once_a_segment(attend_alone, layout, *qkv_BTHD, attention_mask, **kwargs), None
+
+
+def _plain(layout: Layout, mask: Any, scale: float | None, *qkv_BTHD: Tensor) -> Tensor:
+    """Our back ends take one dtype and one head size, and scale by that size."""
+    q, _, v = qkv_BTHD
+    device_type, size = q.device.type, max(q.shape[-1], v.shape[-1])
+    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else v.dtype
+    factor = (q.shape[-1] ** -0.5 if scale is None else scale) * size**0.5
+    if not math.isclose(factor, 1):
+        qkv_BTHD = (q * factor, *qkv_BTHD[1:])
+    padded = (F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x for x in qkv_BTHD)
+    out_BTHD = layout.attend(*(x.to(dtype) for x in padded), mask).contiguous()
+    return out_BTHD[..., : v.shape[-1]].contiguous() if v.shape[-1] < size else out_BTHD

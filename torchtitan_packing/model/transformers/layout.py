@@ -1,0 +1,113 @@
+"""The segments of one call of a transformers model, and two ways to run a module on them.
+
+Outside the blocks, a call's layout is `RUNNING`. Into them it travels with the arguments, as a keyword or in the
+mask, so a block that activation checkpointing runs again sees its own batch, whatever has run since.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_packing.segments import mask_from_seq_lens
+from torchtitan_packing.segments.lengths import Segments, upload
+
+LAYOUT = "packed_layout"
+BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+"""The keywords under which transformers hands boundaries to fused kernels."""
+
+
+class Layout:
+    """A batch's `seq_lens`, and the back end that its plain attention runs on."""
+
+    def __init__(self, seq_lens: Tensor, attn_type: str, attend: Callable[..., Tensor]) -> None:
+        self.seq_lens, self.attn_type, self.attend = seq_lens, attn_type, attend
+        self.segments = Segments.of(seq_lens)
+        self.lengths: list[int] = self.segments.lengths.tolist()
+
+    @cached_property
+    def boundaries(self) -> dict[str, Any]:
+        """`BOUNDARIES`, for the batch as one row."""
+        varlen: Any = mask_from_seq_lens(self.seq_lens, "varlen")
+        lengths = self.segments.lengths
+        seq_idx = upload(torch.repeat_interleave(lengths).int()[None], self.segments.device)
+        return dict(zip(BOUNDARIES, (*varlen[:4], seq_idx)))
+
+    def rows_of(self, value: Any) -> tuple[int, int] | None:
+        """The first two dimensions of a tensor that has an entry for each token."""
+        rows, width = self.segments.shape
+        if isinstance(value, Tensor) and value.shape[:2] in ((rows, width), (1, rows * width)):
+            return value.shape[0], value.shape[1]
+        return None
+
+
+RUNNING: ContextVar[Layout | None] = ContextVar("layout", default=None)
+
+
+class PackedMask:
+    """Stands where transformers would put a dense mask. `alone(n)` is the mask of a document of n tokens."""
+
+    def __init__(self, layout: Layout, alone: Callable[[int], Any], ours: Any) -> None:
+        self.layout, self.alone = layout, alone
+        self.ours = ours
+        """The mask for our back end, or None if it is more than causal with a window or chunks."""
+
+
+def layout_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layout | None:
+    masks = (value for value in (*args, *kwargs.values()) if isinstance(value, PackedMask))
+    return kwargs.get(LAYOUT) or next((mask.layout for mask in masks), None)
+
+
+@torch.compiler.disable
+def once_a_segment(function: Callable[..., Any], layout: Layout, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` on each segment as on a batch of one document, and joins the results."""
+    kwargs = {name: value for name, value in kwargs.items() if name not in (LAYOUT, *BOUNDARIES)}
+    rows = _rows(layout, args, kwargs)
+    calls = zip(_split(args, layout), _split(tuple(kwargs.values()), layout))
+    return _join(
+        [function(*part, **dict(zip(kwargs, values))) for part, values in calls], layout.lengths, rows
+    )
+
+
+def as_one_row(function: Callable[..., Any], layout: Layout, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` as fused kernels want it: on the rows joined into one, with `BOUNDARIES`."""
+
+    def flat(value: Any) -> Any:
+        return value.flatten(0, 1)[None] if layout.rows_of(value) else value
+
+    keywords = {name: flat(value) for name, value in kwargs.items()} | layout.boundaries
+    return _join([function(*map(flat, args), **keywords)], [sum(layout.lengths)], _rows(layout, args, kwargs))
+
+
+def _rows(layout: Layout, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, int]:
+    return next(filter(None, map(layout.rows_of, (*args, *kwargs.values()))), layout.segments.shape)
+
+
+def _split(value: Any, layout: Layout) -> Sequence[Any]:
+    """What each segment gets of an argument."""
+    if isinstance(value, tuple) and value:
+        return list(zip(*(_split(item, layout) for item in value)))
+    if isinstance(value, PackedMask):
+        return [value.alone(length) for length in layout.lengths]
+    if layout.rows_of(value):
+        return value.flatten(0, 1)[None].split(layout.lengths, dim=1)
+    return [value] * len(layout.lengths)
+
+
+def _join(parts: Sequence[Any], lengths: list[int], rows: tuple[int, int]) -> Any:
+    """The parts' tokens as `rows`. What is not a result for each token, such as a final state, becomes None."""
+    first = parts[0]
+    if isinstance(first, Mapping):
+        kind: Any = type(first)
+        return kind(**{name: _join([part[name] for part in parts], lengths, rows) for name in first})
+    if isinstance(first, tuple):
+        return tuple(_join(items, lengths, rows) for items in zip(*parts))
+    shapes = [getattr(part, "shape", ()) for part in parts]
+    if all(shape[:2] == (1, n) and shape[2:] == shapes[0][2:] for shape, n in zip(shapes, lengths)):
+        return (torch.cat(list(parts), dim=1) if len(parts) > 1 else first)[0].unflatten(0, rows)
+    if all(shape[:1] == (n,) for shape, n in zip(shapes, lengths)):  # a router's logits
+        return torch.cat(list(parts))
+    return None
