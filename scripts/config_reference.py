@@ -44,7 +44,7 @@ def _values(kind: Any) -> str:
         return ", ".join(f"`{choice}`" for choice in get_args(kind))
     if get_origin(kind) is tuple:
         return f"list of {_values(alternatives(get_args(kind)[0])[0])}"
-    return "table" if is_dataclass(kind) else kind.__name__
+    return "table" if is_dataclass(kind) or get_origin(kind) is dict else kind.__name__
 
 
 def _default(setting: Setting) -> str:

@@ -9,8 +9,11 @@ from torchtitan_packing.data.sources.registry import register_dataset
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.stream.state import merge_states
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.attention.backends import attend
 from torchtitan_packing.model.decoder.config import DecoderConfig
 from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.model.decoder.spec import DecoderSpec
+from torchtitan_packing.model.spec import ModelSettings, ModelSpec, register_model
 from torchtitan_packing.segments import (
     VarlenMetadata,
     mask_from_seq_lens,
@@ -21,12 +24,16 @@ from torchtitan_packing.segments import (
 __all__ = [
     "Decoder",
     "DecoderConfig",
+    "DecoderSpec",
     "HuggingFaceTextDataset",
     "HuggingFaceTokenizer",
+    "ModelSettings",
+    "ModelSpec",
     "PackingConfig",
     "SourceConfig",
     "UserError",
     "VarlenMetadata",
+    "attend",
     "mask_from_seq_lens",
     "merge_states",
     "pack",
@@ -34,4 +41,5 @@ __all__ = [
     "positions_from_seq_lens",
     "post_dataloading_process",
     "register_dataset",
+    "register_model",
 ]

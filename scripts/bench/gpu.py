@@ -26,6 +26,7 @@ from measure import BOS, EOS, Batch, c4_documents, packed_batches
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
+from torchtitan_packing import DecoderSpec
 from torchtitan_packing.model.decoder.config import DecoderConfig
 from torchtitan_packing.model.decoder.flavors import FLAVORS
 from torchtitan_packing.model.decoder.flops import training_flops
@@ -33,7 +34,7 @@ from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.segments.lengths import upload
 from torchtitan_packing.training.distributed.mesh import Mesh, build_mesh
 from torchtitan_packing.training.distributed.parallelize import build_model
-from torchtitan_packing.training.forward import make_loss
+from torchtitan_packing.training.forward import Loss, LossFunction, make_loss
 from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy
 from torchtitan_packing.training.probe import probe_isolation
 
@@ -55,15 +56,15 @@ def eos_scan_mask(labels_BT: Tensor, create: Callable[..., BlockMask]) -> BlockM
     return create(same_document, rows, None, length, length, device=labels_BT.device)
 
 
-def baseline_loss(name: str, model: Decoder, mesh: Mesh, backend: str | None) -> Callable[..., Tensor]:
+def baseline_loss(name: str, model: Decoder, mesh: Mesh, backend: str | None) -> LossFunction:
     create = torch.compile(create_block_mask) if mesh.device.type == "cuda" else create_block_mask
     loss_of_chunk = torch.compile(chunk_loss, backend=backend) if backend else chunk_loss
 
-    def loss(input_dict: dict[str, Tensor], labels: Tensor) -> Tensor:
+    def loss(input_dict: dict[str, Tensor], labels: Tensor) -> Loss:
         inputs, labels = upload(input_dict["input"], mesh.device), upload(labels, mesh.device)
         mask = eos_scan_mask(labels, create) if name == "eos-scan" else None
         head = partial(chunked_cross_entropy, labels=labels, loss_of_chunk=loss_of_chunk)
-        return model(inputs, mask, head=head)
+        return Loss(model(inputs, mask, head=head))
 
     return loss
 
@@ -75,7 +76,7 @@ def measure(
     backend = None if args.no_compile else "aot_eager" if args.cpu else "inductor"
     config = replace(config, attn_type=BASELINES.get(name, name))
     model = build_model(
-        config,
+        DecoderSpec(config),
         mesh,
         mesh.device,
         seed=0,
@@ -84,7 +85,7 @@ def measure(
         compile_backend=backend,
     )
     rows, seq_len = batches[0][1].shape
-    error = probe_isolation(model, mesh, seq_len, rows) if name in BACK_ENDS else None
+    error = probe_isolation(DecoderSpec(config), model, mesh, seq_len, rows) if name in BACK_ENDS else None
     loss = make_loss(model, mesh, backend) if name in BACK_ENDS else baseline_loss(name, model, mesh, backend)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
@@ -92,7 +93,7 @@ def measure(
         start = time.perf_counter()
         for input_dict, labels in batches:
             with torch.set_grad_enabled(not args.cpu or config.attn_type != "flex"):
-                total = loss(input_dict, labels)
+                total = loss(input_dict, labels).total
             if total.requires_grad:
                 (total / labels.numel()).backward()
                 optimizer.step()

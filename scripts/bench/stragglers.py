@@ -21,7 +21,7 @@ import torch.multiprocessing as mp
 from common import parser
 from gpt2_data import gpt2_documents
 
-from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
+from torchtitan_packing import DecoderSpec, HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.model.decoder.flavors import FLAVORS
 from torchtitan_packing.model.decoder.flops import training_flops
@@ -99,18 +99,18 @@ def measure_rank(rank, store, steps):
     dist.init_process_group("gloo", f"file://{store.parent}/rendezvous", rank=rank, world_size=2)
     mesh = build_mesh("cpu")
     dtypes = dict.fromkeys(("dtype", "param_dtype", "reduce_dtype"), torch.float32)
-    model = build_model(SMALL, mesh, torch.device("cpu"), seed=0, **dtypes)
+    model = build_model(DecoderSpec(SMALL), mesh, torch.device("cpu"), seed=0, **dtypes)
     loss = make_loss(model, mesh)
     names = ["as they come", "grouped"]  # with one row a rank, balancing has nothing to deal
     drawn = [list(batches(store, ways(2)[name], SEQ_LEN // SHRINK, rank, 2, 1, steps)) for name in names]
-    loss(*drawn[0][0]).backward()
+    loss(*drawn[0][0]).total.backward()
     own = np.empty((3, len(names), steps))
     for step in range(steps):
         for way, (batch, labels) in enumerate(rows[step] for rows in drawn):
             model.zero_grad()
             dist.barrier()
             started = np.array([time.thread_time(), time.perf_counter()])
-            loss(batch, labels).backward()
+            loss(batch, labels).total.backward()
             own[1:, way, step] = [time.thread_time(), time.perf_counter()] - started
             own[0, way, step] = training_flops(SMALL, batch["seq_lens"])
     both = [None, None]

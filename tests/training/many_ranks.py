@@ -8,14 +8,12 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from tests.model.reference import random_batch, small_config
-from tests.training.one_rank import gradients, whole
+from tests.training.one_rank import build_model, gradients, make_loss, probe_isolation, whole
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model import shards
 from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.training.distributed.mesh import build_mesh
-from torchtitan_packing.training.distributed.parallelize import build_model, clip_gradients
-from torchtitan_packing.training.forward import make_loss
-from torchtitan_packing.training.probe import probe_isolation
+from torchtitan_packing.training.distributed.parallelize import clip_gradients
 
 # Ranks, then the mesh's, the model's and the build's options.
 CASES = {

@@ -5,7 +5,23 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+from torchtitan_packing import DecoderSpec
+from torchtitan_packing.training import forward, probe
+from torchtitan_packing.training.distributed import parallelize
 from torchtitan_packing.training.distributed.mesh import build_mesh
+
+
+def build_model(config, *args, **options):
+    return parallelize.build_model(DecoderSpec(config), *args, **options)
+
+
+def probe_isolation(decoder, *args):
+    return probe.probe_isolation(DecoderSpec(decoder.config), decoder, *args)
+
+
+def make_loss(*args):
+    loss = forward.make_loss(*args)
+    return lambda *batch: loss(*batch).total
 
 
 @contextmanager

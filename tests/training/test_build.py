@@ -12,7 +12,7 @@ from torchtitan_packing.training.resume import batch_shape
 
 def decoder_of(flags):
     config = parse_config(flags.split())
-    return build.decoder_config(config, build.build_tokenizer(config))
+    return build.model_spec(config, build.build_tokenizer(config)).config
 
 
 def parameters(decoder):
@@ -30,16 +30,18 @@ def test_model_keys_override_the_flavor():
 def test_the_vocabulary_grows_to_the_tokenizer_unless_it_is_set():
     config = parse_config([])
     tokenizer = build.build_tokenizer(config)
-    assert build.decoder_config(config, tokenizer).vocab_size == 2048
+    assert build.model_spec(config, tokenizer).vocab_size == 2048
     tokenizer.vocab_size = 5000
-    assert build.decoder_config(config, tokenizer).vocab_size == 5000
-    assert build.decoder_config(parse_config(["--model.vocab_size", "99"]), tokenizer).vocab_size == 99
+    assert build.model_spec(config, tokenizer).vocab_size == 5000
+    assert build.model_spec(parse_config(["--model.vocab_size", "99"]), tokenizer).vocab_size == 99
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--model.flavor 7B", "model.flavor is '7B'; choose one of tiny"),
+        ("--model.name mine", "model.name is 'mine'; choose one of .*llama3"),
+        ("--model.overrides {width=3}", "model.overrides does not fit the Decoder: .*'width'"),
         ("--model.max_seq_len 100", "training.seq_len is 256, beyond the model's 100"),
         ("--model.max_seq_len 256 --validation.enable --validation.seq_len 257", "validation.seq_len is 257"),
         ("--experimental.custom_import no_such_module", "experimental.custom_import is 'no_such_module'"),

@@ -27,9 +27,11 @@ def test_the_schedule_is_torchtitans():
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])
 @pytest.mark.parametrize("implementation", ["fused", "foreach", "for-loop"])
 def test_state_made_in_advance_changes_no_update(name, implementation):
-    ours, plain = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    ours, plain = torch.nn.Parameter(torch.ones(3)), torch.ones(3, requires_grad=True)
     optimizers = [
-        build_optimizer([ours], Optimizer(name=name, lr=0.1, implementation=implementation)),
+        build_optimizer(
+            torch.nn.ParameterList([ours]), Optimizer(name=name, lr=0.1, implementation=implementation)
+        ),
         getattr(torch.optim, name)([plain], lr=0.1, betas=(0.9, 0.95), weight_decay=0.1),
     ]
     for step in range(3):

@@ -5,15 +5,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.model.reference import plain_config, small_config
-from tests.training.one_rank import one_rank, whole
+from tests.training.one_rank import build_model, one_rank, probe_isolation, whole
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder import model as decoder
 from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.segments import mask_from_seq_lens
 from torchtitan_packing.segments.lengths import Segments
 from torchtitan_packing.training import probe
-from torchtitan_packing.training.distributed.parallelize import build_model
-from torchtitan_packing.training.probe import probe_isolation
 
 both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
@@ -45,9 +43,9 @@ def test_rounding_in_a_pretrained_model_raises_no_false_alarm(mesh, hub_model, m
     """On a GPU, rounding depends on where a document lies. Here another kernel for the lone one stands in."""
     run = probe._run
 
-    def run_with_two_kernels(model, mesh, tokens, layouts):
+    def run_with_two_kernels(spec, model, mesh, tokens, layouts):
         with sdpa_kernel(SDPBackend.MATH if len(layouts[0]) == 2 else SDPBackend.FLASH_ATTENTION):
-            return run(model, mesh, tokens, layouts)
+            return run(spec, model, mesh, tokens, layouts)
 
     monkeypatch.setattr(probe, "_run", run_with_two_kernels)
     folder = hub_model("HuggingFaceTB/SmolLM2-135M", weights=True)

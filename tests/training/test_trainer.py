@@ -18,6 +18,7 @@ from torchtitan_packing.model.decoder.flavors import FLAVORS
 from torchtitan_packing.model.decoder.flops import training_flops
 from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.training import job
+from torchtitan_packing.training.forward import Loss
 
 SAVING = "--checkpoint.enable --checkpoint.interval 1"
 ONE_A_ROW = "--packing.strategy none --packing.no_shuffle --training.epochs 1"
@@ -186,7 +187,9 @@ def test_sources_shares_epochs_and_losses_are_reported(tmp_path):
 def slow_down_the_loader():
     make_step = StepLoader._step
     StepLoader._step = lambda *args: time.sleep(0.3) or make_step(*args)
-    job.make_loss = lambda model, *_: lambda *_: sum(p.sum() for p in model.parameters()).full_tensor() * 0
+    job.make_loss = lambda model, *_: (
+        lambda *_: Loss(sum(p.sum() for p in model.parameters()).full_tensor() * 0)
+    )
 
 
 def test_a_starving_loader_is_warned_of(tmp_path):

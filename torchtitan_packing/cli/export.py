@@ -8,10 +8,10 @@ import torch
 
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.errors import UserError, printable
-from torchtitan_packing.model.decoder.hf_export import export_hf
 from torchtitan_packing.training import build
 from torchtitan_packing.training.checkpoint import folder as files
 from torchtitan_packing.training.checkpoint.load import whole_weights
+from torchtitan_packing.training.export import export_hf
 
 
 def main(argv: list[str]) -> int:
@@ -41,12 +41,12 @@ def main(argv: list[str]) -> int:
             f"{build.tokenizer_path(config)} is another. Set model.hf_assets_path, bos_token and "
             "eos_token as the run did."
         )
-    decoder = state.model or build.decoder_config(config, tokenizer)
+    spec = build.saved_spec(state) or build.model_spec(config, tokenizer)
     export_hf(
         whole_weights(checkpoint),
-        decoder,
+        spec,
         options.output,
-        context_length=state.context_length or build.context_length(config, decoder),
+        context_length=state.context_length or spec.context_length or config.training.seq_len,
         tokenizer_folder=tokenizer.folder,
         bos_id=tokenizer.bos_id,
         eos_id=tokenizer.eos_id,

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +14,7 @@ from torchtitan_packing.cli.verify_model import check_isolation, check_positions
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.backends import resolve_attn_type
-from torchtitan_packing.model.decoder.config import DecoderConfig
+from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training import build, job
 from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.ranks import Ranks, connect, local_device
@@ -43,14 +42,14 @@ def main(argv: list[str]) -> int:
     options, trainer_flags = parser.parse_known_args(argv)
     config = parse_config(trainer_flags)
     tokenizer = build.build_tokenizer(config)
-    decoder = build.decoder_config(config, tokenizer)
+    spec = build.model_spec(config, tokenizer)
     most_tokens = options.max_tokens or 2 * config.packing.window_rows * config.training.seq_len
     sample = take_sample(build.build_dataset(config, tokenizer), most_tokens)
 
     with connect(local_device(), config.comm.init_timeout_seconds) as ranks:
         if ranks.size > 1:
             raise UserError("verify runs as one process. Give the run's world size with --ranks.")
-        lines = list(_model_lines(config, decoder, sample, ranks, options.backends))
+        lines = list(_model_lines(config, spec, sample, ranks, options.backends))
     lines.append(_line("every target comes once", partial(check_targets, sample)))
     for new in (options.ranks, options.ranks + 1):
         check = partial(check_resume, sample, options.ranks, new)
@@ -73,14 +72,11 @@ def _line(name: str, check: Callable[[], str]) -> Line:
 
 
 def _model_lines(
-    config: JobConfig, decoder: DecoderConfig, sample: Sample, ranks: Ranks, backends: list[Any]
+    config: JobConfig, spec: ModelSpec, sample: Sample, ranks: Ranks, backends: list[Any]
 ) -> Iterator[Line]:
     recipe, device, dtype = sample.dataset.recipe, ranks.device.type, job.compute_dtype(config, ranks)
     row = max(survey(recipe, 1, lambda _: None).first_rows, key=len, default=[])
-    own = resolve_attn_type(decoder.attn_type, device, dtype, training=True)
-    # Layers of one kind run the same code, so a few stand for a model that one device could not hold.
-    kinds = decoder.kind_of_layer
-    small = replace(decoder, n_layers=min(len(kinds), max(2, *(kinds.index(kind) + 1 for kind in kinds))))
+    own = resolve_attn_type(spec.attn_type, device, dtype, training=True)
     mesh = build_mesh(device)
     for backend in dict.fromkeys([cast(Any, own), *backends]):
         name = f"packed equals alone: {backend}" + (" (in use)" if backend == own else "")
@@ -88,10 +84,11 @@ def _model_lines(
             resolve_attn_type(backend, device, dtype, training=False)
             if backend == "sdpa" != own and recipe.seq_len > _DENSE_MASK_TOKENS:
                 raise UserError("its mask would take seq_len² bytes a row")
-            model = job.sharded_model(config, ranks, mesh, replace(small, attn_type=backend), seed=0)
-            yield _line(name, partial(check_isolation, model, mesh, row, recipe))
+            small = spec.miniature(spec.attn_type if backend == own else backend)
+            model = job.sharded_model(config, ranks, mesh, small, seed=0)
+            yield _line(name, partial(check_isolation, small, model, mesh, row, recipe))
         except (UserError, RuntimeError) as error:  # such as a missing compiler
             yield name, "FAIL" if backend == own else "not run", str(error).strip().splitlines()[0]
         else:
-            if backend == own:
-                yield _line("positions reach RoPE", partial(check_positions, model, mesh, row, recipe))
+            if backend == own and small.position_encoder(model):
+                yield _line("positions reach RoPE", partial(check_positions, small, model, mesh, row, recipe))

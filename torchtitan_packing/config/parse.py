@@ -112,7 +112,8 @@ def _build(section: type, prefix: str, values: dict[str, Any]) -> Any:
     for name, kind in field_types(section).items():
         if name == "overrides":
             names = [setting.key for setting in override_settings(OVERRIDDEN[section])]
-            arguments[name] = {other: values[prefix + other] for other in names if prefix + other in values}
+            own = {other: values[prefix + other] for other in names if prefix + other in values}
+            arguments[name] = values.get(prefix + name, {}) | own
         elif isinstance(kind, type) and is_dataclass(kind):
             arguments[name] = _build(kind, f"{prefix}{name}.", values)
         elif prefix + name in values:

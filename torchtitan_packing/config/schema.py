@@ -40,6 +40,8 @@ def section_settings(section: type, prefix: str = "") -> Iterator[Setting]:
     for field in fields(section):
         kind = field_types(section)[field.name]
         if field.name == "overrides":
+            if section is Model:  # Any other model's fields are known only to its spec.
+                yield Setting(prefix + field.name, kind, None, section)
             yield from override_settings(OVERRIDDEN[section], prefix)
         elif isinstance(kind, type) and is_dataclass(kind):
             yield from section_settings(kind, f"{prefix}{field.name}.")

@@ -32,10 +32,10 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """The decoder and its tokenizer. Any field of `DecoderConfig` overrides the flavor's."""
+    """The model and its tokenizer. Any field of `DecoderConfig` overrides the flavor's."""
 
-    name: Literal["llama3"] = "llama3"
-    """The model family."""
+    name: str = "llama3"
+    """`llama3`, or a name that was given to `register_model`."""
     flavor: str = "debugmodel"
     """A named size, such as `tiny`, `debugmodel`, `1B` or `8B`."""
     hf_assets_path: str = "builtin"
@@ -47,6 +47,7 @@ class Model:
     eos_token: str | None = None
     """The token that ends a document, in place of the tokenizer's."""
     overrides: dict[str, Any] = field(default_factory=dict)
+    """A table of fields for the config of a model that is not the Decoder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +116,9 @@ class Optimizer:
     eps: Amount = 1e-8
     """Added to the denominator of the update."""
     weight_decay: Amount = 0.1
-    """The weight decay, on all parameters."""
+    """The weight decay."""
+    no_weight_decay: tuple[Literal["norms", "biases", "embeddings"], ...] = ()
+    """Weights that do not decay. `norms` are all vectors but biases; a tied output matrix is an embedding."""
     implementation: Literal["fused", "foreach", "for-loop"] = "fused"
     """Which of PyTorch's kernels does the update."""
 

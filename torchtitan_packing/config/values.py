@@ -39,7 +39,7 @@ def from_words(kind: Any, words: list[str]) -> Any:
     if first is str or get_origin(first) is Literal:
         return text
     try:
-        if get_origin(first) in (tuple, list) or is_dataclass(first):
+        if get_origin(first) in (tuple, list, dict) or is_dataclass(first):
             return tomli.loads(f"value = {text}")["value"]
         return TypeAdapter(first).validate_python(text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The tokenizer, architecture and datasets that a `JobConfig` describes. No process group is needed."""
+"""The tokenizer, model and datasets that a `JobConfig` describes. No process group is needed."""
 
 import importlib
 import os
@@ -16,10 +16,12 @@ from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.sources.registry import DATASETS
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder.config import DecoderConfig, RoPEScalingArgs
-from torchtitan_packing.model.decoder.flavors import FLAVORS
-from torchtitan_packing.model.decoder.hf_weights import config_from_hf
+from torchtitan_packing.model.decoder.spec import DecoderSpec
 from torchtitan_packing.model.hf_files import is_hf_model
+from torchtitan_packing.model.spec import MODELS, ModelSettings, ModelSpec
+from torchtitan_packing.training.checkpoint.folder import RunState
+
+MODELS.setdefault("llama3", DecoderSpec)
 
 
 def import_custom(config: JobConfig) -> None:
@@ -62,37 +64,44 @@ def build_tokenizer(config: JobConfig) -> HuggingFaceTokenizer:
     return HuggingFaceTokenizer(tokenizer_path(config), bos_token=model.bos_token, eos_token=model.eos_token)
 
 
-def decoder_config(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> DecoderConfig:
-    """The flavor, or the pretrained model's architecture, with the fields of `[model]` on top."""
-    if pretrained := initial_hf_model(config):
-        base = config_from_hf(pretrained)
-    elif config.model.flavor in FLAVORS:
-        base = FLAVORS[config.model.flavor]
-        base = replace(base, vocab_size=max(base.vocab_size, tokenizer.vocab_size))
-    else:
-        raise UserError(f"model.flavor is {config.model.flavor!r}; choose one of {', '.join(FLAVORS)}.")
-    decoder = _overridden(base, config.model.overrides)
+def spec_class(name: str) -> type[ModelSpec]:
+    if name not in MODELS:
+        raise UserError(
+            f"model.name is {name!r}; choose one of {', '.join(MODELS)}, or name the module that calls "
+            "register_model in experimental.custom_import."
+        )
+    return MODELS[name]
+
+
+def spec_name(spec: ModelSpec) -> str:
+    return next(name for name, registered in MODELS.items() if registered is type(spec))
+
+
+def saved_spec(state: RunState) -> ModelSpec | None:
+    """The model that a checkpoint describes. torchtitan's describe none."""
+    return None if state.model is None else spec_class(state.model_name).from_description(state.model)
+
+
+def model_spec(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> ModelSpec:
+    model = config.model
+    settings = ModelSettings(
+        flavor=model.flavor,
+        vocab_size=tokenizer.vocab_size,
+        overrides=model.overrides,
+        assets=model.hf_assets_path,
+        pretrained=initial_hf_model(config),
+    )
+    spec = spec_class(model.name).from_settings(settings)
     lengths = {"training": config.training.seq_len}
     if config.validation.enable:
         lengths["validation"] = config.validation.seq_len
     for section, seq_len in lengths.items():
-        if seq_len > decoder.max_seq_len:
+        if spec.max_seq_len is not None and seq_len > spec.max_seq_len:
             raise UserError(
-                f"{section}.seq_len is {seq_len}, beyond the model's {decoder.max_seq_len} positions. "
+                f"{section}.seq_len is {seq_len}, beyond the model's {spec.max_seq_len} positions. "
                 "Lower it, or raise model.max_seq_len."
             )
-    return decoder
-
-
-def _overridden(base: DecoderConfig, overrides: dict[str, Any]) -> DecoderConfig:
-    """A key such as `rope_scaling_args.scaling_factor` changes that part, and leaves the others."""
-    decoder = replace(base, **{key: value for key, value in overrides.items() if "." not in key})
-    parts = {key.partition(".")[2]: value for key, value in overrides.items() if "." in key}
-    if not parts:
-        return decoder
-    return replace(
-        decoder, rope_scaling_args=replace(decoder.rope_scaling_args or RoPEScalingArgs(), **parts)
-    )
+    return spec
 
 
 def chat_template(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> str | None:
@@ -100,12 +109,6 @@ def chat_template(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> str | N
     settings = (source.chat_template for source in config.training.mix or [config.data])
     given = (template_text(setting, tokenizer) for setting in settings if setting)
     return next(filter(None, given), tokenizer.chat_template)
-
-
-def context_length(config: JobConfig, decoder: DecoderConfig) -> int:
-    """The context to declare for the trained model. A flavor's `max_seq_len` is only an upper limit."""
-    declared = initial_hf_model(config) or "max_seq_len" in config.model.overrides
-    return decoder.max_seq_len if declared else config.training.seq_len
 
 
 def build_dataset(
@@ -126,7 +129,7 @@ def build_dataset(
     }
     arguments |= asdict(config.data) | overrides
     if "vocab_size" not in arguments:
-        arguments["vocab_size"] = decoder_config(config, tokenizer).vocab_size
+        arguments["vocab_size"] = model_spec(config, tokenizer).vocab_size
     return HuggingFaceTextDataset(tokenizer=tokenizer, dp_rank=dp_rank, dp_world_size=dp_size, **arguments)
 
 

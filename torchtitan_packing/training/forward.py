@@ -1,39 +1,72 @@
 """From a batch of rows to this rank's loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtitan_packing.batch import post_dataloading_process
-from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.segments import IGNORE_INDEX
 from torchtitan_packing.training.distributed.context_parallel import cut
 from torchtitan_packing.training.distributed.mesh import Mesh
 from torchtitan_packing.training.distributed.parallelize import reshard
 from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy
 
-LossFunction = Callable[[Mapping[str, Any], Tensor], Tensor]
+
+class Loss(NamedTuple):
+    """Of this rank's targets in one micro-batch. Each is a float32 sum, so that ranks simply add up."""
+
+    total: Tensor
+    """The cross-entropy."""
+
+    by_token: Tensor | None = None
+    """Its terms `[B, T]`, with no gradient."""
+
+    aux: Tensor | None = None
+    """The model's own further loss, such as a router's, counted once for each target."""
 
 
-def make_loss(model: Decoder, mesh: Mesh, compile_backend: str | None = None) -> LossFunction:
-    """`loss(input_dict, labels)`: the float32 sum of the losses of this rank's targets.
+LossFunction = Callable[[Mapping[str, Any], Tensor], Loss]
 
-    The ranks of a context-parallel group pass the same rows, and each gets the loss of its part.
-    """
+
+def make_loss(model: nn.Module, mesh: Mesh, compile_backend: str | None = None) -> LossFunction:
+    """The ranks of a context-parallel group pass the same rows, and each gets the loss of its part."""
     loss_of_chunk = chunk_loss
     if compile_backend is not None:
         loss_of_chunk = torch.compile(chunk_loss, backend=compile_backend, fullgraph=True)
 
-    def loss(input_dict: Mapping[str, Any], labels: Tensor) -> Tensor:
+    def head(
+        labels: Tensor, hidden: Tensor, weight: Tensor, aux_loss: Tensor | None = None, **more: Any
+    ) -> Loss:
+        by_token = torch.empty(labels.shape, dtype=torch.float32, device=labels.device)
+        total = chunked_cross_entropy(
+            hidden, weight, labels, loss_of_chunk=loss_of_chunk, token_losses=by_token, **more
+        )
+        aux = None if aux_loss is None else aux_loss.float() * (labels != IGNORE_INDEX).sum()
+        return Loss(total, by_token, aux)
+
+    def loss(input_dict: Mapping[str, Any], labels: Tensor) -> Loss:
         inputs, labels, extra_inputs, extra_kwargs = post_dataloading_process(
             input_dict, labels, model, device=mesh.device
         )
-        head = partial(chunked_cross_entropy, labels=cut(labels, mesh), loss_of_chunk=loss_of_chunk)
-        total = model(inputs, **extra_inputs, **extra_kwargs, head=head)
-        if not total.requires_grad:
+        result = model(inputs, **extra_inputs, **extra_kwargs, head=partial(head, cut(labels, mesh)))
+        if not result.total.requires_grad:
             reshard(model)
-        return total
+        return result
 
     return loss
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Dropout is off inside, and running statistics stand still."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

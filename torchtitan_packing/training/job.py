@@ -10,13 +10,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from torchtitan_packing.config import JobConfig
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.model.attention.backends import resolve_attn_type
-from torchtitan_packing.model.decoder.config import DecoderConfig
-from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training import build, resume
 from torchtitan_packing.training.checkpoint.folder import RunState, checkpoint_folder
 from torchtitan_packing.training.checkpoint.save import Saver
@@ -42,8 +41,8 @@ class Job:
     state: RunState
     loader: StepLoader
     batch_source: BatchSource
-    model: Decoder
-    weights: dict[str, Tensor]
+    spec: ModelSpec
+    model: nn.Module
     loss_of: LossFunction
     optimizer: torch.optim.Optimizer
     validator: Validator | None
@@ -66,11 +65,13 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
         if config.compile.enable:
             check_compile_backend(config.compile.backend)
         tokenizer = build.build_tokenizer(config)
-        decoder = build.decoder_config(config, tokenizer)
-        backend = resolve_attn_type(decoder.attn_type, ranks.device.type, compute_dtype(config, ranks), True)
-        dataset = build.build_dataset(config, tokenizer, mesh.dp_rank, mesh.dp_size)
+        spec = build.model_spec(config, tokenizer)
+        backend = resolve_attn_type(spec.attn_type, ranks.device.type, compute_dtype(config, ranks), True)
+        dataset = build.build_dataset(
+            config, tokenizer, mesh.dp_rank, mesh.dp_size, vocab_size=spec.vocab_size
+        )
         template = build.chat_template(config, tokenizer)
-        batch_source = BatchSource(ranks, mesh, decoder)
+        batch_source = BatchSource(ranks, mesh, spec)
         validator = Validator(config, tokenizer, batch_source) if config.validation.enable else None
     ranks.from_first(lambda: _claim_folders(config, stack))
 
@@ -84,17 +85,21 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
     global_rows = rows * micro_batches * mesh.dp_size
     seed = _seed(config, ranks, start.state.seed)
     with ranks.together():
-        model = sharded_model(config, ranks, mesh, decoder, seed)
-        weights: dict[str, Tensor] = dict(model.named_parameters())
-        optimizer = build_optimizer(list(weights.values()), config.optimizer)
-        resume.load_tensors(start, model, optimizer_tensors(optimizer, weights))
+        model = sharded_model(config, ranks, mesh, spec, seed)
+        optimizer = build_optimizer(model, config.optimizer)
+        resume.load_tensors(start, spec, model, optimizer_tensors(optimizer, model))
     logger.info(
         "Model: %s parameters, %s attention, on %d %s rank(s), seed %d. A step has %d rows of %d tokens.",
-        *(f"{sum(weight.numel() for weight in weights.values()):,}", backend, ranks.size, ranks.device.type),
+        *(
+            f"{sum(weight.numel() for weight in model.parameters()):,}",
+            backend,
+            ranks.size,
+            ranks.device.type,
+        ),
         *(seed, global_rows, config.training.seq_len),
     )
     with ranks.together():
-        error = probe_isolation(model, mesh, config.training.seq_len, rows)
+        error = probe_isolation(spec, model, mesh, config.training.seq_len, rows)
         logger.info("Probe: a packed document gives its own logits (relative error %.1e).", error)
         if not config.packing.mask_documents:
             logger.warning("packing.mask_documents is off, so the documents in a row attend to each other.")
@@ -112,8 +117,9 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
             start.state,
             global_batch_size=global_rows,
             seed=seed,
-            model=decoder,
-            context_length=build.context_length(config, decoder),
+            model_name=build.spec_name(spec),
+            model=spec.describe(),
+            context_length=spec.context_length or config.training.seq_len,
             tokenizer_path=build.tokenizer_path(config),
             tokenizer_fingerprint=tokenizer.fingerprint,
             chat_template=template,
@@ -121,8 +127,8 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
         ),
         loader=loader,
         batch_source=batch_source,
+        spec=spec,
         model=model,
-        weights=weights,
         loss_of=make_loss(model, mesh, _compiler(config, "loss")),
         optimizer=optimizer,
         validator=validator,
@@ -172,9 +178,9 @@ def _compiler(config: JobConfig, component: str) -> str | None:
     )
 
 
-def sharded_model(config: JobConfig, ranks: Ranks, mesh: Mesh, decoder: DecoderConfig, seed: int) -> Decoder:
+def sharded_model(config: JobConfig, ranks: Ranks, mesh: Mesh, spec: ModelSpec, seed: int) -> nn.Module:
     return build_model(
-        decoder,
+        spec,
         mesh,
         ranks.device,
         seed=seed,

@@ -15,9 +15,9 @@ ChunkLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
 
 
 def chunk_loss(logits_NV: Tensor, labels_N: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-    """The summed loss in float32, and its gradient by the logits. Rows that are no target hold junk."""
+    """Each token's loss in float32, and the sum's gradient by the logits, which is junk off the targets."""
     log_p_NV = logits_NV.log_softmax(-1, dtype=torch.promote_types(logits_NV.dtype, torch.float32))
-    loss = F.nll_loss(log_p_NV, labels_N, ignore_index=IGNORE_INDEX, reduction="sum")
+    loss = F.nll_loss(log_p_NV, labels_N, ignore_index=IGNORE_INDEX, reduction="none")
     if not with_gradient:
         return loss, None
     labels_N1 = labels_N.clamp(min=0)[:, None]
@@ -37,11 +37,21 @@ def chunked_cross_entropy(
     *,
     chunk_tokens: int = CHUNK_TOKENS,
     loss_of_chunk: ChunkLoss = chunk_loss,
+    token_losses: Tensor | None = None,
 ) -> Tensor:
-    """The float32 sum of the targets' losses, maybe of none, under the logits `hidden @ weight_VC.T`."""
+    """The float32 sum of the targets' losses, maybe of none, under the logits `hidden @ weight_VC.T`.
+
+    `token_losses`, of the shape of `labels`, is filled with the terms of that sum.
+    """
     with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight_VC.requires_grad)
     return _ChunkedCrossEntropy.apply(
-        hidden.flatten(0, -2), weight_VC, labels.flatten().long(), chunk_tokens, loss_of_chunk, with_gradient
+        hidden.flatten(0, -2),
+        weight_VC,
+        labels.flatten().long(),
+        chunk_tokens,
+        loss_of_chunk,
+        with_gradient,
+        token_losses,
     )
 
 
@@ -57,27 +67,28 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         chunk_tokens: int,
         loss_of_chunk: ChunkLoss,
         with_gradient: bool,
+        token_losses: Tensor | None,
     ) -> Tensor:
         wide = torch.promote_types(weight_VC.dtype, torch.float32)
         total = hidden_NC.new_zeros((), dtype=wide)
         if with_gradient:
+            grad_hidden_NC = torch.empty_like(hidden_NC)
             # Chunks add up in float32: in bfloat16 each would round the sum again.
-            grad_hidden_NC, grad_weight_VC = (
-                torch.empty_like(hidden_NC),
-                torch.zeros_like(weight_VC, dtype=wide),
-            )
+            grad_weight_VC = torch.zeros_like(weight_VC, dtype=wide) if ctx.needs_input_grad[1] else None
             ctx.save_for_backward(grad_hidden_NC, grad_weight_VC)
         for start in range(0, len(labels_N), chunk_tokens):
             chunk = slice(start, start + chunk_tokens)
             loss, grad_logits = loss_of_chunk(hidden_NC[chunk] @ weight_VC.T, labels_N[chunk], with_gradient)
-            total += loss
+            total += loss.sum()
+            if token_losses is not None:
+                token_losses.view(-1)[chunk] = loss
             if grad_logits is None:
                 continue
             is_target = (labels_N[chunk] != IGNORE_INDEX)[:, None]
             grad_hidden_NC[chunk] = (grad_logits @ weight_VC) * is_target
-            if grad_logits.dtype == wide:
+            if grad_weight_VC is not None and grad_logits.dtype == wide:
                 grad_weight_VC.addmm_(grad_logits.T, hidden_NC[chunk] * is_target)
-            else:
+            elif grad_weight_VC is not None:
                 grad_weight_VC += grad_logits.T @ (hidden_NC[chunk] * is_target)
             del grad_logits
         return total
@@ -85,8 +96,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden_NC, grad_weight_VC = ctx.saved_tensors
-        scaled_VC = torch.mul(
-            grad_weight_VC, grad, out=torch.empty_like(grad_weight_VC, dtype=grad_hidden_NC.dtype)
-        )
+        scaled_VC = None
+        if grad_weight_VC is not None:
+            scaled_VC = torch.empty_like(grad_weight_VC, dtype=grad_hidden_NC.dtype)
+            torch.mul(grad_weight_VC, grad, out=scaled_VC)
         # A 0-dim factor would be rounded to bfloat16 first, which biases every gradient alike.
-        return (grad_hidden_NC * grad[None]).to(grad_hidden_NC.dtype), scaled_VC, None, None, None, None
+        return (grad_hidden_NC * grad[None]).to(grad_hidden_NC.dtype), scaled_VC, None, None, None, None, None

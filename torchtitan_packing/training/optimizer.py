@@ -1,11 +1,13 @@
 """Adam, and a learning rate that is a pure function of the step."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtitan_packing.config.sections import LRScheduler, Optimizer
+from torchtitan_packing.errors import UserError
 
 _DECAYS = {
     "linear": lambda progress: 1 - progress,
@@ -31,11 +33,30 @@ def lr_factor(schedule: LRScheduler, training_steps: int, step: int) -> float:
     return floor + (1 - floor) * _DECAYS[schedule.decay_type](min(decayed / decay, 1.0))
 
 
-def build_optimizer(parameters: list[Tensor], settings: Optimizer) -> torch.optim.Optimizer:
+def _kinds(model: nn.Module) -> dict[nn.Parameter, str]:
+    """What `optimizer.no_weight_decay` calls each weight that trains. Any vector but a bias counts as a norm."""
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+
+    def kind(name: str, weight: Tensor) -> str:
+        if weight in embeddings:
+            return "embeddings"
+        return "biases" if name.endswith("bias") else "norms" if weight.ndim < 2 else "matrices"
+
+    return {weight: kind(name, weight) for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def build_optimizer(model: nn.Module, settings: Optimizer) -> torch.optim.Optimizer:
     """An optimizer whose state exists from the start, so that a checkpoint can load into it in place."""
     fused = settings.implementation == "fused"
+    kinds = _kinds(model)
+    if not kinds:
+        raise UserError("Every weight of the model is frozen, so there is nothing to train.")
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight, kind in kinds.items() if kind not in settings.no_weight_decay]},
+        {"params": [w for w, kind in kinds.items() if kind in settings.no_weight_decay], "weight_decay": 0},
+    ]
     optimizer = getattr(torch.optim, settings.name)(
-        parameters,
+        [group for group in groups if group["params"]],
         lr=settings.lr,
         betas=(settings.beta1, settings.beta2),
         eps=settings.eps,
@@ -43,7 +64,7 @@ def build_optimizer(parameters: list[Tensor], settings: Optimizer) -> torch.opti
         fused=fused,
         foreach=settings.implementation == "foreach",
     )
-    for parameter in parameters:
+    for parameter in kinds:
         optimizer.state[parameter] = {
             "step": torch.zeros((), dtype=torch.float32, device=parameter.device if fused else "cpu"),
             "exp_avg": torch.zeros_like(parameter),
@@ -52,10 +73,10 @@ def build_optimizer(parameters: list[Tensor], settings: Optimizer) -> torch.opti
     return optimizer
 
 
-def optimizer_tensors(optimizer: torch.optim.Optimizer, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def optimizer_tensors(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Tensor]:
     """The live state, under the keys that torchtitan's checkpoints give it."""
     return {
         f"optimizer.state.{name}.{part}": tensor
-        for name, parameter in weights.items()
-        for part, tensor in optimizer.state[parameter].items()
+        for name, parameter in model.named_parameters()
+        for part, tensor in optimizer.state.get(parameter, {}).items()
     }

@@ -12,16 +12,17 @@ RoPE hides a constant shift of positions from all three, so those are read where
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtitan_packing import compat
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.backends import default_attn_type
-from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.context_parallel import join
 from torchtitan_packing.training.distributed.mesh import Mesh
 from torchtitan_packing.training.distributed.parallelize import reshard
+from torchtitan_packing.training.forward import evaluating
 
 # Limits on the error relative to the norm of the watched hidden states.
 _LEAK = 1e-6
@@ -29,21 +30,21 @@ _ROUNDING = 1e-4
 _LOW_PRECISION_ROUNDING = 0.25
 
 
-def probe_isolation(model: Decoder, mesh: Mesh, seq_len: int, batch_size: int = 1) -> float:
+def probe_isolation(
+    spec: ModelSpec, model: nn.Module, mesh: Mesh, seq_len: int, batch_size: int = 1
+) -> float:
     """The largest relative error of a packed document. Raises `UserError` on all ranks if it is too large.
 
     Give the `batch_size` of training, and what is compiled here serves training too. Weights, gradients
     and random generators are left as they were.
     """
-    attn_type = default_attn_type(model.config.attn_type, mesh.device.type)
-    compiled = attn_type == "flex" or any(
-        compat.is_compiled(block.forward) for block in model.layers.values()
-    )
+    attn_type = default_attn_type(spec.attn_type, mesh.device.type)
+    compiled = attn_type == "flex" or any(compat.is_compiled(block.forward) for block in spec.blocks(model))
     with_graph = compiled and not (attn_type == "flex" and mesh.device.type == "cpu")
     try:
         # A graph compiled without gradients would be of no use to training.
-        with torch.set_grad_enabled(with_graph):
-            errors, rounding = _measure(model, mesh, seq_len, batch_size if compiled else 1)
+        with torch.set_grad_enabled(with_graph), evaluating(model):
+            errors, rounding = _measure(spec, model, mesh, seq_len, batch_size if compiled else 1)
     finally:
         reshard(model)
 
@@ -70,12 +71,12 @@ def probe_isolation(model: Decoder, mesh: Mesh, seq_len: int, batch_size: int = 
     )
 
 
-def _measure(model: Decoder, mesh: Mesh, seq_len: int, rows: int) -> tuple[Tensor, float]:
+def _measure(spec: ModelSpec, model: nn.Module, mesh: Mesh, seq_len: int, rows: int) -> tuple[Tensor, float]:
     """The errors (wrong positions, leak, against alone), and what rounding may explain of the last."""
-    vocab_size = model.config.vocab_size
+    vocab_size = spec.vocab_size
     tokens = torch.randint(vocab_size, (rows, seq_len), generator=torch.Generator().manual_seed(0))
     changed, alone = (tokens + 1) % vocab_size, tokens.clone()
-    layouts = [_layout(seq_len, row, model.config.attention_chunk) for row in range(rows)]
+    layouts = [_layout(seq_len, row, spec.attention_chunk) for row in range(rows)]
     spans = []
     for row, (first, second, length, _) in enumerate(layouts):
         start = first + second
@@ -85,12 +86,14 @@ def _measure(model: Decoder, mesh: Mesh, seq_len: int, rows: int) -> tuple[Tenso
         alone[row] = tokens[row].roll(-start)
         spans.append(watched)
 
-    packed_BTC, positions = _run(model, mesh, tokens, layouts)
-    changed_BTC, _ = _run(model, mesh, changed, layouts)
-    alone_BTC, _ = _run(model, mesh, alone, [[length, seq_len - length] for _, _, length, _ in layouts])
+    packed_BTC, positions = _run(spec, model, mesh, tokens, layouts)
+    changed_BTC, _ = _run(spec, model, mesh, changed, layouts)
+    alone_BTC, _ = _run(spec, model, mesh, alone, [[length, seq_len - length] for _, _, length, _ in layouts])
 
     expected = torch.stack([torch.cat([torch.arange(n) for n in layout]) for layout in layouts])
-    wrong_positions = positions is None or not torch.equal(positions.cpu(), expected)
+    wrong_positions = spec.position_encoder(model) is not None and (
+        positions is None or not torch.equal(positions.cpu(), expected)
+    )
     errors = []
     for row, span in enumerate(spans):
         packed = packed_BTC[row, span].float()
@@ -116,17 +119,20 @@ def _layout(seq_len: int, row: int, chunk: int | None) -> list[int]:
 
 
 def _run(
-    model: Decoder, mesh: Mesh, tokens: Tensor, layouts: list[list[int]]
+    spec: ModelSpec, model: nn.Module, mesh: Mesh, tokens: Tensor, layouts: list[list[int]]
 ) -> tuple[Tensor, Tensor | None]:
-    return observe(model, mesh, {"input": tokens, "seq_lens": torch.tensor(layouts)})
+    return observe(spec, model, mesh, {"input": tokens, "seq_lens": torch.tensor(layouts)})
 
 
-def observe(model: Decoder, mesh: Mesh, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+def observe(
+    spec: ModelSpec, model: nn.Module, mesh: Mesh, batch: dict[str, Tensor]
+) -> tuple[Tensor, Tensor | None]:
     """The final hidden states of whole rows, and the positions that reached RoPE."""
     inputs, _, extra_inputs, extra_kwargs = post_dataloading_process(
         batch, batch["input"], model, device=mesh.device
     )
     seen: list[Tensor] = []
-    with model.rope.register_forward_hook(lambda _, args, __: seen.append(args[0])):
-        hidden = model(inputs, **extra_inputs, **extra_kwargs, head=lambda hidden, _: hidden.detach())
+    encoder = spec.position_encoder(model) or nn.Identity()
+    with encoder.register_forward_hook(lambda _, args, __: seen.append(args[0])):
+        hidden = model(inputs, **extra_inputs, **extra_kwargs, head=lambda hidden, *_, **__: hidden.detach())
     return join(hidden, mesh), join(seen[0], mesh) if seen else None

@@ -1,19 +1,19 @@
 """Where a run starts: its own newest checkpoint, else `checkpoint.initial_load_path`, else fresh weights."""
 
+import json
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtitan_packing.config.sections import CheckpointPart, JobConfig
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder.hf_weights import load_hf_weights
-from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.model.shards import local_rows
+from torchtitan_packing.model.spec import ModelSpec, saved_tensors
 from torchtitan_packing.training.build import global_batch_size, initial_hf_model
 from torchtitan_packing.training.checkpoint import folder as files
 from torchtitan_packing.training.checkpoint.folder import RunState
@@ -82,9 +82,11 @@ def _require_checkpoint(path: Path) -> None:
 
 
 def start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
-    if not is_own and config.checkpoint.initial_load_model_only:
-        return Start(checkpoint, frozenset({"model"}), RunState(model=_state_of(checkpoint).model))
     state = _state_of(checkpoint)
+    if not is_own and config.checkpoint.initial_load_model_only:
+        return Start(
+            checkpoint, frozenset({"model"}), RunState(model_name=state.model_name, model=state.model)
+        )
     excluded: set[str] = set(config.checkpoint.exclude_from_loading)
     if is_own and (done := excluded & set(state.excluded)):
         logger.info("checkpoint.exclude_from_loading has already acted on %s.", ", ".join(sorted(done)))
@@ -154,31 +156,33 @@ def load_data(start: Start, loader: StepLoader) -> None:
         loader.load_torchtitan_state(torchtitan_dataset_states(start.checkpoint))
 
 
-def load_tensors(start: Start, model: Decoder, optimizer_state: dict[str, Tensor]) -> None:
+def load_tensors(start: Start, spec: ModelSpec, model: nn.Module, optimizer_state: dict[str, Tensor]) -> None:
     if start.hf_model:
-        load_hf_weights(model, start.hf_model)
+        spec.load_pretrained(model, start.hf_model)
         logger.info("Starting from the weights of %s.", start.hf_model)
     if start.checkpoint is None:
         return
     tensors = dict(optimizer_state) if "optimizer" in start.parts else {}
-    second_copy = None
+    weights, tied = saved_tensors(model)
+    copies = {}
     if "model" in start.parts:
-        weights = {name: weight.detach() for name, weight in model.named_parameters()}
         # A plain state_dict() has a tied matrix under both of its names.
-        if model.config.enable_weight_tying and "output.weight" in stored_weights(start.checkpoint):
-            second_copy = weights["output.weight"] = torch.empty_like(model.output.weight)
-        check_weights_fit(start.checkpoint, weights)
-        tensors |= weights
+        stored = stored_weights(start.checkpoint)
+        copies = {name: torch.empty_like(weights[tied[name]]) for name in tied if name in stored}
+        check_weights_fit(start.checkpoint, weights | copies)
+        tensors |= weights | copies
     load_into(start.checkpoint, tensors)
-    if second_copy is not None and not local_rows(second_copy)[0].equal(local_rows(model.output.weight)[0]):
-        raise UserError(
-            f"In {start.checkpoint}, output.weight differs from tok_embeddings.weight. "
-            "Switch model.enable_weight_tying off."
-        )
+    for name, copy in copies.items():
+        if not local_rows(copy)[0].equal(local_rows(weights[tied[name]])[0]):
+            raise UserError(
+                f"In {start.checkpoint}, {name} differs from {tied[name]}, to which the model ties it. "
+                "Switch model.enable_weight_tying off."
+            )
     if start.parts == ALL_PARTS:
         logger.info("Resuming from %s, after step %d.", start.checkpoint, start.state.step)
     else:
         logger.info("Loaded only %s from %s.", ", ".join(sorted(start.parts)), start.checkpoint)
-    for key, saved in asdict(start.state.model).items() if start.state.model else ():
-        if key != "attn_type" and saved != (now := asdict(model.config)[key]):
+    described = json.loads(json.dumps(spec.describe()))  # as it would be stored
+    for key, saved in (start.state.model or {}).items():
+        if key != "attn_type" and saved != (now := described.get(key)):
             logger.warning("model.%s is %s, but the checkpoint was trained with %s.", key, now, saved)

@@ -3,9 +3,11 @@
 import gc
 import logging
 import math
+import random
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,11 +15,13 @@ from torchtitan_packing.config import JobConfig
 from torchtitan_packing.data.loader import Step
 from torchtitan_packing.data.sources.counts import Counts, total_counts
 from torchtitan_packing.data.stream.state import merge_states
+from torchtitan_packing.model.spec import saved_tensors
 from torchtitan_packing.training.distributed.parallelize import clip_gradients
 from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, set_model_timeout
 from torchtitan_packing.training.distributed.stopping import StopRequest
-from torchtitan_packing.training.distributed.tally import Tally, sum_over_ranks
+from torchtitan_packing.training.distributed.tally import Tally
 from torchtitan_packing.training.job import Job, set_up
+from torchtitan_packing.training.loss_sums import LossSums
 from torchtitan_packing.training.optimizer import lr_factor, optimizer_tensors
 from torchtitan_packing.training.reporting.profiling import profiling
 
@@ -27,6 +31,11 @@ logger = logging.getLogger(__name__)
 def train(config: JobConfig, ranks: Ranks, stop: StopRequest) -> None:
     with ExitStack() as stack:
         Trainer(config, ranks, set_up(config, ranks, stack), stop).run()
+
+
+def _seed_dropout(seed: int | None, step: int, rank: int) -> None:
+    """Each rank and step draws numbers of its own, and a resumed run draws the same with no state saved."""
+    torch.manual_seed(random.Random(f"{seed}/{step}/{rank}").getrandbits(63))
 
 
 class Trainer:
@@ -68,26 +77,30 @@ class Trainer:
             "" if config.checkpoint.enable else " checkpoint.enable is off: no weights are kept.",
         )
 
-    def _train_step(self, step: int, data: Step, targets: int, lr: float) -> tuple[float, float]:
+    def _train_step(self, step: int, data: Step, targets: int, lr: float) -> dict[str, Any]:
         """One update. `targets` counts those of the global batch, so the ranks' gradients simply add up."""
         job = self.job
         job.optimizer.zero_grad()
-        own_loss = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        _seed_dropout(self.state.seed, step, self.ranks.rank)
+        sums = LossSums(self.ranks.device)
         for input_dict, labels in data.batches:
-            loss_sum = job.loss_of(input_dict, labels)
-            (loss_sum / max(targets, 1)).backward()
-            own_loss += loss_sum.detach()
+            own = job.loss_of(input_dict, labels)
+            objective = own.total if own.aux is None else own.total + job.spec.aux_loss_weight * own.aux
+            (objective / max(targets, 1)).backward()
+            sums.add(own)
         grad_norm = clip_gradients(job.model, self.config.training.max_norm).item()
-        loss = sum_over_ranks(own_loss) / max(targets, 1)
+        figures = sums.means(targets)
+        loss = figures["loss"]
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise SharedError(
                 f"Step {step} has a non-finite loss or gradient (loss {loss}, grad_norm {grad_norm}), so "
                 f"the run stops before the weights change. `torchtitan-packing inspect --step {step}` shows "
                 f"its data, and --training.skip_data_steps {step} passes over it. Or lower optimizer.lr."
             )
-        job.optimizer.param_groups[0]["lr"] = lr
+        for group in job.optimizer.param_groups:
+            group["lr"] = lr
         job.optimizer.step()
-        return loss, grad_norm
+        return figures | {"grad_norm": grad_norm}
 
     def _advance(self, step: int, data: Step, tally: Tally, started: float) -> None:
         config, reporter = self.config, self.job.reporter
@@ -100,18 +113,18 @@ class Trainer:
         lr = config.optimizer.lr * lr_factor(
             config.lr_scheduler, config.training.steps, self.state.schedule_step
         )
-        loss, grad_norm = self._train_step(step, data, tally.targets, lr)
+        figures = self._train_step(step, data, tally.targets, lr)
         self.state = replace(self.state, tokens_seen=self.state.tokens_seen + tally.tokens)
         reporter.add(tally, time.perf_counter() - started)
         if reporter.is_due(step):
-            figures = {"loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens_seen": self.state.tokens_seen}
+            figures |= {"lr": lr, "tokens_seen": self.state.tokens_seen}
             reporter.report_step(step, figures, self._counts())
 
     def _after_step(self, step: int) -> None:
         job, settings = self.job, self.config.checkpoint
         # Before the save, so that a resume never lacks the validation of the step that it starts from.
         if job.validator and job.validator.is_due(step):
-            score = job.validator.score(job.loss_of, self.stop)
+            score = job.validator.score(job.model, job.loss_of, self.stop)
             if score is not None:
                 job.reporter.report_validation(step, *score)
         if step % settings.interval == 0 or (step == 1 and settings.enable_first_step_checkpoint):
@@ -123,13 +136,14 @@ class Trainer:
         job, settings = self.job, self.config.checkpoint
         if job.saver is None or job.saver.last_step == self.state.step:
             return
+        weights, _ = saved_tensors(job.model)
         if settings.last_save_model_only and self.state.step == self.config.training.steps:
             dtype = getattr(torch, settings.export_dtype)
-            weights = {name: weight.detach().to(dtype) for name, weight in job.weights.items()}
+            weights |= {name: weights[name].to(dtype) for name, _ in job.model.named_parameters()}
             job.saver.save(weights, replace(self.state, data=None))
         else:
             data = merge_states(self.ranks.gather(self.data_state))
-            tensors = job.weights | optimizer_tensors(job.optimizer, job.weights)
+            tensors = weights | optimizer_tensors(job.optimizer, job.model)
             job.saver.save(tensors, replace(self.state, data=data))
 
     def _counts(self) -> list[Counts]:

@@ -13,7 +13,7 @@ from torchtitan_packing.training.distributed.context_parallel import check_row_l
 from torchtitan_packing.training.distributed.ranks import SharedError
 from torchtitan_packing.training.distributed.stopping import StopRequest
 from torchtitan_packing.training.distributed.tally import BatchSource, sum_over_ranks
-from torchtitan_packing.training.forward import LossFunction
+from torchtitan_packing.training.forward import LossFunction, evaluating
 
 
 class Validator:
@@ -31,19 +31,22 @@ class Validator:
         return step == 1 or step % self.settings.freq == 0
 
     @torch.no_grad()
-    def score(self, loss_of: LossFunction, stop: StopRequest) -> tuple[float, int] | None:
+    def score(
+        self, model: torch.nn.Module, loss_of: LossFunction, stop: StopRequest
+    ) -> tuple[float, int] | None:
         """The loss and the number of targets. None if the job is told to stop: its save cannot wait."""
         settings = self.settings
-        total, targets = torch.zeros((), dtype=torch.float64, device=self.batch_source.ranks.device), 0
-        with closing(build_loader(self.dataset, settings.local_batch_size, 1, settings.dataloader)) as loader:
+        total, targets = torch.zeros(1, dtype=torch.float64, device=self.batch_source.ranks.device), 0
+        loader = build_loader(self.dataset, settings.local_batch_size, 1, settings.dataloader)
+        with closing(loader), evaluating(model):
             for _ in count() if settings.steps == -1 else range(settings.steps):
                 step, tally = self.batch_source.draw(loader, 1, stop.is_set())
                 if tally.stop:
                     return None
                 if tally.rows == 0:
                     break
-                total += loss_of(*step.batches[0])
+                total += loss_of(*step.batches[0]).total
                 targets += tally.targets
         if targets == 0:
             raise SharedError(f"validation.dataset is {settings.dataset!r}, which holds no target.")
-        return sum_over_ranks(total) / targets, targets
+        return sum_over_ranks(total)[0] / targets, targets

@@ -5,13 +5,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.model.reference import lively, logits_of, plain_config, small_config
+from torchtitan_packing import DecoderSpec
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder import hf_export
 from torchtitan_packing.model.decoder.config import RoPEScalingArgs
-from torchtitan_packing.model.decoder.hf_export import export_hf
 from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.model.hf_files import is_hf_model
+from torchtitan_packing.training.export import export_hf
 
 transformers = pytest.importorskip("transformers")
 
@@ -27,7 +28,7 @@ CONFIGS = {
 
 def export(folder, config=CONFIGS["llama"], **options):
     model = lively(config)
-    export_hf(model.state_dict(), config, folder, context_length=64, **options)
+    export_hf(model.state_dict(), DecoderSpec(config), folder, context_length=64, **options)
     return model
 
 
@@ -75,7 +76,7 @@ def test_smollm2_trains_and_goes_back(tmp_path, hub_model):
         optimizer.zero_grad()
     template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
     extras = {"tokenizer_folder": folder, "bos_id": 1, "eos_id": 2, "chat_template": template}
-    export_hf(model.state_dict(), model.config, tmp_path / "out", context_length=4096, **extras)
+    export_hf(model.state_dict(), DecoderSpec(model.config), tmp_path / "out", context_length=4096, **extras)
     after = in_transformers(tmp_path / "out")
     torch.testing.assert_close(logits_of(model, batch), after, atol=1e-3, rtol=0)
     assert (after - before).abs().max() > 0.1
@@ -166,7 +167,7 @@ def test_a_refused_export_writes_nothing(tmp_path):
     with pytest.raises(UserError, match="no tokenizer.json"):
         export(tmp_path / "out", tokenizer_folder=tmp_path)
     with pytest.raises(UserError, match="tok_embeddings.weight is missing"):
-        export_hf({}, plain_config(), tmp_path / "out", context_length=8)
+        export_hf({}, DecoderSpec(plain_config()), tmp_path / "out", context_length=8)
     assert not list(tmp_path.iterdir())
     (tmp_path / "notes.txt").touch()
     with pytest.raises(UserError, match="already exists"):

@@ -10,9 +10,10 @@ import torch
 
 from tests.model.reference import lively, logits_alone, loss_and_gradients, plain_config, small_config
 from tests.training.many_ranks import BLOCK, CASES, global_batch
+from torchtitan_packing import DecoderSpec
 from torchtitan_packing.model import shards
-from torchtitan_packing.model.decoder.hf_export import export_hf
 from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.training.export import export_hf
 
 
 def check_step(name, results):
@@ -35,7 +36,7 @@ def check_step(name, results):
 def test_every_arrangement_equals_one_plain_model(tmp_path, monkeypatch, subtests):
     # With 3 heads, the shards of 4 ranks end inside a head.
     pretrained = lively(plain_config(dim=48, n_heads=3, n_kv_heads=1))
-    export_hf(pretrained.state_dict(), pretrained.config, tmp_path / "hf", context_length=64)
+    export_hf(pretrained.state_dict(), DecoderSpec(pretrained.config), tmp_path / "hf", context_length=64)
     subprocess.run(
         [sys.executable, "-m", "tests.training.many_ranks", tmp_path],
         cwd=Path(__file__).parents[3],

@@ -6,14 +6,12 @@ from torch._dynamo.utils import counters
 
 from scripts.bench.memory import peak_megabytes
 from tests.model.reference import logits_alone, loss_and_gradients, plain_config, random_batch, small_config
-from tests.training.one_rank import gradients, one_rank, whole
+from tests.training.one_rank import build_model, gradients, make_loss, one_rank, probe_isolation, whole
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder.flavors import FLAVORS
 from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.training.distributed.mesh import build_mesh
-from torchtitan_packing.training.distributed.parallelize import build_model, clip_gradients
-from torchtitan_packing.training.forward import make_loss
-from torchtitan_packing.training.probe import probe_isolation
+from torchtitan_packing.training.distributed.parallelize import clip_gradients
 
 ROWS = [[9, 1, 17, 5], [2, 30, 0, 0]]
 CHECKPOINTING = [("none", "2"), ("full", "2"), ("selective", "2"), ("selective", "op")]

@@ -11,6 +11,7 @@ from tests.training.launch import PATIENCE, ROOT, attempt, differing, only_error
 from torchtitan_packing.training import job, trainer
 from torchtitan_packing.training.checkpoint.folder import read_state
 from torchtitan_packing.training.distributed.stopping import StopRequest
+from torchtitan_packing.training.forward import Loss
 
 SAVING = "--checkpoint.enable --training.local_batch_size 2"
 
@@ -55,11 +56,11 @@ def spoil_the_third_pass_on_rank_1(what):
         honest = make_loss(model, mesh, backend)
 
         def loss_of(*batch):
-            loss = honest(*batch)
+            loss = honest(*batch).total
             if next(passes) != 3 or mesh.dp_rank != 1:
-                return loss
+                return Loss(loss)
             # The root of 0 is finite, and its slope is not.
-            return loss + (torch.inf if what == "loss" else (loss - loss.detach()).sqrt())
+            return Loss(loss + (torch.inf if what == "loss" else (loss - loss.detach()).sqrt()))
 
         return loss_of
 

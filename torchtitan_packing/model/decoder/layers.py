@@ -10,7 +10,7 @@ from torchtitan_packing.segments import Mask
 
 
 class InnerAttention(nn.Module):
-    """Attention proper. It is a module so that context parallelism can replace it from outside."""
+    """Attention proper. It is a module so that context parallelism can wrap it from outside."""
 
     def forward(self, q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) -> Tensor:
         return attend(q_BTHD, k_BTHD, v_BTHD, mask)

@@ -17,11 +17,10 @@ from torch.distributed.checkpoint import FileSystemReader, Metadata
 
 from torchtitan_packing.config import JobConfig
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder.config import DecoderConfig
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "state.json"
 CHECKSUM_FILE = "SHA256SUMS"
 # A tensor that marks a checkpoint as ours even when both of the files above are lost.
@@ -38,7 +37,10 @@ class RunState:
     tokens_seen: int = 0
     global_batch_size: int | None = None
     seed: int | None = None
-    model: DecoderConfig | None = None
+    model_name: str = "llama3"
+    """Format 1 has none: it knew no other model."""
+    model: dict[str, Any] | None = None
+    """What `ModelSpec.describe` gave."""
     context_length: int | None = None
     tokenizer_path: str | None = None
     tokenizer_fingerprint: str | None = None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -14,10 +14,9 @@ from torch.utils.checkpoint import (
 
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder.model import Decoder
 
 
-def apply_activation_checkpointing(model: Decoder, mode: str, option: str = "2") -> None:
+def apply_activation_checkpointing(blocks: list[nn.Module], mode: str, option: str = "2") -> None:
     """`mode` is "none", "full" or "selective". For the last, `option` is "op" or every how many blocks."""
     if mode not in ("none", "full", "selective"):
         raise UserError(f"activation_checkpoint.mode must be none, full or selective, not {mode!r}.")
@@ -30,15 +29,15 @@ def apply_activation_checkpointing(model: Decoder, mode: str, option: str = "2")
                 f"activation_checkpoint.selective_ac_option must be 'op' or a number, not {option!r}."
             )
         every = max(int(option), 1)
-    for block in list(model.layers.values())[every - 1 :: every]:
+    for block in blocks[every - 1 :: every]:
         block.forward = _checkpointed(block.forward, per_op)
 
 
-def _checkpointed(forward: Callable[..., Tensor], per_op: bool) -> Callable[..., Tensor]:
-    def checkpointed(*args: Any) -> Tensor:
-        # A block draws no random numbers, so no generator's state is kept.
+def _checkpointed(forward: Callable[..., Any], per_op: bool) -> Callable[..., Any]:
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        # The generators' state is kept, so that dropout draws the same again.
         options: dict[str, Any] = {"context_fn": _per_op_contexts} if per_op else {}
-        return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **options)
+        return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
 
     return checkpointed
 

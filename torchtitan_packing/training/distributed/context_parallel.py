@@ -1,8 +1,10 @@
-"""Context parallelism by exchanging heads for sequence.
+"""Context parallelism as in Ulysses: by exchanging heads for sequence.
 
 Outside attention a rank holds all heads of its part of a row. Inside, it holds its share of the heads
 of the whole row, so masks need no change and the work is even whatever the documents' lengths.
 """
+
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,9 +12,7 @@ from torch import Tensor
 
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder.layers import Attention, InnerAttention
-from torchtitan_packing.model.decoder.model import Decoder
-from torchtitan_packing.segments import Mask
+from torchtitan_packing.model.spec import Attend, RowSplit
 from torchtitan_packing.training.distributed.mesh import Mesh
 
 
@@ -39,34 +39,20 @@ def join(x_BT: Tensor, mesh: Mesh) -> Tensor:
     return torch.cat(parts, dim=1)
 
 
-def apply_context_parallel(model: Decoder, mesh: Mesh) -> None:
-    """Makes `model` take whole rows, with their positions and masks, and give this rank's part of them."""
-    if mesh.cp_group is None:
-        return
-    config = model.config
-    if config.kv_heads % mesh.cp_size:
-        raise UserError(
-            f"parallelism.context_parallel_degree = {mesh.cp_size} must divide both model.n_heads = "
-            f"{config.n_heads} and model.n_kv_heads = {config.kv_heads}."
-        )
-    for entry in (model.tok_embeddings, model.rope):
-        entry.register_forward_pre_hook(lambda _, args: (cut(args[0], mesh),))
-    for module in list(model.modules()):
-        if isinstance(module, Attention):
-            module.inner_attention = _WholeRowAttention(mesh.cp_group)
-
-
-class _WholeRowAttention(InnerAttention):
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__()
-        self.group, self.ranks = group, group.size()
-
-    def forward(self, q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) -> Tensor:
-        q, k, v = (self._exchange(x, split=2, join=1) for x in (q_BTHD, k_BTHD, v_BTHD))
-        return self._exchange(super().forward(q, k, v, mask), split=1, join=2)
-
-    def _exchange(self, x: Tensor, split: int, join: int) -> Tensor:
+def row_split(mesh: Mesh) -> RowSplit:
+    def exchange(x: Tensor, split: int, join: int) -> Tensor:
         """Sends each rank a part along one dimension, and joins what arrives along another."""
-        outgoing = x.unflatten(split, (self.ranks, -1)).movedim(split, 0).contiguous()
-        incoming = compat.all_to_all(outgoing, self.group)
-        return incoming.movedim(0, join).flatten(join, join + 1).contiguous()
+        outgoing = x.unflatten(split, (ranks, -1)).movedim(split, 0).contiguous()
+        return compat.all_to_all(outgoing, group).movedim(0, join).flatten(join, join + 1).contiguous()
+
+    def over_whole_rows(attend: Attend) -> Attend:
+        def attend_to_parts(
+            q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, *args: Any, **kwargs: Any
+        ) -> Tensor:
+            q, k, v = (exchange(x, split=2, join=1) for x in (q_BTHD, k_BTHD, v_BTHD))
+            return exchange(attend(q, k, v, *args, **kwargs), split=1, join=2)
+
+        return attend_to_parts
+
+    group, ranks = mesh.cp_group, mesh.cp_size
+    return RowSplit(ranks, lambda x: cut(x, mesh), over_whole_rows)

@@ -1,4 +1,4 @@
-"""Building a Decoder from meta, with checkpointing, compiling and FSDP2 applied from outside."""
+"""Building a model from meta, with checkpointing, compiling and FSDP2 applied from outside."""
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,9 @@ from torch.distributed.tensor import DTensor
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.backends import resolve_attn_type
-from torchtitan_packing.model.decoder.config import DecoderConfig
-from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.activation_checkpoint import apply_activation_checkpointing
-from torchtitan_packing.training.distributed.context_parallel import apply_context_parallel
+from torchtitan_packing.training.distributed.context_parallel import row_split
 from torchtitan_packing.training.distributed.mesh import Mesh
 
 # Blocks share their compiled graphs: one for each layer kind, gradient mode and batch shape.
@@ -25,7 +24,7 @@ _GRAPHS_A_BLOCK = 32
 
 
 def build_model(
-    config: DecoderConfig,
+    spec: ModelSpec,
     mesh: Mesh,
     device: torch.device,
     *,
@@ -38,30 +37,33 @@ def build_model(
     ac_mode: str = "none",
     ac_option: str = "2",
     compile_backend: str | None = None,
-) -> Decoder:
-    """A sharded, initialised Decoder whose gradients are summed over all ranks.
+) -> nn.Module:
+    """A sharded, initialised model whose gradients are summed over all ranks.
 
     Weights are stored in `dtype`, computed with in `param_dtype`, and their gradients reduced in
     `reduce_dtype`. They depend on `seed`, and not on the number of ranks.
     """
-    resolve_attn_type(config.attn_type, device.type, param_dtype, training=False)
+    resolve_attn_type(spec.attn_type, device.type, param_dtype, training=False)
     if reshard_after_forward not in ("default", "always", "never"):
         raise UserError(
             "parallelism.fsdp_reshard_after_forward must be default, always or never, "
             f"not {reshard_after_forward!r}."
         )
     with torch.device("meta"):
-        model = Decoder(config).to(dtype)
-    apply_context_parallel(model, mesh)
-    apply_activation_checkpointing(model, ac_mode, ac_option)
+        model = spec.build()
+    for weight in model.parameters():  # Buffers, such as RoPE's frequencies, keep their precision.
+        weight.data = weight.data.to(dtype)
+    if mesh.cp_size > 1:
+        spec.split_rows(model, row_split(mesh))
+    apply_activation_checkpointing(spec.blocks(model), ac_mode, ac_option)
     if compile_backend is not None:
-        compile_blocks(model, compile_backend)
+        compile_blocks(spec.blocks(model), compile_backend)
     # Casting a block's inputs would round RoPE's cosines and sines. Its activations need no cast.
     precision = MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False)
     offload = CPUOffloadPolicy() if cpu_offload and device.type != "cpu" else OffloadPolicy()
-    _shard(model, mesh, precision, offload, reshard_after_forward)
+    _shard(model, spec.shard_groups(model), mesh, precision, offload, reshard_after_forward)
     model.to_empty(device="cpu" if cpu_offload else device)
-    model.init_weights(seed=seed)
+    spec.init_weights(model, seed)
     return model
 
 
@@ -70,30 +72,31 @@ def check_compile_backend(backend: str) -> None:
         raise UserError(f"compile.backend = {backend!r} is not a back end of torch.compile. Try 'inductor'.")
 
 
-def compile_blocks(model: Decoder, backend: str) -> None:
+def compile_blocks(blocks: list[nn.Module], backend: str) -> None:
     """Compiles each block whole. Shapes are static, bar the number of segments."""
     check_compile_backend(backend)
     compat.allow_recompiles(_GRAPHS_A_BLOCK)
-    for block in model.layers.values():
+    for block in blocks:
         block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
 
 
 def _shard(
-    model: Decoder, mesh: Mesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy, reshard: str
+    model: nn.Module,
+    groups: list[nn.Module],
+    mesh: Mesh,
+    precision: MixedPrecisionPolicy,
+    offload: OffloadPolicy,
+    reshard: str,
 ) -> None:
     # The root keeps the last norm and the output matrix, and with it a tied embedding. Those are needed
     # again at once in the backward pass, so by default it does not reshard them.
-    groups: list[tuple[nn.Module, bool]] = [(block, reshard != "never") for block in model.layers.values()]
-    if not model.config.enable_weight_tying:
-        groups.append((model.tok_embeddings, reshard != "never"))
-    groups.append((model, reshard == "always"))
-    for module, reshards in groups:
+    for module in [*groups, model]:
         sharded = fully_shard(
             module,
             mesh=mesh.weights,
             mp_policy=precision,
             offload_policy=offload,
-            reshard_after_forward=reshards,
+            reshard_after_forward=reshard == "always" if module is model else reshard != "never",
         )
         # The loss is already divided by the targets of all ranks.
         sharded.set_gradient_divide_factor(1.0)

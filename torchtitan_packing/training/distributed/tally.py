@@ -7,8 +7,7 @@ import torch.distributed as dist
 
 from torchtitan_packing.data.loader import Step, StepLoader
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder.config import DecoderConfig
-from torchtitan_packing.model.decoder.flops import training_flops
+from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.mesh import Mesh
 from torchtitan_packing.training.distributed.ranks import Ranks
 
@@ -37,7 +36,7 @@ class BatchSource:
 
     ranks: Ranks
     mesh: Mesh
-    decoder: DecoderConfig
+    spec: ModelSpec
 
     def draw(
         self, loader: StepLoader, sources: int, stop: bool, error: BaseException | None = None
@@ -49,7 +48,7 @@ class BatchSource:
             error = mistake
         else:
             if self.mesh.cp_rank == 0:  # The other ranks of its group hold the same rows.
-                flops = sum(training_flops(self.decoder, inputs["seq_lens"]) for inputs, _ in step.batches)
+                flops = sum(self.spec.flops(inputs["seq_lens"]) for inputs, _ in step.batches)
                 figures = [step.rows, step.targets, step.tokens, flops, step.seconds_waited]
                 own[2:] = own.new_tensor(figures + step.source_tokens + step.source_epochs)
         own[0], own[1] = error is not None, stop
@@ -72,7 +71,8 @@ class BatchSource:
         )
 
 
-def sum_over_ranks(value: torch.Tensor) -> float:
-    total = value.detach().to(torch.float64, copy=True)
+def sum_over_ranks(values: torch.Tensor) -> list[float]:
+    """One collective and one host sync, however many values there are."""
+    total = values.detach().to(torch.float64, copy=True)
     dist.all_reduce(total)
-    return total.item()
+    return total.tolist()

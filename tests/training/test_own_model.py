@@ -1,0 +1,105 @@
+"""The model of docs/extending.md in the real trainer, and variants of it with what the Decoder lacks."""
+
+import re
+
+import pytest
+import torch
+
+from tests.training.launch import ROOT, differing, refusal, train
+from torchtitan_packing.cli.main import main
+
+EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)[1]
+VARIANTS = """
+import torch
+from torchtitan_packing import Decoder, DecoderSpec
+
+class Noisy(Spec):
+    aux_loss_weight = 0.5
+
+    def build(self):
+        model = super().build()
+        model.positions.requires_grad_(False)
+        model.register_buffer("calls", torch.zeros(()))
+        model.register_buffer("scale", torch.full((32,), 2.0), persistent=False)
+        model.unused = nn.Parameter(torch.ones(2))
+        for block in model.blocks:
+            block.out = nn.Sequential(nn.Dropout(0.5), block.out)
+        forward = model.forward
+
+        def noisy(*args, head, **inputs):
+            model.calls = model.calls + model.training
+            aux = model.unused.square().sum()
+            return forward(*args, head=lambda x, weight: head(x * model.scale, weight, aux_loss=aux), **inputs)
+
+        model.forward = noisy
+        return model
+
+class Leaky(Spec):
+    def build(self):
+        model = super().build()
+        model.get_attention_masks = lambda seq_lens: None
+        return model
+
+class LocalDecoder(Decoder):
+    def get_attention_masks(self, seq_lens):
+        return mask_from_seq_lens(seq_lens, "varlen", window=2)
+
+class Local(DecoderSpec):
+    def build(self):
+        return LocalDecoder(self.config)
+
+for spec in (Noisy, Leaky, Local):
+    register_model(spec.__name__, spec)
+"""
+OWN = ["--experimental.custom_import", "my_model", "--model.overrides", "{dim = 32}", "--checkpoint.enable"]
+
+
+@pytest.fixture(autouse=True)
+def my_model(tmp_path, monkeypatch):
+    (tmp_path / "my_model.py").write_text(EXAMPLE + VARIANTS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_the_example_trains_on_two_ranks_is_probed_and_resumes_on_one(tmp_path, capsys):
+    flags = OWN, "--model.name mine --training.global_batch_size 8 --lr_scheduler.total_steps 6"
+    unbroken = train(tmp_path / "unbroken", *flags)
+    first = train(tmp_path / "run", *flags, "--training.steps 3", ranks=2)
+    resumed = train(tmp_path / "run", *flags)
+    assert "Probe: a packed document gives its own logits" in first.output and "Warning" not in resumed.output
+    assert resumed.column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-5)
+    assert resumed.column("loss")[-1] < resumed.column("loss")[0]
+    assert resumed.tensors(6)["tokens.weight"].shape[1] == 32
+
+    assert main(["export", "--output", "hf", "--job.dump_folder", "run", *OWN]) == 1
+    assert "cannot be exported: Spec has no export method" in capsys.readouterr().err
+
+
+def test_dropout_buffers_frozen_weights_and_an_auxiliary_loss(tmp_path):
+    flags = OWN, "--model.name Noisy --lr_scheduler.total_steps 6 --optimizer.no_weight_decay norms,biases"
+    flags += ("--checkpoint.enable_first_step_checkpoint --lr_scheduler.warmup_steps 6",)
+    plain = train(tmp_path / "plain", *flags)
+    flags += (
+        "--activation_checkpoint.mode full --validation.enable --validation.steps 1 --validation.freq 2",
+    )
+    train(tmp_path / "run", *flags, "--training.steps 3")
+    run = train(tmp_path / "run", *flags)
+    first, last = run.tensors(1), run.tensors(6)
+    # Neither recomputing, validating nor resuming changes what dropout draws.
+    assert differing(last, plain.tensors(6)) == []
+    assert last["calls"] == 6 and "scale" not in last
+    assert torch.equal(first["positions.weight"], last["positions.weight"])
+    assert [name for name in last if "positions" in name] == ["positions.weight"]
+    assert run.column("aux_loss")[0] == pytest.approx(2)
+    # Adam's first update is the rate itself: the warm-up reaches this group too, and no decay does.
+    assert first["unused"].tolist() == pytest.approx([1 - 3e-3 / 6] * 2, abs=1e-6)
+
+
+def test_a_model_that_leaks_is_refused(tmp_path):
+    assert "not isolated" in refusal(tmp_path / "run", OWN, "--model.name Leaky")
+
+
+def test_a_subclass_of_the_decoder_trains_with_its_own_masks(tmp_path):
+    flags = "--experimental.custom_import my_model --checkpoint.enable"
+    local, stock = (train(tmp_path / name, flags, f"--model.name {name}") for name in ("Local", "llama3"))
+    assert local.column("loss") != stock.column("loss") and local.tensors(6).keys() == stock.tensors(6).keys()

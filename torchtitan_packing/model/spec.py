@@ -1,0 +1,167 @@
+"""What the trainer needs of a model. docs/extending.md shows how to write one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.shards import local_rows
+
+Attend = Callable[..., Tensor]
+"""Attention proper: `(q_BTHD, k_BTHD, v_BTHD, ...)` to `[B, T, H, D]`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """What a job says of its model."""
+
+    flavor: str
+    vocab_size: int
+    """The tokenizer's."""
+
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """The table `model.overrides`, and the sizes that are set under `[model]`."""
+
+    assets: str = "builtin"
+    """`model.hf_assets_path`."""
+
+    pretrained: str | None = None
+    """The Hugging Face model that the run starts from."""
+
+
+@dataclass(frozen=True)
+class RowSplit:
+    """How context parallelism enters a model."""
+
+    ranks: int
+    cut: Callable[[Tensor], Tensor]
+    """From `[B, T, ...]` to this rank's part of each row."""
+
+    over_whole_rows: Callable[[Attend], Attend]
+    """Makes an attention function work on such parts. `ranks` must divide its numbers of heads."""
+
+
+class ModelSpec(ABC):
+    """One architecture at one size. Only `build` and `blocks` have no default.
+
+    The module that it builds has `get_attention_masks(seq_lens)`, and a
+    `forward(tokens, attention_masks, positions, head)` that ends in `head(hidden, output_matrix)`.
+    A loss of the model's own, as a mean over the batch, goes to the head as `aux_loss=`.
+    """
+
+    attn_type: str = "auto"
+    """The attention back end, for the checks at the start and the log."""
+
+    max_seq_len: int | None = None
+    """The longest row that the model can take."""
+
+    context_length: int | None = None
+    """The context that an export declares. None means the run's `seq_len`."""
+
+    attention_chunk: int | None = None
+    """The size of the chunks in which a layer attends, whose edges could hide a leak from the probe."""
+
+    aux_loss_weight: float = 1.0
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.settings, self.vocab_size = settings, settings.vocab_size
+
+    @classmethod
+    def from_settings(cls, settings: ModelSettings) -> Self:
+        return cls(settings)
+
+    def describe(self) -> dict[str, Any]:
+        """The architecture as JSON, which checkpoints keep."""
+        return {key: getattr(self.settings, key) for key in ("flavor", "vocab_size", "overrides")}
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> Self:
+        return cls(ModelSettings(**description))
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """The model. The trainer calls this on the meta device."""
+
+    @abstractmethod
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The repeated layers: each is checkpointed and compiled on its own."""
+
+    def shard_groups(self, model: nn.Module) -> list[nn.Module]:
+        """The modules whose weights are gathered one after another. Tied weights must not lie in two."""
+        return self.blocks(model)
+
+    def init_weights(self, model: nn.Module, seed: int) -> None:
+        """Fills the sharded model's weights and buffers, with values that do not depend on the ranks.
+
+        By default each rank builds the whole model on the CPU, and keeps its own rows.
+        """
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(seed)
+            whole = self.build()
+        values = dict(whole.named_parameters()) | dict(whole.named_buffers())
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            local, first = local_rows(tensor)
+            value = values[name].detach()
+            local.copy_(value if value.shape == local.shape else value[first : first + len(local)])
+
+    def load_pretrained(self, model: nn.Module, path: str) -> None:
+        """Overwrites the sharded model's weights with those of a Hugging Face model."""
+        raise self._lacks(f"load the Hugging Face model {path}", "load_pretrained")
+
+    def flops(self, seq_lens: Tensor) -> float:
+        """Of the forward and backward pass over these rows. By default, 6 for each weight and token."""
+        return 6.0 * self._weight_count * int(seq_lens.sum())
+
+    def position_encoder(self, model: nn.Module) -> nn.Module | None:
+        """The module whose first argument is the positions. If there is one, the probe reads them there."""
+        return None
+
+    def split_rows(self, model: nn.Module, split: RowSplit) -> None:
+        """Makes `model` take whole rows, with their positions and masks, and give this rank's part."""
+        raise self._lacks("run with parallelism.context_parallel_degree above 1", "split_rows")
+
+    def miniature(self, attn_type: str) -> Self:
+        """For `verify`: a model on this back end that runs the same code, and fits one device."""
+        if attn_type != self.attn_type:
+            raise self._lacks(f"change its back end to {attn_type}", "miniature")
+        return self
+
+    def export(
+        self, weights: Mapping[str, Tensor], folder: Path, context_length: int, dtype: torch.dtype
+    ) -> None:
+        """Writes a checkpoint's whole `weights`, and a config.json, into the empty `folder`."""
+        raise self._lacks("be exported", "export")
+
+    @cached_property
+    def _weight_count(self) -> int:
+        with torch.device("meta"):
+            return sum(weight.numel() for weight in self.build().parameters())
+
+    def _lacks(self, ability: str, method: str) -> UserError:
+        return UserError(f"This model cannot {ability}: {type(self).__name__} has no {method} method.")
+
+
+MODELS: dict[str, type[ModelSpec]] = {}
+
+
+def register_model(name: str, spec: type[ModelSpec]) -> None:
+    """Makes `model.name = name` train the model of `spec`. Registering a name again replaces it."""
+    if not (isinstance(spec, type) and issubclass(spec, ModelSpec)):
+        raise UserError(f"register_model takes a subclass of ModelSpec, not {spec!r}.")
+    MODELS[name] = spec
+
+
+def saved_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The weights and persistent buffers, each once. Also the first name for each further name of a tied one."""
+    tensors = model.state_dict(keep_vars=True)
+    first_names: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        first_names.setdefault(id(tensor), name)
+    tied = {name: first for name, tensor in tensors.items() if (first := first_names[id(tensor)]) != name}
+    return {name: tensors[name].detach() for name in first_names.values()}, tied
