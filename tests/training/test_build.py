@@ -40,7 +40,7 @@ def test_the_vocabulary_grows_to_the_tokenizer_unless_it_is_set():
     ("flags", "message"),
     [
         ("--model.flavor 7B", "model.flavor is '7B'; choose one of tiny"),
-        ("--model.name mine", "model.name is 'mine'; choose one of .*llama3"),
+        ("--model.name qwen", "model.name is 'qwen'; choose one of .*llama3"),
         ("--model.overrides {width=3}", "model.overrides does not fit the Decoder: .*'width'"),
         ("--model.max_seq_len 100", "training.seq_len is 256, beyond the model's 100"),
         ("--model.max_seq_len 256 --validation.enable --validation.seq_len 257", "validation.seq_len is 257"),
