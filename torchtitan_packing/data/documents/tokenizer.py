@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from torchtitan_packing.data.documents.engine import Engine, EngineName
 from torchtitan_packing.data.sources.locations import ASSETS, HUB_ID
 from torchtitan_packing.errors import UserError
 
@@ -31,10 +32,16 @@ class HuggingFaceTokenizer:
 
     A special token's string inside a text is encoded as ordinary text, and truncation or padding
     stored in the file is ignored. `bos_token` and `eos_token` override the ones that the files name.
+    `engine="tokenizers"` turns the fast engine off.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, bos_token: str | None = None, eos_token: str | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        bos_token: str | None = None,
+        eos_token: str | None = None,
+        engine: EngineName = "auto",
     ) -> None:
         self.file = _find_file(os.fspath(path))
         self.folder = self.file.parent
@@ -54,6 +61,7 @@ class HuggingFaceTokenizer:
         self.eos_id = cast(int, plain.token_to_id(eos))
         plain.encode_special_tokens = True
         self.vocab_size: int = max(plain.get_vocab().values()) + 1  # ids may have gaps
+        self.engine = Engine(plain, engine)  # last: it copies the tokenizer as it now is
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -171,8 +179,7 @@ class HuggingFaceTokenizer:
         return None
 
     def _ids(self, texts: list[str]) -> list[bytes]:
-        encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
-        return [_packed(encoding.ids) for encoding in encodings]
+        return self.engine.ids(texts)
 
     def _encode_long(self, text: str) -> bytes:
         parts, ids = _parts(self._plain, text), []

@@ -1,0 +1,127 @@
+"""Texts to ids by fastokens, held to the ids of `tokenizers`, which also serves what fastokens refuses."""
+
+import logging
+import os
+import threading
+from array import array
+from itertools import pairwise
+from typing import Literal
+
+import fastokens
+from tokenizers import Tokenizer
+
+from torchtitan_packing.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+EngineName = Literal["auto", "tokenizers"]
+
+# The reference is 25 times as slow, so checking one character in 500 costs 5%.
+_CHECK_EVERY = 500
+_CHECK_FIRST_CHARS = 1 << 13
+_VOCABULARY_SAMPLE = 256
+# The Mongolian vowel separator is white space to fastokens' regex library, and not to the reference's.
+_KNOWN_DIFFERENCE = "\u180e"
+_HARD_STRINGS = [
+    "",
+    " ",
+    "I'M sure they'Re HelloWorld's, y'all'll 'S 'ſ don’t",
+    "a  b   c \n \n\n\td\r\n\r\n e\x0b\x0c\x1c\x85\xa0f\u2028\u3000g\u200b\ufeffh  ",
+    "1 12 123 1234567 3.14 1,000 x²½ ٣٤٥٦ Ⅻ a1b22",
+    "def f(x):\n        return {'k': [x_y, *z]}  # //...\n/path/\n",
+    "Élan e\u0301 a\u0301\u0327 ﬁne \u212b İß ǅ 한글 \u1112\u1161\u11ab",
+    "中文。かなカナ Привет ภาษาไทย हिन्दी العربية",
+    "🙂👩\u200d👩\u200d👧🇫🇷 \x00\x04\x7f\ufffd\U0010ffff",
+    " " * 70 + "a" * 300 + "=" * 130 + "\n" * 40,
+]
+
+# A call runs on all cores. A process that forked during one would inherit the engine's locks, held.
+_ONE_CALL = threading.Lock()
+os.register_at_fork(
+    before=_ONE_CALL.acquire, after_in_parent=_ONE_CALL.release, after_in_child=_ONE_CALL.release
+)
+
+
+class Engine:
+    """Owns the fast copy of a finished `reference`, and the checks of it. Several threads may share one."""
+
+    def __init__(self, reference: Tokenizer, choice: EngineName) -> None:
+        if choice not in ("auto", "tokenizers"):
+            raise UserError(f"model.tokenizer_engine is {choice!r}; choose auto or tokenizers.")
+        reference.encode_special_tokens = True  # pickling drops it
+        self._reference, self._choice = reference, choice
+        self._fast: fastokens.Tokenizer | None = None
+        self._difference: str | None = None
+        self._chars_to_check = float(_CHECK_FIRST_CHARS)
+        if choice == "tokenizers":
+            logger.info("Tokenizer engine: tokenizers, as model.tokenizer_engine says.")
+            return
+        try:
+            self._fast = fastokens.Tokenizer.from_json_str(reference.to_str())
+        except ValueError as error:
+            logger.info("Tokenizer engine: tokenizers, as fastokens refuses this tokenizer (%s).", error)
+            return
+        texts = _hard_strings(reference)
+        for text, ids in zip(texts, self._fast_ids(texts)):
+            self._check(text, ids)
+        logger.info("Tokenizer engine: fastokens, checked against tokenizers.")
+
+    def __reduce__(self) -> tuple[type, tuple[Tokenizer, EngineName]]:
+        return Engine, (self._reference, self._choice)
+
+    @property
+    def name(self) -> str:
+        return "fastokens" if self._fast else "tokenizers"
+
+    def ids(self, texts: list[str]) -> list[bytes]:
+        """Each text's ids as 32-bit integers. Special tokens' strings are encoded as text."""
+        if self._difference:  # the sample would not meet it again
+            raise UserError(self._difference)
+        found = self._fast_ids(texts)
+        for text, ids in zip(texts, found):
+            self._chars_to_check += len(text) / _CHECK_EVERY
+            if self._chars_to_check > 0:
+                self._chars_to_check -= len(text)
+                self._check(text, ids)
+        refused = iter(self._reference_ids([text for text, ids in zip(texts, found) if ids is None]))
+        return [next(refused) if ids is None else ids for ids in found]
+
+    def _fast_ids(self, texts: list[str]) -> list[bytes | None]:
+        """None for a text that is left to the reference."""
+        if self._fast is None:
+            return [None] * len(texts)
+        try:
+            with _ONE_CALL:
+                flat, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=True)
+        except ValueError:  # a text has a byte that the vocabulary lacks
+            return [self._fast_ids([text])[0] for text in texts] if len(texts) > 1 else [None]
+        return [
+            None if _KNOWN_DIFFERENCE in text else flat[4 * start : 4 * end]
+            for text, (start, end) in zip(texts, pairwise(array("Q", offsets)))
+        ]
+
+    def _reference_ids(self, texts: list[str]) -> list[bytes]:
+        if not texts:
+            return []
+        encodings = self._reference.encode_batch_fast(texts, add_special_tokens=False)
+        return [array("I", encoding.ids).tobytes() for encoding in encodings]
+
+    def _check(self, text: str, ids: bytes | None) -> None:
+        if ids is None or ids == (wanted := self._reference_ids([text])[0]):
+            return
+        at = len(os.path.commonprefix([ids, wanted])) // 4
+        theirs, right = (array("I", packed)[at : at + 4].tolist() for packed in (ids, wanted))
+        self._difference = (
+            f"fastokens and tokenizers give different ids for the text that starts {text[:60]!r}: from token "
+            f'{at} on, {theirs} and {right}. Set model.tokenizer_engine = "tokenizers" (in Python, engine=). '
+            "Only a sample is compared, so tokens that fastokens has already made of this data may be wrong."
+        )
+        raise UserError(self._difference)
+
+
+def _hard_strings(reference: Tokenizer) -> list[str]:
+    """What engines tend to get wrong, with this tokenizer's added tokens and some of its words."""
+    added = [token.content for token in reference.get_added_tokens_decoder().values()]
+    size = reference.get_vocab_size()
+    words = [reference.decode([i]) for i in range(0, size, size // _VOCABULARY_SAMPLE + 1)]
+    return [*_HARD_STRINGS, *words, "".join(words), *(f"{token}a {token} \n{token}" for token in added)]
