@@ -25,6 +25,9 @@ class Recipe:
     default_version: int = NEWEST_VERSION
     """In force where `packing.version` is unset. A resumed run has its state's."""
 
+    repeat: int = 0
+    """How often the user's own loop has gone through all the rows before, as `set_epoch` says."""
+
     def __post_init__(self) -> None:
         for key, value in (("seq_len", self.seq_len), ("epochs", self.epochs), ("data_stage", self.stage)):
             if value is not None and value < 1:
@@ -41,6 +44,11 @@ class Recipe:
 
     def overflow(self, source: Source) -> Overflow:
         return source.config.overflow or self.packing.overflow
+
+    @property
+    def shuffle_seed(self) -> int:
+        """Another in each repeat, down to its low bits. The documents follow `packing.seed` alone."""
+        return self.packing.seed + self.repeat * 0x9E3779B97F4A7C15
 
     @property
     def version(self) -> int:

@@ -15,6 +15,9 @@ NEWEST_VERSION = 2
 class PackingConfig:
     """How documents become rows."""
 
+    order: Literal["stream", "global"] = "stream"
+    """`stream` starts at once. `global` first indexes the data, and shuffles all rows of each source."""
+
     strategy: Strategy = "bfd"
     """`bfd` packs whole documents by best fit, `wrapped` concatenates and cuts, `none` gives each a row."""
 
@@ -28,7 +31,7 @@ class PackingConfig:
     """Start each document at position 0. Off lets positions run on through the row."""
 
     shuffle: bool = True
-    """Shuffle the files of each epoch, read several in turn, and shuffle the rows of each window."""
+    """Shuffle each epoch: all rows in global order, or else the files and the rows of each window."""
 
     seed: int = 0
     """The seed of the shuffle."""

@@ -80,7 +80,8 @@ class Feed:
         self._cursor, self._at = cursor, 0
         self._batch: Batch = []
         self._results: list[Encoded] = []
-        batches = read_epoch(self._source.shards, self._recipe.packing, self._lane, cursor)
+        packing = replace(self._recipe.packing, seed=self._recipe.shuffle_seed)
+        batches = read_epoch(self._source.shards, packing, self._lane, cursor)
         encode = partial(_encode, self._encoder)
         self._batches: Iterator[_Encoded] = (
             map(encode, batches)

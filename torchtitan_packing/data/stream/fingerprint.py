@@ -24,7 +24,17 @@ Fingerprint = dict[str, Any]
 # These find the data, whose digest stands for them.
 _LOCATION = ("dataset", "dataset_path", "config", "split", "revision")
 # These decide the rows. The other keys of the two sections change nothing that has been drawn.
-_PACKING = ("strategy", "overflow", "shuffle", "seed", "shuffle_files", "window_rows", "lanes", "group_rows")
+_PACKING = (
+    "order",
+    "strategy",
+    "overflow",
+    "shuffle",
+    "seed",
+    "shuffle_files",
+    "window_rows",
+    "lanes",
+    "group_rows",
+)
 _FIRST_READING = (
     "text_unit",
     "csv_quotes",
@@ -40,6 +50,7 @@ def fingerprint(recipe: Recipe) -> Fingerprint:
         "tokenizer": recipe.tokenizer and recipe.tokenizer.fingerprint,
         "seq_len": recipe.seq_len,
         "epochs": recipe.epochs,
+        "repeat": recipe.repeat,
         "packing": {key: getattr(recipe.packing, key) for key in _PACKING} | {"version": recipe.version},
         "sources": [
             describe_source(source, recipe.tokenizer, recipe.packing.seed) | {"share": round(share, 12)}
@@ -72,7 +83,7 @@ def with_defaults(saved: Fingerprint) -> Fingerprint:
     """A fingerprint of any age, with the defaults of the keys that are newer."""
     packing = {key: getattr(PackingConfig, key) for key in _PACKING} | {"version": 1} | saved["packing"]
     sources = [source | {"reading": _reading(source)} for source in saved["sources"]]
-    return saved | {"packing": packing, "sources": sources}
+    return {"repeat": 0} | saved | {"packing": packing, "sources": sources}
 
 
 def _reading(described: dict[str, Any]) -> dict[str, Any]:

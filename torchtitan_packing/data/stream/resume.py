@@ -36,23 +36,32 @@ def start_state(recipe: Recipe) -> StreamState:
     return StreamState(0, dict.fromkeys(range(recipe.packing.lanes), lane))
 
 
-def resume(recipe: Recipe, stored: Mapping[str, Any], lanes: Iterable[int]) -> tuple[Recipe, StreamState]:
-    """The recipe with its sources pinned as the state has them, and the state of `lanes`."""
+def fit(recipe: Recipe, stored: Mapping[str, Any]) -> tuple[Recipe, StreamState, Fingerprint, Fingerprint]:
+    """The recipe as the state has pinned it, the state, and the fingerprints of both. For either order."""
     state, saved = from_dict(stored)
     saved = with_defaults(saved)
     sources = [pin(source, saved) for source in recipe.sources]
-    recipe = replace(recipe, sources=sources, default_version=saved["packing"]["version"])
+    recipe = replace(
+        recipe, sources=sources, default_version=saved["packing"]["version"], repeat=saved["repeat"]
+    )
     now = fingerprint(recipe)
     found = "; ".join(differences(saved, now))
     if recipe.stage < saved["stage"]:
         raise UserError(f"training.data_stage is {recipe.stage}, and the run is at stage {saved['stage']}.")
-    if saved["tokenizer"] != now["tokenizer"] or saved["packing"]["lanes"] != recipe.packing.lanes:
+    fixed = all(saved["packing"][key] == now["packing"][key] for key in ("order", "lanes"))
+    if saved["tokenizer"] != now["tokenizer"] or not fixed:
         raise UserError(f"The loader state does not fit this run: {found}. Restore that, or {_AFRESH}.")
     if found and recipe.stage == saved["stage"]:
         raise UserError(
             f"The loader state does not fit this run: {found}. To go on with this data and keep the weights, "
             f"set training.data_stage = {saved['stage'] + 1}: sources that stay go on where they were."
         )
+    return recipe, state, saved, now
+
+
+def resume(recipe: Recipe, stored: Mapping[str, Any], lanes: Iterable[int]) -> tuple[Recipe, StreamState]:
+    """The recipe with its sources pinned as the state has them, and the state of `lanes`."""
+    recipe, state, saved, now = fit(recipe, stored)
     if missing := [lane for lane in lanes if lane not in state.lanes]:
         raise UserError(
             f"The loader state lacks lane {missing[0]}. Join all ranks' states with merge_states."
@@ -63,8 +72,9 @@ def resume(recipe: Recipe, stored: Mapping[str, Any], lanes: Iterable[int]) -> t
     return recipe, state
 
 
-def _next_stage(recipe: Recipe, state: StreamState, saved: Fingerprint, now: Fingerprint) -> StreamState:
-    stays: dict[int, int] = {}  # from a source's old number to its new one
+def staying(recipe: Recipe, saved: Fingerprint, now: Fingerprint) -> dict[int, int]:
+    """From the old number of each source that stays in the new stage to its new one. For either order."""
+    stays: dict[int, int] = {}
     for new, source in enumerate(now["sources"]):
         matches = (i for i, old in enumerate(saved["sources"]) if i not in stays and same_data(old, source))
         if (old := next(matches, None)) is not None:
@@ -80,6 +90,11 @@ def _next_stage(recipe: Recipe, state: StreamState, saved: Fingerprint, now: Fin
             )
         fate = "starts at its beginning" if old is None else "goes on where it was"
         logger.info("Data stage %d: %s %s.", recipe.stage, source["name"], fate)
+    return stays
+
+
+def _next_stage(recipe: Recipe, state: StreamState, saved: Fingerprint, now: Fingerprint) -> StreamState:
+    stays = staying(recipe, saved, now)
     if not stays:
         fresh = start_state(recipe).lanes
         return StreamState(0, {lane: fresh[lane] for lane in state.lanes})

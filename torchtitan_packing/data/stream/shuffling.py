@@ -17,16 +17,18 @@ def order_rows(rows: list[Row], recipe: Recipe, lane: int, first_row: int) -> li
     if packing.shuffle:
         rows = [
             rows[i]
-            for i in seeded("rows", packing.seed, recipe.stage, lane, first_row).permutation(len(rows))
+            for i in seeded("rows", recipe.shuffle_seed, recipe.stage, lane, first_row).permutation(len(rows))
         ]
     turns = first_row + np.arange(len(rows))
     if packing.group_rows:
         # A run's rank in cost follows from its number alone, so all lanes compute the same order.
         runs = (turns * packing.lanes + lane) // packing.group_rows
-        return _spread(sorted(rows, key=lambda row: attention_cost(row, recipe.seq_len)), runs, packing.seed)
+        return _spread(
+            sorted(rows, key=lambda row: attention_cost(row, recipe.seq_len)), runs, recipe.shuffle_seed
+        )
     if len(recipe.sources) > 1 and (packing.shuffle or packing.strategy == "bfd"):
         # Chance alone would put the shares of a few hundred rows off by several percent.
-        return _spread(sorted(rows, key=_main_source), turns * packing.lanes + lane, packing.seed)
+        return _spread(sorted(rows, key=_main_source), turns * packing.lanes + lane, recipe.shuffle_seed)
     return rows
 
 
