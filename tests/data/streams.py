@@ -1,8 +1,11 @@
 """Small datasets in which every token is unique, and slow, plain ways to read their rows."""
 
 import json
+import struct
 from functools import cache
 from itertools import count, islice
+
+import numpy as np
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
 
@@ -32,6 +35,17 @@ def write_files(folder, docs, files):
     for i in range(files):
         write_ids(folder / f"part-{i}.jsonl", docs[i::files])
     return folder
+
+
+def write_megatron(prefix, docs, dtype, code):
+    """Each document as two sequences, as sentence splitting leaves them."""
+    sequences = [part for ids in docs for part in (ids[:2], ids[2:])]
+    lengths = np.array([len(part) for part in sequences], "<i4")
+    pointers = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    firsts = np.arange(0, len(sequences) + 1, 2, dtype="<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sequences), len(firsts))
+    prefix.with_suffix(".idx").write_bytes(header + lengths.tobytes() + pointers.tobytes() + firsts.tobytes())
+    np.array([token for ids in docs for token in ids], dtype).tofile(prefix.with_suffix(".bin"))
 
 
 def dataset(path, seq_len=8, rank=0, ranks=1, infinite=False, tok=None, **settings):

@@ -1,11 +1,9 @@
 import json
 import pickle
-import struct
 
-import numpy as np
 import pytest
 
-from tests.data.streams import dataset, documents, rows, tokenizer, write_ids, write_jsonl
+from tests.data.streams import dataset, documents, rows, tokenizer, write_ids, write_jsonl, write_megatron
 from torchtitan_packing import HuggingFaceTokenizer, SourceConfig, UserError
 from torchtitan_packing.data.indexed import store_writer as writer
 from torchtitan_packing.data.sources.source import open_source
@@ -92,17 +90,6 @@ def test_other_refusals(text, tmp_path):
     (store / "store.json").write_text(json.dumps({"version": 99}))
     with pytest.raises(UserError, match="format version 99; this release reads up to"):
         dataset(store)
-
-
-def write_megatron(prefix, docs, dtype, code):
-    """Each document as two sequences, as sentence splitting leaves them."""
-    sequences = [part for ids in docs for part in (ids[:2], ids[2:])]
-    lengths = np.array([len(part) for part in sequences], "<i4")
-    pointers = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
-    firsts = np.arange(0, len(sequences) + 1, 2, dtype="<i8")
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sequences), len(firsts))
-    prefix.with_suffix(".idx").write_bytes(header + lengths.tobytes() + pointers.tobytes() + firsts.tobytes())
-    np.array([token for ids in docs for token in ids], dtype).tofile(prefix.with_suffix(".bin"))
 
 
 @pytest.mark.parametrize(("dtype", "code"), [("<u2", 8), ("<i4", 4)])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.data.stream import golden
 from tests.data.streams import dataset, rows, tokenizer
 from torchtitan_packing import PackingConfig, UserError
 from torchtitan_packing.data.indexed.store_writer import write_store
@@ -48,3 +49,15 @@ def test_a_new_run_takes_the_newest_version_and_a_resumed_run_its_own():
         resumed_from_the_release(version=2)
     with pytest.raises(UserError, match="packing.version is 3; this release has 1 to 2"):
         PackingConfig(version=3)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    golden.write_sources(folder := tmp_path_factory.mktemp("golden"))
+    return folder
+
+
+@pytest.mark.parametrize("run", golden.RUNS)
+def test_version_1_gives_the_rows_of_its_release(sources, run):
+    released = json.loads((FOLDER / "golden.json").read_text())
+    assert golden.digest(sources, golden.RUNS[run], version=1) == released[run]
