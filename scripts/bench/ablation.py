@@ -59,8 +59,8 @@ def fit_tokenizer(texts, folder):
     return HuggingFaceTokenizer(folder, bos_token="<s>", eos_token="</s>")
 
 
-def split_data(shared, folder, seq_len):
-    texts = common.texts(shared, "c4_web")
+def split_data(args, folder, seq_len):
+    texts = common.texts(args)
     held_out = set(texts[::HELD_OUT_EVERY])
     texts = [text for text in texts if text not in held_out]
     file = folder / "train.jsonl"
@@ -165,7 +165,7 @@ def main():
     torch.set_num_threads(1)
 
     with tempfile.TemporaryDirectory() as folder:
-        data = split_data(args.shared, Path(folder), args.seq_len)
+        data = split_data(args, Path(folder), args.seq_len)
         curves, models = {way: [] for way in WAYS}, {}
         for seed in range(args.seeds):
             for way in WAYS:

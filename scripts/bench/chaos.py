@@ -4,6 +4,7 @@ Each life has 1 or 2 ranks and saves in the background or not. It is killed, one
 random moment: while it starts, while it trains, or while it writes a checkpoint.
 """
 
+import argparse
 import json
 import random
 import sys
@@ -14,7 +15,6 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-import common
 from forked import start_ranks, wait_for
 
 TOLERANCE = 1e-4
@@ -82,7 +82,7 @@ def finish(flags: list[str], folder: Path) -> list[dict]:
 
 
 def main() -> int:
-    parser = common.parser(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from common import parser
-from measure import BOS, EOS, Batch, c4_documents, packed_batches
+from measure import BOS, EOS, Batch, packed_batches, web_documents
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
@@ -145,9 +145,6 @@ def parse_arguments() -> argparse.Namespace:
         "--tokens", type=int, default=16384, help="tokens a step, or one row if that is longer"
     )
     options.add_argument("--steps", type=int, default=10)
-    options.add_argument(
-        "--tokenizer", type=Path, help="a tokenizer.json; default: torchtitan's test tokenizer"
-    )
     options.add_argument("--ac-mode", choices=["none", "selective", "full"], default="none")
     options.add_argument("--no-compile", action="store_true")
     options.add_argument("--peak-tflops", type=float, default=989, help="in bfloat16; default: an H100 SXM's")
@@ -166,7 +163,7 @@ def main() -> None:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     else:
         config, seq_lens, tokens = FLAVORS["1B"], args.seq_len or [2048, 8192, 32768], args.tokens
-        documents = c4_documents(args.shared, args.tokenizer)
+        documents = web_documents(args)
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     mesh = build_mesh("cpu" if args.cpu else "cuda")
     print(f"torch {torch.__version__} on {'CPU' if args.cpu else torch.cuda.get_device_name()}")

@@ -7,7 +7,6 @@ A padded batch is padded to its own longest document, and holds as many real tok
 import logging
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import common
@@ -24,8 +23,8 @@ from torchtitan_packing.hf import PackedCausalLMCollator, PackedMLMCollator, che
 SIZE = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 2, "num_attention_heads": 6}
 
 
-def compare_packing(shared: Path, name: str, seq_length: int) -> None:
-    source = datasets.Dataset.from_dict({"input_ids": gpt2_documents(shared, name)})
+def compare_packing(args: Any, name: str, seq_length: int) -> None:
+    source = datasets.Dataset.from_dict({"input_ids": gpt2_documents(args, name)})
     runs = {
         "ours": lambda _: pack_dataset(source, seq_length),
         "TRL": lambda _: trl.pack_dataset(source, seq_length, "bfd_split"),
@@ -93,9 +92,9 @@ def main() -> None:
     logging.disable(logging.WARNING)
 
     for name, seq_length in ROW_LENGTHS.items():
-        compare_packing(args.shared, name, seq_length)
+        compare_packing(args, name, seq_length)
 
-    texts = common.texts(args.shared, "gsm8k")
+    texts = common.texts(args, "gsm8k")
     # A vocabulary in proportion to the models, so that the output layer is not most of the step.
     tokenizer = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
     tokenizer = tokenizer.train_new_from_iterator(texts, 4096, show_progress=False)

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import parser, texts
+from common import parser, texts, tokenizer_folder
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig, SourceConfig
@@ -152,8 +152,8 @@ def repeat_store(store: Path, folder: Path, times: int) -> None:
     (folder / MANIFEST).write_bytes(MANIFEST_JSON.dump_json(manifest))
 
 
-def prepare(folder: Path, shared: Path, tokenizer_path: str) -> None:
-    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts(shared, "c4_web"))
+def prepare(folder: Path, documents: list[str], tokenizer_path: str) -> None:
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in documents)
     for name in ("text", "text10", "gzip", "gzip10", "files"):
         (folder / name).mkdir()
     (folder / "text/data.jsonl").write_text(lines)
@@ -181,9 +181,9 @@ def main() -> None:
     arguments.add_argument("--repeats", type=int, default=5)
     options = arguments.parse_args()
     gc.disable()  # as both trainers do between their own collections
-    tokenizer_path = str(options.shared / "torchtitan/tokenizer")
+    tokenizer_path = str(tokenizer_folder(options))
     with tempfile.TemporaryDirectory() as folder:
-        prepare(Path(folder), options.shared, tokenizer_path)
+        prepare(Path(folder), texts(options), tokenizer_path)
         for name, part in parts.items():
             if options.only in (None, name):
                 part(Path(folder), tokenizer_path, options.repeats)

@@ -8,7 +8,7 @@ import time
 
 import torch
 from common import parser
-from measure import c4_documents, medians, packed_batches, seconds_by_turns
+from measure import medians, packed_batches, seconds_by_turns, web_documents
 from memory import peak_megabytes
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
@@ -50,7 +50,7 @@ def compare(documents: list[list[int]], rows: int, seq_len: int) -> dict[str, fl
 
 
 def main() -> None:
-    documents = c4_documents(parser(__doc__).parse_args().shared)
+    documents = web_documents(parser(__doc__).parse_args())
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; medians of {BATCHES} batches")
     for rows, seq_len, goal in CASES:
         seconds = compare(documents, rows, seq_len)

@@ -1,17 +1,17 @@
 """What the model's benchmarks share: packed rows of real text, and timing by turns."""
 
+import argparse
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import texts
-from tokenizers import Tokenizer
+from common import texts, tokenizer_folder
 from torch import Tensor
 
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.packing.packer import pack
 
 Batch = tuple[dict[str, Tensor], Tensor]
@@ -20,11 +20,10 @@ Batch = tuple[dict[str, Tensor], Tensor]
 BOS, EOS = 2002, 2003
 
 
-def c4_documents(shared: Path, tokenizer: Path | None = None) -> list[list[int]]:
-    """`c4_web` under a tokenizer.json, by default torchtitan's test tokenizer."""
-    encoder = Tokenizer.from_file(str(tokenizer or shared / "torchtitan" / "tokenizer" / "tokenizer.json"))
-    encoded = encoder.encode_batch_fast(texts(shared, "c4_web"), add_special_tokens=False)
-    return [[BOS, *encoding.ids, EOS] for encoding in encoded]
+def web_documents(args: argparse.Namespace) -> list[list[int]]:
+    """`c4_web`, or the user's text. Only lengths matter to speed, so ids are folded to fit any model."""
+    encoded = HuggingFaceTokenizer(tokenizer_folder(args)).encode_batch(texts(args))
+    return [[BOS, *(ids % BOS).tolist(), EOS] for ids in encoded]
 
 
 def packed_batches(documents: list[list[int]], rows: int, seq_len: int, count: int) -> list[Batch]:

@@ -1,6 +1,6 @@
 """How full the stream's rows are, and how fast `pack` is, beside plain best-fit decreasing.
 
-Documents of the shared text are drawn with replacement until they fill `--rows` rows. Fill is measured on the
+Documents of the text are drawn with replacement until they fill `--rows` rows. Fill is measured on the
 rows that HuggingFaceTextDataset yields with default settings. Speed is CPU time, the best of several turns.
 """
 
@@ -49,15 +49,15 @@ def pieces(lengths: list[int], seq_len: int) -> list[int]:
     return [min(seq_len, length - start) for length in lengths for start in range(0, length, seq_len)]
 
 
-def stream_fill(documents: pa.Array, expected_pieces: list[int], seq_len: int) -> float:
+def stream_fill(
+    documents: pa.Array, expected_pieces: list[int], seq_len: int, tokenizer: str | Path
+) -> float:
     """Also checks that no target is lost, and that no document which fits a row is cut."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "ids.parquet"
         pq.write_table(pa.table({"input_ids": documents}), path, row_group_size=1000)
         rows, found = 0, []
-        for inputs, labels in HuggingFaceTextDataset(
-            path, None, HuggingFaceTokenizer(gpt2_folder()), seq_len
-        ):
+        for inputs, labels in HuggingFaceTextDataset(path, None, HuggingFaceTokenizer(tokenizer), seq_len):
             segments = inputs["seq_lens"][inputs["seq_lens"] > 0].tolist()
             found += segments[:-1] if labels[-1] == -100 else segments
             rows += 1
@@ -81,14 +81,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=2)
     args = parser.parse_args()
     for name, seq_len in ROW_LENGTHS.items():
-        documents = gpt2_documents(args.shared, name)
+        documents = gpt2_documents(args, name)
         lengths = [len(ids) - 1 for ids in documents]  # shifted
         table = pa.array(documents, pa.large_list(pa.int32()))
         fills, plain = [], []
         for seed in range(args.seeds):
             drawn = resampled(lengths, args.rows * seq_len, seed)
             cut = pieces([lengths[index] for index in drawn], seq_len)
-            fills.append(stream_fill(table.take(drawn), cut, seq_len))
+            fills.append(stream_fill(table.take(drawn), cut, seq_len, args.tokenizer or gpt2_folder()))
             plain.append(sum(cut) / seq_len / len(best_fit_decreasing(cut, seq_len)))
         print(
             f"{name} at {seq_len:,}: the stream fills {np.mean(fills):.3%} (worst seed {min(fills):.3%}); "

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 from common import parser
-from measure import Batch, c4_documents, packed_batches, seconds_by_turns
+from measure import Batch, packed_batches, seconds_by_turns, web_documents
 from memory import peak_megabytes
 from torchtitan.components.loss import cross_entropy_loss
 from torchtitan.models.llama3 import Transformer, llama3_args
@@ -43,7 +43,7 @@ def main() -> None:
     options.add_argument("--batches", type=int, help="batches to time at each length")
     options.add_argument("--cpu-time", action="store_true", help="use processor time, for a busy machine")
     args = options.parse_args()
-    documents = c4_documents(args.shared)
+    documents = web_documents(args)
     ours = Decoder(FLAVORS["debugmodel"])
     ours.init_weights(seed=0)
 

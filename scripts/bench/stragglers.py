@@ -142,7 +142,7 @@ def main():
     args = arguments.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
-    lengths = np.array([len(ids) - 1 for ids in gpt2_documents(args.shared, "peps_long")])
+    lengths = np.array([len(ids) - 1 for ids in gpt2_documents(args, "peps_long")])
     with tempfile.TemporaryDirectory() as folder:
         if args.rows:
             store = write_documents(resampled(lengths, args.rows * SEQ_LEN), Path(folder, "long"))
