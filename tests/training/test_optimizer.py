@@ -39,3 +39,15 @@ def test_state_made_in_advance_changes_no_update(name, implementation):
             weight.grad = torch.tensor([1.0, -2.0, step])
             optimizer.step()
     torch.testing.assert_close(ours, plain)
+
+
+@pytest.mark.parametrize(
+    ("spared", "unchanged"),
+    [((), []), (("norms",), ["2.weight"]), (("biases", "embeddings"), ["0.weight", "1.bias", "2.bias"])],
+)
+def test_weights_can_be_left_out_of_the_decay(spared, unchanged):
+    model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
+    for weight in model.parameters():
+        weight.data, weight.grad = torch.ones_like(weight), torch.zeros_like(weight)
+    build_optimizer(model, Optimizer(no_weight_decay=spared)).step()
+    assert [name for name, weight in model.named_parameters() if (weight == 1).all()] == unchanged

@@ -227,7 +227,7 @@ def test_tensorboard_wandb_traces_and_the_saved_config(tmp_path, plain):
 
 def test_custom_import_registers_a_dataset(tmp_path):
     (tmp_path / "my_data.py").write_text(
-        "from torchtitan_packing.data.registry import register_dataset\n"
+        "from torchtitan_packing import register_dataset\n"
         "register_dataset('mine', loader=lambda path: [{'input_ids': [5, 6, 7, 8]}])\n"
     )
     flags = "--experimental.custom_import my_data --training.dataset mine --training.epochs 1"

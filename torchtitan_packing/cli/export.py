@@ -1,7 +1,6 @@
 """`torchtitan-packing export`: a checkpoint as a folder that transformers loads."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -32,15 +31,7 @@ def main(argv: list[str]) -> int:
             f"{folder} holds no checkpoint. Give the run's job.dump_folder and checkpoint.folder."
         )
     state = files.read_state(checkpoint) or files.RunState()
-    if state.tokenizer_path and build.tokenizer_path(config) == "builtin":
-        config = replace(config, model=replace(config.model, hf_assets_path=state.tokenizer_path))
-    tokenizer = build.build_tokenizer(config)
-    if state.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
-        raise UserError(
-            f"{checkpoint} was trained with the tokenizer {state.tokenizer_path}, and "
-            f"{build.tokenizer_path(config)} is another. Set model.hf_assets_path, bos_token and "
-            "eos_token as the run did."
-        )
+    tokenizer = build.trained_tokenizer(config, state, checkpoint)
     spec = build.saved_spec(state) or build.model_spec(config, tokenizer)
     export_hf(
         whole_weights(checkpoint),

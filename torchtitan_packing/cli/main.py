@@ -13,6 +13,7 @@ COMMANDS = {
     "inspect": "show what the model will get from the data, or got at one step",
     "tokenize": "write the data once as a token store",
     "verify": "check isolation, positions, targets and resuming on this device",
+    "evaluate": "score a checkpoint or a pretrained model on the validation sets",
     "export": "write a checkpoint as a transformers model",
 }
 

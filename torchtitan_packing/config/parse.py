@@ -9,8 +9,14 @@ from typing import Any
 import tomli
 
 from torchtitan_packing.config.flags import read_flags
-from torchtitan_packing.config.schema import OVERRIDDEN, field_types, override_settings, settings
-from torchtitan_packing.config.sections import JobConfig
+from torchtitan_packing.config.schema import (
+    OVERRIDDEN,
+    field_types,
+    override_settings,
+    section_settings,
+    settings,
+)
+from torchtitan_packing.config.sections import JobConfig, ValidationSet
 from torchtitan_packing.config.torchtitan_keys import NO_EFFECT, SWITCHED_OFF
 from torchtitan_packing.config.values import checked, unknown_key
 from torchtitan_packing.data.sources.settings import SourceConfig
@@ -28,7 +34,7 @@ def parse_config(argv: list[str]) -> JobConfig:
     flags = read_flags(argv, kinds)
     path = Path(flags.get("job.config_file") or DEMO).expanduser()
     given = dict(_flatten(_read_toml(path), "", kinds, path)) | flags
-    mix = given.pop("training.mix", [])
+    mix, sets = given.pop("training.mix", []), given.pop("validation.sets", [])
     values = {key: checked(key, kinds[key], value) for key, value in given.items()}
     for key, (_, off, advice) in SWITCHED_OFF.items():
         if values.get(key, off) != off:
@@ -40,12 +46,16 @@ def parse_config(argv: list[str]) -> JobConfig:
         if "://" in (values[key] or ""):
             raise UserError(f"{key} is {values[key]!r}; it should be a path on a mounted file system.")
         values[key] = values[key] and os.path.expanduser(values[key])
-    values["training.mix"] = _mix(mix, values)
-    if mix and {"training.dataset", "training.dataset_path"} & flags.keys():
-        raise UserError(
-            "The command line names a dataset, but training.mix replaces it. Add --training.mix '[]' "
-            "to train on that dataset alone."
-        )
+    data = {key.removeprefix("data."): value for key, value in values.items() if key.startswith("data.")}
+    values["training.mix"] = _tables("training.mix", mix, SourceConfig, data)
+    values["validation.sets"] = _tables("validation.sets", sets, ValidationSet, {})
+    values.setdefault("validation.enable", bool(sets))
+    for section, tables in (("training", "training.mix"), ("validation", "validation.sets")):
+        if values[tables] and {f"{section}.dataset", f"{section}.dataset_path"} & flags.keys():
+            raise UserError(
+                f"The command line names a dataset, but {tables} replaces it. Add --{tables} '[]' "
+                "to use that dataset alone."
+            )
     config = _build(JobConfig, "", values)
     _check_together(config)
     return config
@@ -87,23 +97,22 @@ def _underscored(table: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 
-def _mix(entries: Any, values: dict[str, Any]) -> tuple[SourceConfig, ...]:
-    """The `[[training.mix]]` tables, each with `[data]` as its defaults."""
+def _tables(key: str, entries: Any, section: type, defaults: dict[str, Any]) -> tuple[Any, ...]:
+    """The sources of `[[training.mix]]` or `[[validation.sets]]`."""
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise UserError(f"training.mix is {entries!r}; write each source as a [[training.mix]] table.")
-    kinds = {f"training.mix.{name}": kind for name, kind in field_types(SourceConfig).items()}
-    defaults = {
-        f"training.mix.{k.removeprefix('data.')}": v for k, v in values.items() if k.startswith("data.")
-    }
+        raise UserError(f"{key} is {entries!r}; write each source as a [[{key}]] table.")
+    prefix = f"{key}."
+    kinds = {setting.key: setting.kind for setting in section_settings(section, prefix)}
+    defaults = {prefix + name: value for name, value in defaults.items()}
     sources = []
     for number, entry in enumerate(entries, 1):
-        own = {f"training.mix.{name}": v for name, v in _underscored(entry, "training.mix.").items()}
-        for key in own.keys() - kinds.keys():
-            raise unknown_key(key, f"in source {number}", kinds)
+        own = {prefix + name: value for name, value in _underscored(entry, prefix).items()}
+        for unknown in own.keys() - kinds.keys():
+            raise unknown_key(unknown, f"in source {number}", kinds)
         if "dataset" not in entry:
-            raise UserError(f"training.mix.dataset is missing in source {number}.")
-        own = {key: checked(f"{key} in source {number}", kinds[key], value) for key, value in own.items()}
-        sources.append(_build(SourceConfig, "training.mix.", defaults | own))
+            raise UserError(f"{key}.dataset is missing in source {number}.")
+        own = {name: checked(f"{name} in source {number}", kinds[name], value) for name, value in own.items()}
+        sources.append(_build(section, prefix, defaults | own))
     return tuple(sources)
 
 
@@ -137,6 +146,13 @@ def _check_together(config: JobConfig) -> None:
             f"profiling.profile_freq is {profiling.profile_freq}; it should be at least "
             f"profiler_warmup + profiler_active, which is {cycle}."
         )
+    names = [entry.name or entry.dataset for entry in config.validation.sets]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"Two of validation.sets are called {twice[0]!r}. Give each a name of its own.")
     checkpoint = config.checkpoint
+    if checkpoint.keep_steps and not checkpoint.enable:
+        raise UserError(
+            f"checkpoint.keep_steps is {list(checkpoint.keep_steps)}; it needs checkpoint.enable."
+        )
     if checkpoint.load_step >= 0 and not checkpoint.enable:
         raise UserError(f"checkpoint.load_step is {checkpoint.load_step}; it needs checkpoint.enable.")

@@ -9,12 +9,12 @@ from itertools import pairwise
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
-from torchtitan_packing.config.sections import JobConfig, Model, Validation
+from torchtitan_packing.config.sections import JobConfig, Model, Validation, ValidationSet
 from torchtitan_packing.data.sources.settings import ReadOptions
 from torchtitan_packing.model.decoder.config import DecoderConfig
 
 # A section's `overrides` holds those fields of another dataclass that the user has set in that section.
-OVERRIDDEN: dict[type, type] = {Model: DecoderConfig, Validation: ReadOptions}
+OVERRIDDEN: dict[type, type] = {Model: DecoderConfig, Validation: ReadOptions, ValidationSet: ReadOptions}
 
 
 @dataclass(frozen=True)

@@ -167,6 +167,8 @@ class Checkpoint:
     """Also save step 1, to find out early whether saving works."""
     keep_latest_k: NonNegativeInt = 10
     """How many checkpoints to keep. 0 keeps all."""
+    keep_steps: tuple[PositiveInt, ...] = ()
+    """Steps that are saved and never deleted. They do not count towards `keep_latest_k`."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
     """Copy the state to host memory, pinned or not, and write it while training goes on."""
     last_save_model_only: bool = False
@@ -210,15 +212,30 @@ class Compile:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ValidationSet:
+    """One of several sets. It also takes every key of `[data]`."""
+
+    name: str = ""
+    """What the metrics call it. Unset, it is the dataset."""
+    dataset: str
+    """A source, as in `training.dataset`."""
+    dataset_path: str | None = None
+    """Where the data lives, in place of the registered name's own path."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Validation:
     """The loss on held-out data. It is read as `[data]` says, and any key of `[data]` can be set here."""
 
     enable: bool = False
-    """Validate after step 1 and then at intervals."""
+    """Validate after step 1, at intervals, and after the last step. Listing `sets` turns it on."""
     dataset: str = "c4_validation"
     """A source, as in `training.dataset`."""
     dataset_path: str | None = None
     """Where the data lives, in place of the registered name's own path."""
+    sets: tuple[ValidationSet, ...] = ()
+    """Several named sets, as `[[validation.sets]]` tables, in place of `dataset`."""
     local_batch_size: PositiveInt = 8
     """Rows in one forward pass on one rank."""
     seq_len: PositiveInt = 2048

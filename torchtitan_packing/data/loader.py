@@ -13,6 +13,7 @@ import torch
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.order import RowOrder
+from torchtitan_packing.data.packing.pieces import Row
 from torchtitan_packing.data.packing.rows import Tensors, batch_tensors, token_sources
 from torchtitan_packing.data.sources.counts import Counts
 from torchtitan_packing.data.sources.prefetch import read_ahead
@@ -43,6 +44,9 @@ class Step:
 
     token_sources: list[torch.Tensor] | None = None
     """For each micro-batch, the number of each token's source (0 for padding). None with one source."""
+
+    pieces: Sequence[Row] = ()
+    """The rows that the batches were made from."""
 
     seconds_waited: float = 0.0
 
@@ -146,5 +150,5 @@ class StepLoader:
         for document, _, length, _ in (piece for row in rows for piece in row):
             tokens[document.source] += length
             epochs[document.source] = max(epochs[document.source], document.epoch + 1)
-        step = Step(batches, sum(map(bool, rows)), targets, sum(tokens), tokens, epochs, sources)
+        step = Step(batches, sum(map(bool, rows)), targets, sum(tokens), tokens, epochs, sources, rows)
         return step, order.at(batch.stop), order.counts()

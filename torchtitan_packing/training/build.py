@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchtitan_packing.config.sections import DataLoader, JobConfig
+from torchtitan_packing.config.sections import DataLoader, JobConfig, ValidationSet
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.documents.chat import template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
@@ -64,6 +64,20 @@ def build_tokenizer(config: JobConfig) -> HuggingFaceTokenizer:
     return HuggingFaceTokenizer(tokenizer_path(config), bos_token=model.bos_token, eos_token=model.eos_token)
 
 
+def trained_tokenizer(config: JobConfig, state: RunState, checkpoint: Path) -> HuggingFaceTokenizer:
+    """The tokenizer of a checkpoint. The config need not name it, and may not name another."""
+    if state.tokenizer_path and tokenizer_path(config) == "builtin":
+        config = replace(config, model=replace(config.model, hf_assets_path=state.tokenizer_path))
+    tokenizer = build_tokenizer(config)
+    if state.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
+        raise UserError(
+            f"{checkpoint} was trained with the tokenizer {state.tokenizer_path}, and "
+            f"{tokenizer_path(config)} is another. Set model.hf_assets_path, bos_token and "
+            "eos_token as the run did."
+        )
+    return tokenizer
+
+
 def spec_class(name: str) -> type[ModelSpec]:
     if name not in MODELS:
         raise UserError(
@@ -92,16 +106,18 @@ def model_spec(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> ModelSpec:
         pretrained=initial_hf_model(config),
     )
     spec = spec_class(model.name).from_settings(settings)
-    lengths = {"training": config.training.seq_len}
+    check_seq_len(spec, "training", config.training.seq_len)
     if config.validation.enable:
-        lengths["validation"] = config.validation.seq_len
-    for section, seq_len in lengths.items():
-        if spec.max_seq_len is not None and seq_len > spec.max_seq_len:
-            raise UserError(
-                f"{section}.seq_len is {seq_len}, beyond the model's {spec.max_seq_len} positions. "
-                "Lower it, or raise model.max_seq_len."
-            )
+        check_seq_len(spec, "validation", config.validation.seq_len)
     return spec
+
+
+def check_seq_len(spec: ModelSpec, section: str, seq_len: int) -> None:
+    if spec.max_seq_len is not None and seq_len > spec.max_seq_len:
+        raise UserError(
+            f"{section}.seq_len is {seq_len}, beyond the model's {spec.max_seq_len} positions. "
+            "Lower it, or raise model.max_seq_len."
+        )
 
 
 def chat_template(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> str | None:
@@ -133,27 +149,40 @@ def build_dataset(
     return HuggingFaceTextDataset(tokenizer=tokenizer, dp_rank=dp_rank, dp_world_size=dp_size, **arguments)
 
 
-def build_validation_dataset(
-    config: JobConfig, tokenizer: HuggingFaceTokenizer, dp_rank: int = 0, dp_size: int = 1
-) -> HuggingFaceTextDataset:
-    """One pass over the validation data, in one lane so that any batch size and any single file will do."""
+def validation_sets(config: JobConfig) -> tuple[ValidationSet, ...]:
     validation = config.validation
+    return validation.sets or (
+        ValidationSet(dataset=validation.dataset, dataset_path=validation.dataset_path),
+    )
+
+
+def build_validation_dataset(
+    config: JobConfig,
+    tokenizer: HuggingFaceTokenizer,
+    dp_rank: int = 0,
+    dp_size: int = 1,
+    entry: ValidationSet | None = None,
+    **overrides: Any,
+) -> HuggingFaceTextDataset:
+    """One pass over a set, by default the first. It is one lane, so any batch size and any file will do."""
+    validation, entry = config.validation, entry or validation_sets(config)[0]
     # A registered name's own options win over [data], whose `split` would make it the training data.
-    registered = DATASETS.get(validation.dataset.lower())
-    options = (registered.read_options if registered else {}) | validation.overrides
+    registered = DATASETS.get(entry.dataset.lower())
+    options = (registered.read_options if registered else {}) | validation.overrides | entry.overrides
     return build_dataset(
         replace(config, data=replace(config.data, **options)),
         tokenizer,
         dp_rank,
         dp_size,
-        dataset_name=validation.dataset,
-        dataset_path=validation.dataset_path,
+        dataset_name=entry.dataset,
+        dataset_path=entry.dataset_path,
         seq_len=validation.seq_len,
         infinite=False,
-        packing=replace(config.packing, lanes=1, group_rows=0),
+        packing=replace(config.packing, lanes=1, group_rows=0, balance=False),
         mix=(),
         epochs=1,
         stage=1,
+        **overrides,
     )
 
 

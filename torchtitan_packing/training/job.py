@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from torchtitan_packing.config import JobConfig
+from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.model.attention.backends import resolve_attn_type
 from torchtitan_packing.model.spec import ModelSpec
@@ -27,8 +27,10 @@ from torchtitan_packing.training.distributed.tally import BatchSource
 from torchtitan_packing.training.forward import LossFunction, make_loss
 from torchtitan_packing.training.optimizer import build_optimizer, optimizer_tensors
 from torchtitan_packing.training.probe import probe_isolation
+from torchtitan_packing.training.reporting.console import keep_log
 from torchtitan_packing.training.reporting.metric_files import open_sinks
 from torchtitan_packing.training.reporting.metrics import Reporter
+from torchtitan_packing.training.reporting.starts import record_start
 from torchtitan_packing.training.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -72,7 +74,9 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
         )
         template = build.chat_template(config, tokenizer)
         batch_source = BatchSource(ranks, mesh, spec)
-        validator = Validator(config, tokenizer, batch_source) if config.validation.enable else None
+        validator = (
+            Validator(config, tokenizer, batch_source, mesh.dp_size) if config.validation.enable else None
+        )
     ranks.from_first(lambda: _claim_folders(config, stack))
 
     with ranks.together():
@@ -82,6 +86,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
             closing(build.build_loader(dataset, rows, micro_batches, config.training.dataloader))
         )
         resume.load_data(start, loader)
+    _warn_of_demo_rate(config)
     global_rows = rows * micro_batches * mesh.dp_size
     seed = _seed(config, ranks, start.state.seed)
     with ranks.together():
@@ -110,6 +115,8 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
         stack.callback(saver.close)
     with ranks.together():
         sinks = open_sinks(config, ranks.rank, start.state.step, stack)
+        if ranks.rank == 0:
+            record_start(config, ranks, start.state.step, seed)
     gc.disable()
     stack.callback(gc.enable)
     return Job(
@@ -123,6 +130,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
             tokenizer_path=build.tokenizer_path(config),
             tokenizer_fingerprint=tokenizer.fingerprint,
             chat_template=template,
+            kept_steps=tuple(sorted({*start.state.kept_steps, *config.checkpoint.keep_steps})),
             excluded=config.checkpoint.exclude_from_loading,
         ),
         loader=loader,
@@ -144,6 +152,7 @@ def _claim_folders(config: JobConfig, stack: ExitStack) -> None:
         folder = checkpoint_folder(config).resolve()
         # Jobs with two dump folders can still name one checkpoint folder.
         stack.enter_context(locked(folder.with_name(f".{folder.name}.lock"), folder))
+    keep_log(dump / "train.log")
     logger.info("%s. Results go to %s.", config.job.description.rstrip("."), dump)
     settings = json.dumps(asdict(config), indent=2, ensure_ascii=False)
     if config.job.print_config:
@@ -152,6 +161,16 @@ def _claim_folders(config: JobConfig, stack: ExitStack) -> None:
         file = dump / config.job.save_config_file
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(settings + "\n", encoding="utf-8")
+
+
+def _warn_of_demo_rate(config: JobConfig) -> None:
+    pretrained = build.initial_hf_model(config) or config.checkpoint.initial_load_path
+    if pretrained and not config.job.config_file and config.optimizer.lr == parse_config([]).optimizer.lr:
+        logger.warning(
+            "The learning rate is the demo's, optimizer.lr = %g, which can undo what %s has learnt. "
+            "Fine-tuning usually takes about --optimizer.lr 2e-5, or 2e-4 with LoRA.",
+            *(config.optimizer.lr, pretrained),
+        )
 
 
 def _seed(config: JobConfig, ranks: Ranks, saved: int | None) -> int:

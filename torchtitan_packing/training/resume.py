@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -41,13 +42,14 @@ class Start:
     hf_model: str | None = None
 
 
+def shared_damage(ranks: Ranks, checkpoint: Path) -> str | None:
+    """The ranks share the checking of the files."""
+    return next(filter(None, ranks.gather(files.damage(checkpoint, ranks.rank, ranks.size))), None)
+
+
 def find_start(config: JobConfig, ranks: Ranks) -> Start:
-    """The same answer on every rank. The ranks share the checking of the files."""
-    settings = config.checkpoint
-
-    def check(checkpoint: Path) -> str | None:
-        return next(filter(None, ranks.gather(files.damage(checkpoint, ranks.rank, ranks.size))), None)
-
+    """The same answer on every rank."""
+    settings, check = config.checkpoint, partial(shared_damage, ranks)
     folder = files.checkpoint_folder(config)
     found = ranks.from_first(lambda: files.checkpoints(folder))
     if found and not settings.enable:
@@ -58,6 +60,12 @@ def find_start(config: JobConfig, ranks: Ranks) -> Start:
         step = settings.load_step if settings.load_step >= 0 else None
         if own := files.choose_checkpoint(found, step, check):
             return start_from(own, config, is_own=True)
+    return initial_start(config, ranks)
+
+
+def initial_start(config: JobConfig, ranks: Ranks) -> Start:
+    """Where a run starts that has no checkpoint of its own."""
+    settings, check = config.checkpoint, partial(shared_damage, ranks)
     if hf_model := initial_hf_model(config):
         if not settings.initial_load_model_only:
             raise UserError(
@@ -82,7 +90,7 @@ def _require_checkpoint(path: Path) -> None:
 
 
 def start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
-    state = _state_of(checkpoint)
+    state = state_of(checkpoint)
     if not is_own and config.checkpoint.initial_load_model_only:
         return Start(
             checkpoint, frozenset({"model"}), RunState(model_name=state.model_name, model=state.model)
@@ -118,7 +126,7 @@ def start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
     return Start(checkpoint, ALL_PARTS - excluded - absent, state)
 
 
-def _state_of(checkpoint: Path) -> RunState:
+def state_of(checkpoint: Path) -> RunState:
     return files.read_state(checkpoint) or torchtitan_state(checkpoint)
 
 

@@ -7,6 +7,7 @@ import random
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ from torchtitan_packing.training.distributed.tally import Tally
 from torchtitan_packing.training.job import Job, set_up
 from torchtitan_packing.training.loss_sums import LossSums
 from torchtitan_packing.training.optimizer import lr_factor, optimizer_tensors
+from torchtitan_packing.training.reporting.metric_files import is_validated
 from torchtitan_packing.training.reporting.profiling import profiling
+from torchtitan_packing.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +69,7 @@ class Trainer:
                 after_step(step)
                 if step == first:
                     self._tighten_timeouts()
+        self._validate_last_step()
         self._save()
         if job.saver:
             job.saver.wait()
@@ -82,12 +86,12 @@ class Trainer:
         job = self.job
         job.optimizer.zero_grad()
         _seed_dropout(self.state.seed, step, self.ranks.rank)
-        sums = LossSums(self.ranks.device)
-        for input_dict, labels in data.batches:
+        sums = LossSums(job.batch_source.mesh, len(job.reporter.sources))
+        for (input_dict, labels), sources in zip(data.batches, data.token_sources or repeat(None)):
             own = job.loss_of(input_dict, labels)
             objective = own.total if own.aux is None else own.total + job.spec.aux_loss_weight * own.aux
             (objective / max(targets, 1)).backward()
-            sums.add(own)
+            sums.add(own, labels, sources)
         grad_norm = clip_gradients(job.model, self.config.training.max_norm).item()
         figures = sums.means(targets)
         loss = figures["loss"]
@@ -124,13 +128,22 @@ class Trainer:
         job, settings = self.job, self.config.checkpoint
         # Before the save, so that a resume never lacks the validation of the step that it starts from.
         if job.validator and job.validator.is_due(step):
-            score = job.validator.score(job.model, job.loss_of, self.stop)
-            if score is not None:
-                job.reporter.report_validation(step, *score)
-        if step % settings.interval == 0 or (step == 1 and settings.enable_first_step_checkpoint):
+            self._validate(job.validator)
+        is_first = step == 1 and settings.enable_first_step_checkpoint
+        if step % settings.interval == 0 or step in settings.keep_steps or is_first:
             self._save()
         if step % self.config.training.gc_freq == 0:
             gc.collect()
+
+    def _validate(self, validator: Validator) -> None:
+        if figures := validator.score(self.job.model, self.job.loss_of, self.stop):
+            self.job.reporter.report_validation(self.state.step, figures)
+
+    def _validate_last_step(self) -> None:
+        """The metrics say whether that is done, as an earlier start may have been stopped just before it."""
+        validator, step = self.job.validator, self.state.step
+        if validator and step and not self.ranks.from_first(lambda: is_validated(self.config, step)):
+            self._validate(validator)
 
     def _save(self) -> None:
         job, settings = self.job, self.config.checkpoint

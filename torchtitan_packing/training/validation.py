@@ -1,14 +1,21 @@
-"""The loss on held-out data: a mean over its targets, from the start of the set every time."""
+"""The loss on held-out data: for each set a mean over its targets, from the set's start every time."""
 
+import math
 from contextlib import closing
-from itertools import count
+from itertools import chain, count, takewhile
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from torchtitan_packing.config import JobConfig
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.packing.text_bytes import target_bytes
+from torchtitan_packing.data.sources.remote import shown
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.training.build import build_loader, build_validation_dataset
+from torchtitan_packing.segments import IGNORE_INDEX
+from torchtitan_packing.training.build import build_loader, build_validation_dataset, validation_sets
 from torchtitan_packing.training.distributed.context_parallel import check_row_length
 from torchtitan_packing.training.distributed.ranks import SharedError
 from torchtitan_packing.training.distributed.stopping import StopRequest
@@ -16,37 +23,91 @@ from torchtitan_packing.training.distributed.tally import BatchSource, sum_over_
 from torchtitan_packing.training.forward import LossFunction, evaluating
 
 
+class _Sums(NamedTuple):
+    loss: float
+    targets: float
+    text_bytes: float
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "loss": self.loss / self.targets,
+            "targets": int(self.targets),
+            "bits_per_byte": self.loss / math.log(2) / self.text_bytes if self.text_bytes else None,
+        }
+
+
 class Validator:
-    def __init__(self, config: JobConfig, tokenizer: HuggingFaceTokenizer, batch_source: BatchSource) -> None:
-        self.settings, self.batch_source = config.validation, batch_source
-        check_row_length(self.settings.seq_len, batch_source.mesh, "validation.seq_len")
-        try:
-            self.dataset = build_validation_dataset(
-                config, tokenizer, batch_source.mesh.dp_rank, batch_source.mesh.dp_size
-            )
-        except UserError as error:
-            raise UserError(f"validation.dataset: {error}") from None
+    """Owns the validation sets. `validation.steps` counts batches on each of `counted_ranks` ranks."""
+
+    def __init__(
+        self,
+        config: JobConfig,
+        tokenizer: HuggingFaceTokenizer,
+        batch_source: BatchSource,
+        counted_ranks: int,
+    ) -> None:
+        self.settings, self.tokenizer, self.batch_source = config.validation, tokenizer, batch_source
+        mesh, settings = batch_source.mesh, self.settings
+        check_row_length(settings.seq_len, mesh, "validation.seq_len")
+        rows = settings.steps * settings.local_batch_size * counted_ranks
+        self.most_rows = math.inf if settings.steps == -1 else rows
+        self.key = "validation.sets" if settings.sets else "validation.dataset"
+        self.sets: dict[str, HuggingFaceTextDataset] = {}
+        for entry in validation_sets(config):
+            try:
+                dataset = build_validation_dataset(
+                    config,
+                    tokenizer,
+                    mesh.dp_rank,
+                    mesh.dp_size,
+                    entry,
+                    vocab_size=batch_source.spec.vocab_size,
+                )
+            except UserError as error:
+                raise UserError(f"{self.key}: {error}") from None
+            self.sets[entry.name or shown(entry.dataset)] = dataset
 
     def is_due(self, step: int) -> bool:
         return step == 1 or step % self.settings.freq == 0
 
-    @torch.no_grad()
-    def score(
-        self, model: torch.nn.Module, loss_of: LossFunction, stop: StopRequest
-    ) -> tuple[float, int] | None:
-        """The loss and the number of targets. None if the job is told to stop: its save cannot wait."""
-        settings = self.settings
-        total, targets = torch.zeros(1, dtype=torch.float64, device=self.batch_source.ranks.device), 0
-        loader = build_loader(self.dataset, settings.local_batch_size, 1, settings.dataloader)
-        with closing(loader), evaluating(model):
-            for _ in count() if settings.steps == -1 else range(settings.steps):
+    def score(self, model: nn.Module, loss_of: LossFunction, stop: StopRequest) -> dict[str, Any] | None:
+        """The figures of a validation line. None if the job is told to stop: its save cannot wait."""
+        sums = {}
+        with torch.no_grad(), evaluating(model):
+            for name, dataset in self.sets.items():
+                if (own := self._score_set(dataset, loss_of, stop)) is None:
+                    return None
+                if own.targets == 0:
+                    raise SharedError(f"{self.key} has {name!r}, which holds no target.")
+                sums[name] = own
+        overall = _Sums(*map(sum, zip(*sums.values()))).figures()
+        return {
+            "val_loss": overall["loss"],
+            "val_targets": overall["targets"],
+            "sets": {name: own.figures() for name, own in sums.items()},
+        }
+
+    def _score_set(
+        self, dataset: HuggingFaceTextDataset, loss_of: LossFunction, stop: StopRequest
+    ) -> _Sums | None:
+        mesh, batch_size = self.batch_source.mesh, self.settings.local_batch_size
+        loss, targets, text_bytes = torch.zeros((), dtype=torch.float64, device=mesh.device), 0, 0
+        with closing(build_loader(dataset, batch_size, 1, self.settings.dataloader)) as loader:
+            for first in takewhile(lambda row: row < self.most_rows, count(0, batch_size * mesh.dp_size)):
                 step, tally = self.batch_source.draw(loader, 1, stop.is_set())
                 if tally.stop:
                     return None
                 if tally.rows == 0:
                     break
-                total += loss_of(*step.batches[0]).total
-                targets += tally.targets
-        if targets == 0:
-            raise SharedError(f"validation.dataset is {settings.dataset!r}, which holds no target.")
-        return sum_over_ranks(total)[0] / targets, targets
+                # Rows go to the ranks in turn. Those past the limit keep their place, and lose their targets.
+                kept = sum(
+                    first + mesh.dp_rank + i * mesh.dp_size < self.most_rows for i in range(batch_size)
+                )
+                [(input_dict, labels)] = step.batches
+                labels[kept:] = IGNORE_INDEX
+                loss += loss_of(input_dict, labels).total
+                if mesh.cp_rank == 0:  # The other ranks of its group hold the same rows.
+                    for piece in chain.from_iterable(step.pieces[:kept]):
+                        targets += piece.targets
+                        text_bytes += target_bytes(piece, self.tokenizer)
+        return _Sums(*sum_over_ranks(torch.cat([loss[None], loss.new_tensor([targets, text_bytes])])))

@@ -47,6 +47,8 @@ class RunState:
     chat_template: str | None = None
     skipped: tuple[int, ...] = ()
     """The steps that `training.skip_data_steps` has passed over."""
+    kept_steps: tuple[int, ...] = ()
+    """All that `checkpoint.keep_steps` has ever listed, so that a start without it deletes none."""
     excluded: tuple[str, ...] = ()
     """The parts of `checkpoint.exclude_from_loading` that have already been left out once."""
     data: dict[str, Any] | None = None

@@ -122,7 +122,7 @@ class Saver:
         logger.info("Saved %s in %.1f s.", final, time.monotonic() - started)
         # A weights-only checkpoint is no successor to one that training can go on from.
         if ranks.rank == 0 and state.data is not None:
-            self._delete_oldest()
+            self._delete_oldest(state.kept_steps)
 
     def _clear_leftovers(self) -> None:
         for name in (SAVING, DELETING):
@@ -155,10 +155,12 @@ class Saver:
             names = ", ".join(path.name for path in later)
             logger.warning("Moved %s to %s: this run went on from step %d.", names, place, step)
 
-    def _delete_oldest(self) -> None:
+    def _delete_oldest(self, kept_steps: tuple[int, ...]) -> None:
         if self.settings.keep_latest_k == 0:
             return
-        ours = [path for path in checkpoints(self.folder).values() if _is_all_ours(path)]
+        ours = [
+            p for step, p in checkpoints(self.folder).items() if step not in kept_steps and _is_all_ours(p)
+        ]
         for path in ours[: -self.settings.keep_latest_k]:
             try:
                 # Renamed first, so that a kill leaves no half-deleted step-N.

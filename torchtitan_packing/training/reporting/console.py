@@ -1,10 +1,14 @@
-"""What a job prints, and from which ranks."""
+"""What a job prints, from which ranks, and its copy in the dump folder."""
 
 import io
 import logging
 import os
 import re
 import sys
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
 from typing import TextIO
 
 from torchtitan_packing.errors import printable
@@ -25,6 +29,34 @@ class _Formatter(logging.Formatter):
         return f"{rank}{self.formatTime(record, '%H:%M:%S')}  {message}"
 
 
+class _LogFile(logging.Handler):
+    """Holds the lines back until the job knows its dump folder, and has locked it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.path: Path | None = None
+        self.held: deque[str] = deque(maxlen=10_000)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.write(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
+
+    def write(self, message: str) -> None:
+        self.held.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {printable(message)}\n")
+        if self.path is not None:
+            # A full disk is reported where it matters: by the metrics, and by the next save.
+            with suppress(OSError), self.path.open("a", encoding="utf-8") as file:
+                file.writelines(self.held)
+                self.held.clear()
+
+
+_log_file = _LogFile()
+
+
+def keep_log(path: Path) -> None:
+    """Appends all that has been logged, and all that follows, to `path`."""
+    _log_file.path = path
+
+
 def set_up_logging(stream: TextIO | None = None) -> logging.Handler:
     """Rank 0 speaks; or, on every node, the local ranks that `LOG_RANK` lists."""
     if listed := os.environ.get("LOG_RANK"):
@@ -36,10 +68,13 @@ def set_up_logging(stream: TextIO | None = None) -> logging.Handler:
     handler = logging.StreamHandler(stream or sys.stdout) if speaks else logging.NullHandler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("torchtitan_packing")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers, logger.propagate = [handler, _log_file], False
+    _log_file.path = None
+    _log_file.held.clear()
     logger.setLevel(logging.INFO)
     return handler
 
 
 def print_error(message: object) -> None:
     print(f"error: {printable(str(message))}", file=sys.stderr, flush=True)
+    _log_file.write(f"error: {message}")

@@ -2,14 +2,15 @@
 
 import json
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torchtitan_packing.config import JobConfig
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.training.reporting.starts import resolved
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +38,30 @@ def open_sinks(config: JobConfig, rank: int, steps_done: int, stack: ExitStack) 
             sinks.append(_wandb(config, stack))
         if settings.enable_tensorboard:
             own = f"rank_{rank}" if settings.save_for_all_ranks else ""
-            sinks.append(_tensorboard(folder / settings.save_tb_folder / own, steps_done, stack))
+            sinks.append(_tensorboard(folder / settings.save_tb_folder / own, steps_done + 1, stack))
     if rank == 0:
         sinks.append(_json_lines(folder / "metrics.jsonl", steps_done))
     return sinks
+
+
+def chart_evaluation(config: JobConfig, record: dict[str, Any]) -> None:
+    """As a run of its own, so that it does not disturb a job that is still training."""
+    with ExitStack() as stack:
+        if config.metrics.enable_wandb:
+            _wandb(config, stack)(record)
+        if config.metrics.enable_tensorboard:
+            _tensorboard(
+                Path(config.job.dump_folder, config.metrics.save_tb_folder, "evaluate"), None, stack
+            )(record)
+
+
+def is_validated(config: JobConfig, step: int) -> bool:
+    """Whether the last line of `metrics.jsonl` is the validation of `step`."""
+    path = Path(config.job.dump_folder, "metrics.jsonl")
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return any("val_loss" in line and line["step"] == step for line in map(json.loads, deque(file, 1)))
 
 
 def _json_lines(path: Path, steps_done: int) -> Sink:
@@ -89,10 +110,10 @@ def _scalars(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, fl
             yield _CHART_NAMES.get(prefix + key, prefix + key), float(value)
 
 
-def _tensorboard(folder: Path, steps_done: int, stack: ExitStack) -> Sink:
+def _tensorboard(folder: Path, purge_step: int | None, stack: ExitStack) -> Sink:
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = stack.enter_context(SummaryWriter(str(folder), purge_step=steps_done + 1))
+    writer = stack.enter_context(SummaryWriter(str(folder), purge_step=purge_step))
 
     def add(record: dict[str, Any]) -> None:
         for name, value in _scalars(record):
@@ -107,7 +128,7 @@ def _wandb(config: JobConfig, stack: ExitStack) -> Sink:
     except ImportError:
         raise UserError("metrics.enable_wandb needs the wandb package: pip install wandb.") from None
     try:
-        run = wandb.init(dir=config.job.dump_folder, config=asdict(config))
+        run = wandb.init(dir=config.job.dump_folder, config=resolved(config))
     except wandb.Error as error:
         raise UserError(f"metrics.enable_wandb is on, but wandb did not start: {error}") from None
     stack.callback(run.finish)

@@ -1,6 +1,7 @@
 """Turns the steps' tallies into console lines and metric records."""
 
 import logging
+import math
 import os
 import resource
 import sys
@@ -65,7 +66,7 @@ class Reporter:
     def is_due(self, step: int) -> bool:
         return step == 1 or step % self.settings.log_freq == 0
 
-    def report_step(self, step: int, figures: dict[str, float], counts: list[Counts]) -> None:
+    def report_step(self, step: int, figures: dict[str, Any], counts: list[Counts]) -> None:
         """`figures`, `targets` and `fill` are this step's. Speeds are means since the last report."""
         tallies, times = zip(*self._interval)
         self._interval = []
@@ -85,7 +86,10 @@ class Reporter:
             "memory_gib": memory / 2**30,
             "step_seconds": seconds / len(times),
             "data_wait_seconds": sum(tally.seconds_waited for tally in tallies) / len(times),
-            "sources": self._source_figures(counts),
+            "sources": {
+                name: losses | read
+                for losses, (name, read) in zip(figures["sources"], self._source_figures(counts).items())
+            },
         }
         fields = [
             f"step: {step:2}",
@@ -107,9 +111,14 @@ class Reporter:
         logger.info("Skipped step %d, as training.skip_data_steps says.", step)
         self._write({"step": step, "skipped": True})
 
-    def report_validation(self, step: int, loss: float, targets: int) -> None:
+    def report_validation(self, step: int, figures: dict[str, Any]) -> None:
+        loss, targets = figures["val_loss"], figures["val_targets"]
         logger.info("validate step: %2d  loss: %7.4f  targets: %s", step, loss, f"{targets:,}")
-        self._write({"step": step, "val_loss": loss, "val_targets": targets})
+        for name, own in figures["sets"].items():
+            logger.info(
+                "  %s  loss: %7.4f  bits per byte: %.4f", name, own["loss"], own["bits_per_byte"] or math.nan
+            )
+        self._write({"step": step, **figures})
 
     def report_data(self, counts: list[Counts]) -> None:
         if not any(self._tokens):

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from torchtitan_packing import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.encoder import Document
+from torchtitan_packing.data.packing.pieces import Piece
+from torchtitan_packing.data.packing.text_bytes import target_bytes
+
+TEXT = "Élan vital, 中文 and 🙂🙂 over the river."
+
+
+def document(ids, labels=None):
+    return Document(np.array(ids), np.array(labels or ids), *[0] * 6)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 100])
+def test_pieces_add_up_to_the_text_even_when_cut_inside_a_character(size):
+    tokenizer = HuggingFaceTokenizer("builtin")
+    ids = tokenizer.encode(TEXT, add_bos=True, add_eos=True)
+    pieces = [Piece(document(ids), at, min(size, len(ids) - 1 - at)) for at in range(0, len(ids) - 1, size)]
+    assert sum(target_bytes(piece, tokenizer) for piece in pieces) == len(TEXT.encode())
+
+
+def test_only_targets_count():
+    tokenizer = HuggingFaceTokenizer("builtin")
+    question, answer = tokenizer.encode("Why so?"), tokenizer.encode(" Très bien.")
+    turns = document((question + answer) * 2, ([-100] * len(question) + answer) * 2)
+    assert target_bytes(Piece(turns, 0, len(turns.ids) - 1), tokenizer) == 2 * len(" Très bien.".encode())
