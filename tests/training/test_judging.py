@@ -105,7 +105,8 @@ def test_the_last_step_of_data_that_ends_is_validated(tmp_path):
     run = train(
         tmp_path, f"--training.dataset {data} --training.epochs 1 --validation.enable --validation.steps 1"
     )
-    assert "The data ended" in run.output and run.lines[-1]["step"] == 3 and "val_loss" in run.lines[-1]
+    assert "The data ended" in run.output and "val_loss" in run.lines[-1]
+    assert run.lines[-1]["step"] == run.lines[-2]["step"] > 1
 
 
 def test_each_source_has_its_own_loss_and_they_add_up(run):

@@ -21,6 +21,7 @@ from torchtitan_packing.config.torchtitan_keys import NO_EFFECT, SWITCHED_OFF
 from torchtitan_packing.config.values import checked, unknown_key
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.spec import MODELS, unknown_model
 
 DEMO = Path(__file__).parents[1] / "assets" / "demo.toml"
 MAX_FILE_BYTES = 16 << 20
@@ -146,6 +147,9 @@ def _check_together(config: JobConfig) -> None:
             f"profiling.profile_freq is {profiling.profile_freq}; it should be at least "
             f"profiler_warmup + profiler_active, which is {cycle}."
         )
+    models = dict.fromkeys(["llama3", "transformers", *MODELS])
+    if config.model.name not in models and not config.experimental.custom_import:
+        raise unknown_model(config.model.name, models)
     names = [entry.name or entry.dataset for entry in config.validation.sets]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"Two of validation.sets are called {twice[0]!r}. Give each a name of its own.")

@@ -1,7 +1,7 @@
 """What the trainer needs of a model. docs/extending.md shows how to write one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -155,6 +155,13 @@ def register_model(name: str, spec: type[ModelSpec]) -> None:
     if not (isinstance(spec, type) and issubclass(spec, ModelSpec)):
         raise UserError(f"register_model takes a subclass of ModelSpec, not {spec!r}.")
     MODELS[name] = spec
+
+
+def unknown_model(name: str, known: Iterable[str]) -> UserError:
+    return UserError(
+        f"model.name is {name!r}; choose one of {', '.join(known)}, or name the module that calls "
+        "register_model in experimental.custom_import."
+    )
 
 
 def saved_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -18,7 +18,7 @@ from torchtitan_packing.data.sources.registry import DATASETS
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder.spec import DecoderSpec
 from torchtitan_packing.model.hf_files import is_hf_model
-from torchtitan_packing.model.spec import MODELS, ModelSettings, ModelSpec
+from torchtitan_packing.model.spec import MODELS, ModelSettings, ModelSpec, unknown_model
 from torchtitan_packing.training.checkpoint.folder import RunState
 
 MODELS.setdefault("llama3", DecoderSpec)
@@ -80,10 +80,7 @@ def trained_tokenizer(config: JobConfig, state: RunState, checkpoint: Path) -> H
 
 def spec_class(name: str) -> type[ModelSpec]:
     if name not in MODELS:
-        raise UserError(
-            f"model.name is {name!r}; choose one of {', '.join(MODELS)}, or name the module that calls "
-            "register_model in experimental.custom_import."
-        )
+        raise unknown_model(name, MODELS)
     return MODELS[name]
 
 
