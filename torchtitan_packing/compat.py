@@ -3,12 +3,15 @@
 Each is looked up when it is used, so a release of torch that drops one breaks that feature, not the import.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+# Blocks share their compiled graphs: one for each layer kind, gradient mode and batch shape.
+_GRAPHS_A_FUNCTION = 64
 
 
 def cpu_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -48,8 +51,10 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-def allow_recompiles(count: int) -> None:
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+def compile_for_each_shape(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """By default a second shape, such as a validation batch's, gets slower kernels that take any shape."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_A_FUNCTION)
+    return torch.compile(function, dynamic=False, **options)
 
 
 def is_compiled(function: Any) -> bool:
@@ -68,7 +73,14 @@ def process_groups() -> Iterable[Any]:
 
 
 def set_group_timeout(group: Any, timeout: timedelta) -> None:
-    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+    c10d = torch.distributed.distributed_c10d
+    (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)  # public from 2.14
+
+
+def sharded_compute_dtype(model: nn.Module) -> torch.dtype | None:
+    """The dtype to which FSDP casts the weights of `model`, if it does."""
+    sharded: Any = next((module for module in model.modules() if hasattr(module, "_get_fsdp_state")), None)
+    return None if sharded is None else sharded._get_fsdp_state()._mp_policy.param_dtype
 
 
 def record_cuda_memory(entries: int) -> None:

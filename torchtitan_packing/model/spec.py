@@ -58,6 +58,9 @@ class ModelSpec(ABC):
     attn_type: str = "auto"
     """The attention back end, for the checks at the start and the log."""
 
+    head_size: int | None = None
+    """The width of the widest attention head, if known. It limits the kernels that CUDA can use."""
+
     max_seq_len: int | None = None
     """The longest row that the model can take."""
 

@@ -9,9 +9,12 @@ from torch import Tensor
 from torchtitan.models.llama3 import Transformer, TransformerModelArgs
 from torchtitan.models.llama3.model.model import Attention, apply_rotary_emb
 from torchtitan.tools import utils
+from torchtitan.tools.logging import logger
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention.backends import attend, default_attn_type, prepare_mask
+from torchtitan_packing.model.attention.backends import attend, prepare_mask
+from torchtitan_packing.model.attention.choice import default_attn_type
+from torchtitan_packing.model.attention.kernels import use_fastest_kernel
 from torchtitan_packing.segments import Mask, mask_from_seq_lens, positions_from_seq_lens
 from torchtitan_packing.titan import config
 
@@ -21,8 +24,23 @@ class PackedArgs(TransformerModelArgs):
     def update_from_config(self, job_config: Any, **kwargs: Any) -> None:
         super().update_from_config(job_config, **kwargs)
         self.max_seq_len = config.longest_row(job_config)  # the length of the RoPE table
-        if chosen := config.attn_type(job_config):
-            self.attn_type = default_attn_type(chosen, utils.device_type)
+        device, dtype, head_size = (
+            torch.device(utils.device_type),
+            _dtype(job_config),
+            self.dim // self.n_heads,
+        )
+        chosen = config.attn_type(job_config) or self.attn_type
+        self.attn_type = default_attn_type(chosen, device.type, dtype, head_size)
+        logger.info("Attention runs on %s.", use_fastest_kernel(self.attn_type, device, dtype, head_size))
+
+
+def _dtype(job: Any) -> torch.dtype:
+    """What the job computes in. torchtitan turns mixed precision off under tensor parallelism without FSDP."""
+    degrees = job.parallelism
+    world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    shards = world // (degrees.data_parallel_replicate_degree * degrees.tensor_parallel_degree)
+    mixed = shards > 1 or degrees.tensor_parallel_degree == 1
+    return getattr(torch, job.training.mixed_precision_param if mixed else job.training.dtype)
 
 
 class MaskedAttention(Attention):

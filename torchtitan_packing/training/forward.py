@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchtitan_packing import compat
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.segments import IGNORE_INDEX
 from torchtitan_packing.training.distributed.context_parallel import cut
@@ -36,7 +37,7 @@ def make_loss(model: nn.Module, mesh: Mesh, compile_backend: str | None = None) 
     """The ranks of a context-parallel group pass the same rows, and each gets the loss of its part."""
     loss_of_chunk = chunk_loss
     if compile_backend is not None:
-        loss_of_chunk = torch.compile(chunk_loss, backend=compile_backend, fullgraph=True)
+        loss_of_chunk = compat.compile_for_each_shape(chunk_loss, backend=compile_backend, fullgraph=True)
 
     def head(
         labels: Tensor, hidden: Tensor, weight: Tensor, aux_loss: Tensor | None = None, **more: Any

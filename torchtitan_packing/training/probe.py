@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torchtitan_packing import compat
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention.backends import default_attn_type
+from torchtitan_packing.model.attention.choice import computing_dtype, default_attn_type
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.context_parallel import join
 from torchtitan_packing.training.distributed.mesh import Mesh
@@ -38,7 +38,7 @@ def probe_isolation(
     Give the `batch_size` of training, and what is compiled here serves training too. Weights, gradients
     and random generators are left as they were.
     """
-    attn_type = default_attn_type(spec.attn_type, mesh.device.type)
+    attn_type = default_attn_type(spec.attn_type, mesh.device.type, computing_dtype(model), spec.head_size)
     compiled = attn_type == "flex" or any(compat.is_compiled(block.forward) for block in spec.blocks(model))
     with_graph = compiled and not (attn_type == "flex" and mesh.device.type == "cpu")
     try:

@@ -4,10 +4,9 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from torchtitan_packing import compat
-from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention import backends as attention
 from torchtitan_packing.model.attention import varlen_cpu
-from torchtitan_packing.model.attention.backends import attend, prepare_mask, resolve_attn_type
+from torchtitan_packing.model.attention.backends import attend, prepare_mask
 from torchtitan_packing.segments import mask_from_seq_lens, seq_lens_to
 
 # Longer than a strip of keys, a window's tile and a flex block, and no multiple of them.
@@ -138,11 +137,16 @@ def test_without_a_mask_attention_is_causal():
     torch.testing.assert_close(attend(q, k, v, None), expected.float())
 
 
-def test_choosing_a_back_end():
-    assert resolve_attn_type("auto", "cpu", torch.float32, training=True) == "varlen"
-    assert resolve_attn_type("auto", "cuda", torch.float32, training=True) == "flex"
-    assert resolve_attn_type("flex", "cpu", torch.float32, training=False) == "flex"
-    with pytest.raises(UserError, match="'flex' cannot train on CPU"):
-        resolve_attn_type("flex", "cpu", torch.float32, training=True)
-    with pytest.raises(UserError, match="'varlen' needs bfloat16"):
-        resolve_attn_type("varlen", "cuda", torch.float32, training=True)
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_heads_too_narrow_for_a_kernel_are_widened_with_no_effect(monkeypatch):
+    widths = []
+
+    def flex(q, *args, **options):
+        widths.append(q.shape[-1])
+        return attention.flex_attention(q, *args, **options)
+
+    monkeypatch.setattr(attention, "_compiled_flex", lambda: flex)
+    qkv = [x.detach()[..., :6] for x in heads()]
+    expected = plain_attention(*qkv, mask_from_seq_lens(SEQ_LENS, "sdpa")).float()
+    torch.testing.assert_close(attend(*qkv, mask_from_seq_lens(SEQ_LENS, "flex")), expected)
+    assert widths == [16]

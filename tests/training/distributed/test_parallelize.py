@@ -10,6 +10,7 @@ from tests.training.one_rank import build_model, gradients, make_loss, one_rank,
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder.flavors import FLAVORS
 from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.training.distributed import parallelize
 from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.parallelize import clip_gradients
 
@@ -62,6 +63,25 @@ def test_compiled_blocks_are_right_and_compile_once(mesh, attn_type, mode, optio
     with torch.compiler.set_stance("fail_on_recompile"):
         for count in range(20):
             loss(*random_batch([[1] * count + [32 - count], [32] + [0] * count])).backward()
+
+
+def test_a_batch_of_another_shape_gets_static_kernels_of_its_own(mesh):
+    varying = []
+
+    def backend(graph, inputs):
+        shapes = (node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder"))
+        floats = (x for x in shapes if torch.is_tensor(x) and x.is_floating_point())
+        varying.append(any(not isinstance(size, int) for x in floats for size in x.shape))
+        return graph
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parallelize, "check_compile_backend", lambda _: None)
+        model = build_model(plain_config(n_layers=1), mesh, mesh.device, seed=0, compile_backend=backend)
+    loss = make_loss(model, mesh, backend)
+    loss(*random_batch(ROWS)).backward()
+    with torch.no_grad():
+        loss(*random_batch([[5, 19]] * 3))
+    assert varying == [False] * 4  # a block and the loss, for each shape
 
 
 @pytest.mark.gpu

@@ -13,36 +13,17 @@ from torch.nn.attention.varlen import varlen_attn
 
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.attention.choice import resolve_attn_type, under_autocast
 from torchtitan_packing.model.attention.varlen_cpu import varlen_cpu
 from torchtitan_packing.segments import Mask, VarlenMetadata
 
 _MASK_TYPES = {"sdpa": Tensor, "flex": BlockMask, "varlen": VarlenMetadata}
 
+_NARROWEST_FLEX_HEAD = 16
+_FLASH_HEAD_MULTIPLE = 8
+
 # Releases without this keyword hand grouped heads straight to the kernel, which takes them.
 _VARLEN_GQA = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-
-
-def default_attn_type(attn_type: str, device_type: str) -> str:
-    """`attn_type`, with "auto" replaced by the back end for this device."""
-    return {"cuda": "flex", "cpu": "varlen"}.get(device_type, "sdpa") if attn_type == "auto" else attn_type
-
-
-def resolve_attn_type(attn_type: str, device_type: str, dtype: torch.dtype, training: bool) -> str:
-    """The back end that `attn_type` stands for, or a `UserError` if it cannot run like this."""
-    attn_type = default_attn_type(attn_type, device_type)
-    if attn_type not in _MASK_TYPES:
-        raise UserError(f"model.attn_type must be auto, sdpa, flex or varlen, not {attn_type!r}.")
-    if attn_type == "flex" and device_type == "cpu" and training:
-        raise UserError(
-            "model.attn_type = 'flex' cannot train on CPU, where FlexAttention has no backward pass. "
-            "Use 'auto', 'varlen' or 'sdpa', or run the forward pass alone under torch.no_grad()."
-        )
-    if attn_type == "varlen" and device_type == "cuda" and dtype not in (torch.bfloat16, torch.float16):
-        raise UserError(
-            f"model.attn_type = 'varlen' needs bfloat16 or float16 on CUDA, not {dtype}. "
-            "Set training.mixed_precision_param = 'bfloat16', or use 'flex' or 'sdpa'."
-        )
-    return attn_type
 
 
 def prepare_mask(mask: Mask, attn_type: str, shape: torch.Size, activations: Tensor) -> Mask:
@@ -56,9 +37,8 @@ def prepare_mask(mask: Mask, attn_type: str, shape: torch.Size, activations: Ten
             f"attn_type = {attn_type!r} cannot use a {type(mask).__name__} as its mask. "
             "Pass the result of model.get_attention_masks(seq_lens)."
         )
-    device_type, dtype = activations.device.type, activations.dtype
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
+    device_type = activations.device.type
+    dtype = under_autocast(activations.dtype, device_type)
     resolve_attn_type(form, device_type, dtype, training=activations.requires_grad)
 
     rows, length = shape
@@ -97,8 +77,9 @@ def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) ->
     q, k, v = q_BTHD.transpose(1, 2), k_BTHD.transpose(1, 2), v_BTHD.transpose(1, 2)
     group = q.shape[1] // k.shape[1]
     if isinstance(mask, BlockMask):
-        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
-        return flex(q, k, v, block_mask=mask, enable_gqa=group > 1).transpose(1, 2)
+        flex = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        kernel = functools.partial(flex, block_mask=mask, enable_gqa=group > 1)
+        return _on_heads_of(max(q.shape[-1], _NARROWEST_FLEX_HEAD), kernel, q, k, v).transpose(1, 2)
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # CUDA's memory-efficient kernel, which these cases need, takes no grouped heads.
         k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
@@ -107,15 +88,27 @@ def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) ->
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:
-    cu_seq, longest = mask.cu_seq_q, mask.max_q
+    cu_seq, longest, size = mask.cu_seq_q, mask.max_q, q.shape[-1]
     if q.is_cpu:
         return varlen_cpu(q, k, v, cu_seq, mask.causal, mask.window)[0]
-    kernel: Any = varlen_attn
-    return kernel(q, k, v, cu_seq, cu_seq, longest, longest, window_size=mask.window_size, **_VARLEN_GQA)
+
+    def kernel(*qkv: Tensor, **options: Any) -> Any:
+        segments = (cu_seq, cu_seq, longest, longest)
+        return varlen_attn(*qkv, *segments, window_size=mask.window_size, **options, **_VARLEN_GQA)
+
+    return _on_heads_of(size + -size % _FLASH_HEAD_MULTIPLE, kernel, q, k, v)
+
+
+def _on_heads_of(size: int, kernel: Callable[..., Any], *qkv: Tensor) -> Tensor:
+    """Calls `kernel` on heads that zeros have widened to `size`, which changes no score."""
+    own = qkv[0].shape[-1]
+    if size == own:
+        return kernel(*qkv)
+    return kernel(*(F.pad(x, (0, size - own)) for x in qkv), scale=own**-0.5)[..., :own]
 
 
 @functools.cache
 def _compiled_flex() -> Callable[..., Tensor]:
     # Only the compiled kernel skips blocks. Wrapping makes it one operator, whose output per-op
     # activation checkpointing can keep.
-    return torch.compile(flex_attention, dynamic=False, options={"wrap_inductor_compiled_regions": True})
+    return compat.compile_for_each_shape(flex_attention, options={"wrap_inductor_compiled_regions": True})

@@ -84,7 +84,7 @@ class DecoderConfig:
     """Use the embedding matrix as the output matrix too."""
 
     attn_type: AttnType = "auto"
-    """The attention back end. auto is flex on CUDA and varlen on CPU."""
+    """The attention back end. auto is varlen, or flex on CUDA where FlashAttention cannot run."""
 
     layer_kinds: tuple[LayerKind, ...] = ("full",)
     """The attention of each layer, as a pattern that repeats: full, sliding or chunked."""

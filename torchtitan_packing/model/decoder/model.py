@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention.backends import default_attn_type, prepare_mask, resolve_attn_type
+from torchtitan_packing.model.attention.backends import prepare_mask
+from torchtitan_packing.model.attention.choice import computing_dtype, default_attn_type, resolve_attn_type
 from torchtitan_packing.model.decoder.config import AttnType, DecoderConfig
 from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.model.decoder.layers import Block
@@ -75,10 +76,13 @@ class Decoder(nn.Module):
         """
         if seq_lens.is_cpu:
             seq_lens = seq_lens_to(seq_lens, self.norm.weight.device)
-        attn_type = default_attn_type(self.config.attn_type, seq_lens.device.type)
+        config = self.config
+        attn_type = default_attn_type(
+            config.attn_type, seq_lens.device.type, computing_dtype(self), config.head_size
+        )
         masks: dict[str, Mask] = {}
-        for kind in dict.fromkeys(self.config.kind_of_layer):
-            window, chunk = self.config.reach(kind)
+        for kind in dict.fromkeys(config.kind_of_layer):
+            window, chunk = config.reach(kind)
             masks[kind] = mask_from_seq_lens(seq_lens, attn_type, window=window, chunk=chunk)
         return masks if len(masks) > 1 else masks[kind]
 

@@ -26,6 +26,7 @@ class DecoderSpec(ModelSpec):
         self.config, self.context_length = config, context_length
         self.vocab_size, self.max_seq_len = config.vocab_size, config.max_seq_len
         self.attn_type, self.attention_chunk = config.attn_type, config.attention_chunk
+        self.head_size = config.head_size
 
     @classmethod
     def from_settings(cls, settings: ModelSettings) -> Self:

@@ -35,6 +35,14 @@ def _uses_registry(module: nn.Module) -> bool:
     return "ALL_ATTENTION_FUNCTIONS" in _names_in(module)
 
 
+def widest_head(stack: nn.Module) -> int | None:
+    names = ("head_dim", "head_size", "attention_head_size", "qk_head_dim", "v_head_dim")
+    sizes = (
+        getattr(module, name, None) for module in filter(is_attention, stack.modules()) for name in names
+    )
+    return max(filter(None, sizes), default=None)
+
+
 def follows_longest_position(module: nn.Module) -> bool:
     """Whether it is a rotary embedding whose frequencies depend on the longest position in the call."""
     return bool(re.search("longrope|dynamic", str(getattr(module, "rope_type", ""))))

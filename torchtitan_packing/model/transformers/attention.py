@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtitan_packing.model.attention.backends import default_attn_type, prepare_mask
+from torchtitan_packing.model.attention.backends import prepare_mask
+from torchtitan_packing.model.attention.choice import resolve_attn_type, under_autocast
 from torchtitan_packing.model.transformers.layout import RUNNING, Layout, PackedMask, once_a_segment
 from torchtitan_packing.segments import mask_from_seq_lens
 
@@ -53,7 +54,8 @@ def _our_mask(layout: Layout, request: dict[str, Any]) -> Any:
         sees = request["mask_function"](*map(torch.tensor, (0, 0, size, size - 1)))
         reach = {"window" if sees else "chunk": size}
     device = layout.segments.device
-    attn_type = default_attn_type(layout.attn_type, device.type)
+    dtype = under_autocast(request["dtype"], device.type)
+    attn_type = resolve_attn_type(layout.attn_type, device.type, dtype, False, layout.head_size)
     mask = mask_from_seq_lens(layout.seq_lens, attn_type, **reach)  # type: ignore[arg-type]
     activations = torch.empty(0, dtype=request["dtype"], device=device, requires_grad=torch.is_grad_enabled())
     return prepare_mask(mask, attn_type, torch.Size(layout.segments.shape), activations)
@@ -81,8 +83,7 @@ def _attention(
 def _plain(layout: Layout, mask: Any, scale: float | None, *qkv_BTHD: Tensor) -> Tensor:
     """Our back ends take one dtype and one head size, and scale by that size."""
     q, _, v = qkv_BTHD
-    device_type, size = q.device.type, max(q.shape[-1], v.shape[-1])
-    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else v.dtype
+    dtype, size = under_autocast(v.dtype, v.device.type), max(q.shape[-1], v.shape[-1])
     factor = (q.shape[-1] ** -0.5 if scale is None else scale) * size**0.5
     if not math.isclose(factor, 1):
         qkv_BTHD = (q * factor, *qkv_BTHD[1:])

@@ -57,6 +57,7 @@ class Isolation:
         """Plain attention, as `attend(q_BTHD, k_BTHD, v_BTHD, mask)`. Context parallelism replaces it."""
         self._originals: list[tuple[Any, str, Any]] = []
         stack = model.get_decoder()
+        self.head_size = anatomy.widest_head(stack)
         self.beyond_plain_attention = anatomy.beyond_plain_attention(stack)
         """None if the model has only plain attention, or else what more it has, in words."""
         self.whole_model_per_segment = not anatomy.takes_boundaries(stack)
@@ -104,7 +105,7 @@ class Isolation:
         seq_lens = None if tokens is None or RUNNING.get() else _seq_lens(given, tokens.shape[:2])
         if tokens is None or seq_lens is None:
             return forward(*args, **kwargs)
-        layout = Layout(seq_lens_to(seq_lens, tokens.device), self.attn_type, self.attend)
+        layout = Layout(seq_lens_to(seq_lens, tokens.device), self.attn_type, self.head_size, self.attend)
         positions, mask = given.get("position_ids"), given.get("attention_mask")
         replaced = ("seq_lens", "position_ids", "attention_mask", *BOUNDARIES)
         call = {key: value for key, value in given.items() if key not in replaced}

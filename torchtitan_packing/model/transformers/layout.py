@@ -23,8 +23,10 @@ BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", 
 class Layout:
     """A batch's `seq_lens`, and the back end that its plain attention runs on."""
 
-    def __init__(self, seq_lens: Tensor, attn_type: str, attend: Callable[..., Tensor]) -> None:
-        self.seq_lens, self.attn_type, self.attend = seq_lens, attn_type, attend
+    def __init__(
+        self, seq_lens: Tensor, attn_type: str, head_size: int | None, attend: Callable[..., Tensor]
+    ) -> None:
+        self.seq_lens, self.attn_type, self.head_size, self.attend = seq_lens, attn_type, head_size, attend
         self.segments = Segments.of(seq_lens)
         self.lengths: list[int] = self.segments.lengths.tolist()
 

@@ -13,14 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention.backends import resolve_attn_type
+from torchtitan_packing.model.attention.choice import resolve_attn_type
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.activation_checkpoint import apply_activation_checkpointing
 from torchtitan_packing.training.distributed.context_parallel import row_split
 from torchtitan_packing.training.distributed.mesh import Mesh
-
-# Blocks share their compiled graphs: one for each layer kind, gradient mode and batch shape.
-_GRAPHS_A_BLOCK = 32
 
 
 def build_model(
@@ -43,7 +40,7 @@ def build_model(
     Weights are stored in `dtype`, computed with in `param_dtype`, and their gradients reduced in
     `reduce_dtype`. They depend on `seed`, and not on the number of ranks.
     """
-    resolve_attn_type(spec.attn_type, device.type, param_dtype, training=False)
+    resolve_attn_type(spec.attn_type, device.type, param_dtype, training=False, head_size=spec.head_size)
     if reshard_after_forward not in ("default", "always", "never"):
         raise UserError(
             "parallelism.fsdp_reshard_after_forward must be default, always or never, "
@@ -75,9 +72,8 @@ def check_compile_backend(backend: str) -> None:
 def compile_blocks(blocks: list[nn.Module], backend: str) -> None:
     """Compiles each block whole. Shapes are static, bar the number of segments."""
     check_compile_backend(backend)
-    compat.allow_recompiles(_GRAPHS_A_BLOCK)
     for block in blocks:
-        block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
+        block.forward = compat.compile_for_each_shape(block.forward, backend=backend, fullgraph=True)
 
 
 def _shard(
