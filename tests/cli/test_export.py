@@ -21,7 +21,8 @@ def logit_error(run, step, exported):
         {name: saved.get(name, saved["tok_embeddings.weight"]) for name in ours.state_dict()}
     )
     theirs = transformers.AutoModelForCausalLM.from_pretrained(exported)
-    return (ours(TOKENS) - theirs(TOKENS).logits).abs().max()
+    # In float32, the rounding of 30 layers alone comes near 1e-3 on some processors.
+    return (ours.double()(TOKENS) - theirs.double()(TOKENS).logits).abs().max()
 
 
 @pytest.fixture(scope="module")
