@@ -14,7 +14,7 @@ from torchtitan_packing.data.packing.rows import Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.counts import Counts, total_counts
 from torchtitan_packing.data.sources.settings import SourceConfig
-from torchtitan_packing.data.sources.source import open_source
+from torchtitan_packing.data.sources.source import open_sources
 from torchtitan_packing.data.stream.state import StreamState
 from torchtitan_packing.errors import UserError
 
@@ -61,7 +61,7 @@ class HuggingFaceTextDataset(IterableDataset):
         if not mix:
             path = os.fspath(dataset_path) if dataset_path else None
             mix = [SourceConfig(dataset=os.fspath(dataset_name), dataset_path=path, **read_options)]
-        sources = [open_source(config) for config in mix]
+        sources = open_sources(mix)
         recipe = Recipe(sources, tokenizer, seq_len, packing, None if infinite else epochs, stage, vocab_size)
         self._set(start_order(recipe))
         self._order.advise()

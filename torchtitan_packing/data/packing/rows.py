@@ -8,10 +8,21 @@ import torch
 from torchtitan_packing.data.documents.encoder import check_ids
 from torchtitan_packing.data.packing.pieces import Row
 from torchtitan_packing.data.packing.recipe import Recipe
+from torchtitan_packing.data.sources.mapped import MappedShard
 from torchtitan_packing.data.sources.records import Tokens, place
 from torchtitan_packing.segments import IGNORE_INDEX, positions_from_seq_lens
 
 Tensors = tuple[dict[str, torch.Tensor], torch.Tensor]
+
+
+def _check_maps(rows: Sequence[Row], recipe: Recipe) -> None:
+    """A file that was cut since its documents were packed must be noticed before they are read."""
+    files = {(piece.document.source, piece.document.file) for row in rows for piece in row}
+    shards = (recipe.sources[source].shards[file] for source, file in files)
+    for shard in {s.tokens.path: s for s in shards if isinstance(s, MappedShard)}.values():
+        shard.tokens.check()
+        if shard.labels:
+            shard.labels.check()
 
 
 def _fill(row: Row, inputs: np.ndarray, labels: np.ndarray, seq_lens: np.ndarray) -> None:
@@ -53,6 +64,7 @@ def _tensors(
 def batch_tensors(rows: Sequence[Row], recipe: Recipe) -> Tensors:
     inputs_BT, labels_BT = (np.empty((len(rows), recipe.seq_len), np.int64) for _ in range(2))
     seq_lens_BS = np.zeros((len(rows), max(map(len, rows)) + 1), np.int64)
+    _check_maps(rows, recipe)
     for b, row in enumerate(rows):
         _fill(row, inputs_BT[b], labels_BT[b], seq_lens_BS[b])
     return _tensors(rows, recipe, inputs_BT, labels_BT, seq_lens_BS)
@@ -62,6 +74,7 @@ def row_tensors(row: Row, recipe: Recipe) -> Tensors:
     """Here `seq_lens` is as wide as the row, so that any rows collate."""
     length = recipe.seq_len
     arrays = np.empty(length, np.int64), np.empty(length, np.int64), np.zeros(length, np.int64)
+    _check_maps([row], recipe)
     _fill(row, *arrays)
     return _tensors([row], recipe, *arrays)
 

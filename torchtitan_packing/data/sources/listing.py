@@ -5,13 +5,13 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import fsspec
 
-from torchtitan_packing.data.sources.files import FORMATS, DataFile
+from torchtitan_packing.data.sources.files import FORMATS, DataFile, local_file
 from torchtitan_packing.data.sources.locations import HUB_ID
-from torchtitan_packing.data.sources.remote import http_size, is_http, shown, with_retries
+from torchtitan_packing.data.sources.remote import Seen, http_state, is_http, seen_in, shown, with_retries
 from torchtitan_packing.data.sources.settings import ReadOptions
 from torchtitan_packing.errors import UserError
 
@@ -24,7 +24,7 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json
 def list_files(location: str, options: ReadOptions, commit: str | None) -> tuple[list[DataFile], str | None]:
     """The files in reading order, and the commit of a hub dataset. A given `commit` is used as it is."""
     if is_http(location):
-        return [DataFile(location, http_size(location))], None
+        return [DataFile(location, *http_state(location))], None
     if "://" in location:
         files = with_retries(lambda: _list_path(location, options), location, first_contact=True)
     elif options.config and os.path.isfile(os.path.join(location, "README.md")):
@@ -46,6 +46,11 @@ def relative_names(names: list[str]) -> list[str]:
     """The names without the folder that they share."""
     shared = os.path.commonprefix(names).rfind("/") + 1
     return [name[shared:] for name in names]
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
 
 
 def _may_be_hub_id(location: str) -> bool:
@@ -110,6 +115,12 @@ def _of_split(names: dict[str, str], split: str | None, location: str) -> list[s
     if split and held_out and not wanted:
         raise UserError(f"data.split is {split!r}, but no file in {location} has that in its name.")
     if not wanted:
+        if held_out and len(held_out) < len(names):
+            logger.warning(
+                "%s: %d of its %d files look held out, and are read with the rest: %s. To leave them out, name "
+                "the others by a glob, or put `train` in their names.",
+                *(location, len(held_out), len(names), some([names[path] for path in sorted(held_out)])),
+            )
         return list(names)
     if not split:
         wanted = list(set(wanted) | (names.keys() - held_out))
@@ -123,19 +134,20 @@ def _of_split(names: dict[str, str], split: str | None, location: str) -> list[s
 
 def _sized(urls: list[str]) -> list[DataFile]:
     """Asks a remote store once a folder, not once a file."""
-    sizes: dict[str, dict[str, int]] = {}
+    folders: dict[str, dict[str, Seen]] = {}
     files = []
     for url in urls:
         if "://" not in url:
-            files.append(DataFile(url, os.path.getsize(url)))
+            files.append(local_file(url))
         elif is_http(url):
-            files.append(DataFile(url, http_size(url)))
+            files.append(DataFile(url, *http_state(url)))
         else:
             folder = posixpath.dirname(url)
-            if folder not in sizes:
+            if folder not in folders:
                 filesystem, path = fsspec.url_to_fs(folder)
-                sizes[folder] = {_base(e["name"]): e["size"] for e in filesystem.ls(path, detail=True)}
-            files.append(DataFile(url, sizes[folder][_base(url)]))
+                entries = filesystem.ls(path, detail=True)
+                folders[folder] = {_base(entry["name"]): seen_in(entry, entry["size"]) for entry in entries}
+            files.append(DataFile(url, *folders[folder][_base(url)]))
     return files
 
 

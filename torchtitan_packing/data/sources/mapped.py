@@ -1,18 +1,41 @@
 """Shards over tokens that are mapped into memory. Reading them touches offsets only."""
 
+import ctypes
 import mmap
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import os
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from torchtitan_packing.data.sources.files import DataFile, Facts, cannot_read, local_file, pin_files
 from torchtitan_packing.data.sources.records import Mark, Part, Record, Tokens
 from torchtitan_packing.errors import UserError
 
 _CHUNK_RECORDS = 1024
+
+# Before 3.13, Python's own maps each keep a file descriptor, which some hundred files would use up.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def _map(path: str, size: int) -> np.ndarray:
+    """The first `size` bytes, which stay mapped while any view of them lives."""
+    with open(path, "rb") as file:
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), f"it cannot be mapped: {os.strerror(ctypes.get_errno())}")
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False  # threads may still be reading
+    return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
 
 
 @dataclass(frozen=True)
@@ -23,25 +46,43 @@ class MappedArray:
     dtype: str
     count: int
     offset: int = 0
+    file: DataFile | None = None
+    """The file as it was pinned, if it was."""
 
     @cached_property
-    def _map(self) -> mmap.mmap:
-        with open(self.path, "rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    def _end(self) -> int:
+        return self.offset + self.count * np.dtype(self.dtype).itemsize
 
     @cached_property
     def array(self) -> np.ndarray:
-        return np.frombuffer(
-            self._map if self.count else b"", self.dtype, self.count, self.count and self.offset
-        )
+        if not self.count:
+            return np.empty(0, self.dtype)
+        self.check()
+        try:
+            return _map(self.path, self._end)[self.offset :].view(self.dtype)
+        except OSError as error:
+            raise cannot_read(self.path, error) from error
+
+    def check(self) -> None:
+        """Reading a map past the end of its file would kill the process without a word."""
+        if self.file:
+            self.file.check()
+        elif (size := os.path.getsize(self.path)) < self._end:
+            raise UserError(f"{self.path} is cut short: it has {size:,} bytes, and needs {self._end:,}.")
 
     def release(self) -> None:
         """Leaves the pages read so far to the page cache, so that the process does not grow with the data."""
         if self.count:
-            self._map.madvise(mmap.MADV_DONTNEED)
+            _libc.madvise(self.array.ctypes.data - self.offset, self._end, mmap.MADV_DONTNEED)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedArray, (self.path, self.dtype, self.count, self.offset)
+        return MappedArray, (self.path, self.dtype, self.count, self.offset, self.file)
+
+
+def pin_arrays(arrays: Mapping[str, MappedArray]) -> tuple[dict[str, MappedArray], str]:
+    """Arrays that each have a file of their own, with those files pinned, and their digest."""
+    files, digest = pin_files([local_file(array.path) for array in arrays.values()])
+    return {name: replace(array, file=file) for (name, array), file in zip(arrays.items(), files)}, digest
 
 
 @dataclass(frozen=True)
@@ -57,10 +98,25 @@ class MappedShard:
     starts: MappedArray | None = field(default=None, kw_only=True)
     """Where each document begins that is not the first of its record, in rising order."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         start, end = self.bound(np.array([self.first, self.first + self.count]))
         return int(end - start)
+
+    @property
+    def facts(self) -> Facts:
+        """The head is that of the tokens, and the tail stands for all else."""
+        tokens, *others = (mapped.file.facts if mapped.file else Facts(0) for mapped in self._arrays)
+        return Facts(self.size, tokens.head, zlib.crc32(repr([*map(tuple, [tokens, *others])]).encode()))
+
+    @property
+    def _arrays(self) -> list[MappedArray]:
+        return [mapped for mapped in (self.tokens, self.labels, self.bounds, self.starts) if mapped]
+
+    def check(self) -> None:
+        """To be called before `bound`, and again after a pause."""
+        for mapped in self._arrays:
+            mapped.check()
 
     def bound(self, records: np.ndarray) -> np.ndarray:
         return self.bounds.array[records]
@@ -76,6 +132,7 @@ class MappedShard:
         stride = period * max(1, _CHUNK_RECORDS // (high - low))
         pattern = (np.arange(0, stride, period)[:, None] + np.arange(low, high)).ravel()
         for base in range(start.record - start.record % period, self.count, stride):
+            self.check()
             numbers = base + pattern
             numbers = numbers[(numbers >= start.record) & (numbers < self.count)]
             starts, ends = self.bound(self.first + numbers), self.bound(self.first + numbers + 1)
@@ -89,5 +146,5 @@ class MappedShard:
                     yield record, 0, 0, tuple(document(*span) for span in pairwise([begin, *inner, end]))
                 else:
                     yield record, 0, 0, (document(begin, end),)
-            for mapped in filter(None, (self.tokens, self.labels, self.bounds, self.starts)):
+            for mapped in self._arrays:
                 mapped.release()

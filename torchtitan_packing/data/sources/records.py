@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from torchtitan_packing.data.sources.files import Facts
 from torchtitan_packing.errors import UserError
 
 MAX_NESTING = 100
@@ -54,6 +55,9 @@ class Shard(Protocol):
 
     @property
     def size(self) -> int: ...
+
+    @property
+    def facts(self) -> Facts: ...
 
     def records(self, start: Mark, part: Part) -> Iterator[Record]: ...
 

@@ -3,12 +3,18 @@
 import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours)
 import io
 import logging
+import re
 import threading
 import time
+import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
 from email.utils import parsedate_to_datetime
-from typing import IO, Any, TypeVar
+from functools import cache
+from typing import IO, Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import fsspec
 
@@ -20,10 +26,24 @@ T = TypeVar("T")
 BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0, 30.0)
 _LONGEST_RETRY_AFTER = 600.0
 _TIMEOUT_SECONDS = 60.0
+_USED_UP = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")  # as in RateLimit: "api";r=0;t=240
+_HUB_COMMIT_FILE = re.compile(r"hf://datasets/([^@]+)@([0-9a-f]{40})/(.+)")
+# What stores call the mark that changes with a file's content, the surest first.
+_TAGS = ("ETag", "etag", "blob_id", "Last-Modified", "mtime", "created")
 
 # Python joins a pool's threads before it runs `atexit`, so one that waits to retry would hold up the exit.
 _exiting = threading.Event()
 threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
+
+
+class Seen(NamedTuple):
+    """What can be learnt of a file without reading it."""
+
+    size: int
+    """In bytes; -1 where a server does not tell."""
+
+    tag: str | None = None
+    """Another after every write, and perhaps after none."""
 
 
 def is_http(url: str) -> bool:
@@ -62,31 +82,84 @@ def with_retries(action: Callable[[], T], url: str, *, first_contact: bool = Fal
 
 
 def _retry_after(headers: Any) -> float:
-    value = (headers.get("Retry-After") if headers else None) or "0"
+    """As long as `Retry-After` asks, or until the quota that `RateLimit` calls used up is renewed."""
+    value, limits = (headers.get(name) if headers else None for name in ("Retry-After", "RateLimit"))
+    seconds = [0.0, *map(float, _USED_UP.findall(limits or ""))]
+    if value:
+        with suppress(ValueError):
+            seconds.append(
+                float(value) if value[0].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
+            )
+    return min(max(seconds), _LONGEST_RETRY_AFTER)
+
+
+def seen_in(info: Mapping[str, Any], size: int) -> Seen:
+    """`info` is an entry of an fsspec listing, a file's `info`, or the headers of a response."""
+    tag = next((info[key] for key in _TAGS if info.get(key)), None)
+    # A store may write the same tag in two ways, in a listing and for one file.
+    return Seen(size, tag and str(tag.timestamp() if isinstance(tag, datetime) else tag).strip('"'))
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """The hub sends large files on to other hosts, which must not get its token."""
+
+    def redirect_request(self, req: Any, *response: Any) -> Any:  # type: ignore[override]
+        new = super().redirect_request(req, *response)
+        if new and urlsplit(new.full_url)[:2] != urlsplit(req.full_url)[:2]:
+            new.remove_header("Authorization")
+        return new
+
+
+def _get(url: str, position: int, headers: Mapping[str, str]) -> tuple[Any, Seen]:
+    request = urllib.request.Request(url, headers={**headers, "Range": f"bytes={position}-"})
     try:
-        seconds = (
-            float(value) if value[0].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
-        )
-    except ValueError:
-        return 0.0
-    return min(seconds, _LONGEST_RETRY_AFTER)
+        response = _opener().open(request, timeout=_TIMEOUT_SECONDS)
+    except urllib.error.HTTPError as error:
+        if error.code != 416:
+            raise
+        return io.BytesIO(), Seen(_size_in(error.headers, 0))  # the file ends before the position
+    if response.status != 206:  # the server ignores ranges
+        with suppress(EOFError):
+            discard(response, position)
+    length = response.headers.get("Content-Length", "") if response.status != 206 else ""
+    size = _size_in(response.headers, int(length) if length.isdigit() else -1)
+    return response, seen_in(response.headers, size)
 
 
-def _get(url: str, byte_range: str) -> Any:
-    request = urllib.request.Request(url, headers={"Range": f"bytes={byte_range}"})
-    return urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
+@cache
+def _opener() -> urllib.request.OpenerDirector:
+    return urllib.request.build_opener(_Redirects)
 
 
-def http_size(url: str) -> int:
-    """The size in bytes, or -1 where the server does not tell. It asks by GET: signed URLs refuse HEAD."""
+def _size_in(headers: Any, default: int) -> int:
+    size = headers.get("Content-Range", "").rpartition("/")[2]
+    return int(size) if size.isdigit() else default
 
-    def ask() -> int:
-        with _get(url, "0-") as response:
-            size = response.headers.get("Content-Range", "").rpartition("/")[2]
-            size = size or response.headers.get("Content-Length", "")
-            return int(size) if size.isdigit() else -1
 
-    return with_retries(ask, url, first_contact=True)
+def connect(url: str, position: int) -> tuple[Any, Seen | None]:
+    """A stream from `position` on, and the file's state. A file of a hub commit cannot change, and has none."""
+    if is_http(url):
+        return _get(url, position, {})
+    if found := _HUB_COMMIT_FILE.fullmatch(url):
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        # One download, where the hub's file system makes API calls and then one for every block.
+        name, commit, file = found.groups()
+        address = hf_hub_url(name, file, repo_type="dataset", revision=commit)
+        return _get(address, position, build_hf_headers())[0], None
+    filesystem, path = fsspec.url_to_fs(url)
+    filesystem.invalidate_cache(path)
+    info, stream = filesystem.info(path), filesystem.open(path, "rb")
+    stream.seek(position)
+    return stream, seen_in(info, info["size"])
+
+
+def http_state(url: str) -> Seen:
+    """It asks by GET: signed URLs refuse HEAD."""
+    stream, seen = with_retries(lambda: _get(url, 0, {}), url, first_contact=True)
+    stream.close()
+    return seen
 
 
 def discard(stream: IO[bytes], count: int) -> None:
@@ -96,64 +169,3 @@ def discard(stream: IO[bytes], count: int) -> None:
         if not block:
             raise EOFError("the file ends too early")
         count -= len(block)
-
-
-class RemoteFile(io.RawIOBase):
-    """A seekable file that reconnects at the byte where a read failed."""
-
-    def __init__(self, url: str, size: int) -> None:
-        self._url, self._size = url, size
-        self._position = 0
-        self._stream: Any = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position != self._position:
-            self._disconnect()
-            self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        if not len(buffer) or 0 <= self._size <= self._position:
-            return 0
-        block = with_retries(lambda: self._read(len(buffer)), self._url)
-        buffer[: len(block)] = block
-        self._position += len(block)
-        return len(block)
-
-    def close(self) -> None:
-        self._disconnect()
-        super().close()
-
-    def _read(self, count: int) -> bytes:
-        try:
-            if self._stream is None:
-                self._connect()
-            block = self._stream.read(count)
-            if not block and self._position < self._size:
-                raise ConnectionError(f"the connection ended at byte {self._position} of {self._size}")
-            return block
-        except Exception:
-            self._disconnect()
-            raise
-
-    def _connect(self) -> None:
-        if is_http(self._url):
-            self._stream = _get(self._url, f"{self._position}-")
-            if self._stream.status != 206:  # the server ignores ranges
-                discard(self._stream, self._position)
-        else:
-            filesystem, path = fsspec.url_to_fs(self._url)
-            self._stream = filesystem.open(path, "rb")
-            self._stream.seek(self._position)
-
-    def _disconnect(self) -> None:
-        stream, self._stream = self._stream, None
-        if stream is not None:
-            stream.close()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -11,8 +12,11 @@ Format = Literal["auto", "json", "parquet", "arrow", "csv", "tsv", "text"]
 Overflow = Literal["split", "truncate", "drop", "error"]
 
 
+_field_types = cache(get_type_hints)
+
+
 def check_settings(settings: Any, section: str, **minimums: int) -> None:
-    for key, kind in get_type_hints(type(settings)).items():
+    for key, kind in _field_types(type(settings)).items():
         value = getattr(settings, key)
         if value is not None and NoneType in get_args(kind):
             kind = get_args(kind)[0]

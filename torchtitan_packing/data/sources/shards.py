@@ -1,15 +1,13 @@
 """Shards over files, and over what a registered loader returns."""
 
 import hashlib
-import lzma
-import zlib
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from torchtitan_packing.data.sources.files import DataFile
+from torchtitan_packing.data.sources.files import UNPACKING_ERRORS, DataFile, Facts, cannot_read
 from torchtitan_packing.data.sources.records import Mark, Part, Record, of_part
 from torchtitan_packing.data.sources.settings import ReadOptions
 from torchtitan_packing.data.sources.table_formats import read_arrow, read_parquet
@@ -51,12 +49,18 @@ class FileShard:
     def format(self) -> str:
         return str(self.file.format if self.options.format == "auto" else self.options.format)
 
+    @property
+    def facts(self) -> Facts:
+        return self.file.facts
+
     def records(self, start: Mark, part: Part) -> Iterator[Record]:
         try:
             if self.size:
                 yield from of_part(
                     _READERS[self.format](self.file, start, self.options, self.all_columns), part
                 )
+            else:
+                self.file.check()
         except UserError:
             raise
         except MemoryError:
@@ -64,7 +68,9 @@ class FileShard:
                 f"{self.name} unpacks to more than fits in memory. It may hold a record that is larger than "
                 f"the limit of {self.options.max_record_mb} MiB (data.max_record_mb)."
             ) from None
-        except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+        except (OSError, EOFError, ValueError, *UNPACKING_ERRORS) as error:
+            if isinstance(error, OSError) and error.errno:  # the system's failure, not the content's
+                raise cannot_read(self.name, error) from error
             raise UserError(f"{self.name} is damaged, cut short or not {self.format}: {error}") from error
 
 
@@ -76,6 +82,7 @@ class LoaderShard:
     data: Any
     reload: Callable[[], Any]
     size: int = 0
+    facts: Facts = Facts(0)
 
     def records(self, start: Mark, part: Part) -> Iterator[Record]:
         data, skip = self.data, start.record

@@ -3,23 +3,27 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from torchtitan_packing.data.sources.files import DataFile, digest_files
+from torchtitan_packing.data.sources.files import pin_files
 from torchtitan_packing.data.sources.listing import list_files, relative_names
-from torchtitan_packing.data.sources.megatron import is_megatron, open_megatron
+from torchtitan_packing.data.sources.megatron import is_megatron, open_megatron, refuse_flat_tokens
 from torchtitan_packing.data.sources.notes import Notes
 from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Part, Shard, parse, place
 from torchtitan_packing.data.sources.registry import DATASETS, Registered, Transform, find_transform
 from torchtitan_packing.data.sources.remote import shown
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.shards import FileShard, loader_shards
-from torchtitan_packing.data.sources.store import is_store, open_store
+from torchtitan_packing.data.sources.store import is_store, open_store, read_manifest
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,12 @@ class Source:
     tokenizer: str | None = None
     """The fingerprint of the tokenizer that made a store."""
 
+    origin: str | None = None
+    """The `tokens_digest` of the text that a store was made of."""
+
+    joined: tuple[int, ...] = ()
+    """For each later stage that added files, the number of the first."""
+
     transform: Transform | None = None
     behaviours: dict[int, str] = field(default_factory=dict, compare=False)
     """For each seed, a digest of what the sample processor and the transform do."""
@@ -53,49 +63,99 @@ class Source:
         return relative_names([shard.name for shard in self.shards])
 
 
-def open_source(config: SourceConfig, commit: str | None = None, names: Sequence[str] = ()) -> Source:
+RunOnce = Callable[[Callable[[], Any]], Any]
+_run_once: ContextVar[RunOnce] = ContextVar("run_once", default=lambda action: action())
+
+
+@contextmanager
+def listing_once(run_once: RunOnce) -> Iterator[None]:
+    """In this block, data is listed and pinned by `run_once`, which has one rank do it and tell the others.
+
+    Every rank must then open the same sources in the same order.
+    """
+    token = _run_once.set(run_once)
+    try:
+        yield
+    finally:
+        _run_once.reset(token)
+
+
+def open_sources(
+    configs: Sequence[SourceConfig], commit: str | None = None, names: Sequence[str] = ()
+) -> list[Source]:
     """`commit` and `names` are those of an earlier start: they keep newer commits and files out."""
-    entry = DATASETS.get(config.dataset.lower(), Registered(config.dataset, None, None, {}))
-    unset = {k: v for k, v in entry.read_options.items() if getattr(config, k) == getattr(ReadOptions(), k)}
-    config = replace(config, **unset)
-    location = config.dataset_path or entry.path
-    transform = find_transform(config.transform)
+    configs = [_with_registered_options(config) for config in configs]
+    found = _run_once.get()(lambda: [_find(config, commit, names) for config in configs])
+    sources = []
+    for config, source in zip(configs, found):
+        entry = _registered(config)
+        if entry.loader:
+            load = partial(entry.loader, config.dataset_path or entry.path)
+            source = Source(config, *loader_shards(config.dataset, load))
+        if not source.stored:
+            transform = find_transform(config.transform)
+            source = replace(source, sample_processor=entry.sample_processor, transform=transform)
+        sources.append(source)
+    return sources
+
+
+def open_source(config: SourceConfig, commit: str | None = None, names: Sequence[str] = ()) -> Source:
+    return open_sources([config], commit, names)[0]
+
+
+def _registered(config: SourceConfig) -> Registered:
+    return DATASETS.get(config.dataset.lower(), Registered(config.dataset, None, None, {}))
+
+
+def _with_registered_options(config: SourceConfig) -> SourceConfig:
+    options = _registered(config).read_options.items()
+    return replace(config, **{k: v for k, v in options if getattr(config, k) == getattr(ReadOptions, k)})
+
+
+def _find(config: SourceConfig, commit: str | None, names: Sequence[str]) -> Source | None:
+    """The source without the user's code, which need not pickle. None where a loader gives the records."""
+    entry = _registered(config)
+    local = os.path.abspath(config.dataset)
+    if not config.dataset_path and os.path.exists(local) and local != os.path.abspath(entry.path or os.sep):
+        logger.warning(
+            "%s is a registered name, so the local %s is not read. To read that, write ./%s.",
+            *(config.dataset, local, config.dataset),
+        )
     if entry.loader:
-        shards, digest = loader_shards(config.dataset, partial(entry.loader, location))
-        return Source(config, shards, digest, sample_processor=entry.sample_processor, transform=transform)
+        return None
+    location = os.path.expanduser(config.dataset_path or entry.path or "")
     if not location:
         raise UserError(f"The dataset {config.dataset!r} has no path. Set training.dataset_path.")
-    location = os.path.expanduser(location)
     try:
         if is_store(location):
             store_shards, digest, tokenizer = open_store(location)
-            return Source(config, store_shards, digest, stored=True, tokenizer=tokenizer)
+            origin = read_manifest(Path(location)).source
+            return Source(config, store_shards, digest, stored=True, tokenizer=tokenizer, origin=origin)
         files, commit = list_files(location, config, commit)
-        files = _pinned(files, names, location)
+        files = in_pinned_order(files, [file.name for file in files], names) or files
+        if config.format == "auto":
+            for file in files:
+                refuse_flat_tokens(file)
         if any(map(is_megatron, files)):
             return Source(config, *open_megatron(files), stored=True)
-        file_shards = [FileShard(file, config, bool(entry.sample_processor or transform)) for file in files]
-        return Source(
-            config, file_shards, digest_files(files), commit, entry.sample_processor, transform=transform
-        )
+        files, digest = pin_files(files)
+        all_columns = bool(entry.sample_processor or config.transform)
+        return Source(config, [FileShard(file, config, all_columns) for file in files], digest, commit)
     except OSError as error:
         raise UserError(f"Cannot read the dataset {shown(location)}: {error}") from error
 
 
-def _pinned(files: list[DataFile], names: Sequence[str], location: str) -> list[DataFile]:
-    """The files of an earlier start, if all are still there. New files may have moved the shared folder up."""
-    if not names or len(files) <= len(names):
-        return files
-    by_name = {file.name: file for file in files}
-    for root in [name.removesuffix(names[0]) for name in by_name if f"/{name}".endswith(f"/{names[0]}")]:
-        if all(root + name in by_name for name in names):
-            logger.warning(
-                "%s has %d files that are newer than this run, and they are not read. To train on them, add "
-                "them as a source of their own under [[training.mix]] and raise training.data_stage.",
-                *(shown(location), len(files) - len(names)),
-            )
-            return [by_name[root + name] for name in names]
-    return files
+def in_pinned_order(items: Sequence[T], paths: Sequence[str], names: Sequence[str]) -> list[T]:
+    """The items at an earlier start's relative `names`, or none if one is gone.
+
+    Newer files may have moved the folder that all share further up.
+    """
+    by_path = dict(zip(paths, items))
+    for path in paths if names else ():
+        root = path.removesuffix(names[0])
+        if f"/{path}".endswith(f"/{names[0]}") and all(root + name in by_path for name in names):
+            return [by_path[root + name] for name in names]
+    return []
 
 
 def read_records(path: str | os.PathLike[str], **read_options: Any) -> Iterator[dict[str, Any]]:

@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from torchtitan_packing.data.sources.counts import Counts
-from torchtitan_packing.data.sources.files import DataFile, digest_files
-from torchtitan_packing.data.sources.mapped import MappedArray, MappedShard
+from torchtitan_packing.data.sources.files import cannot_read
+from torchtitan_packing.data.sources.mapped import MappedArray, MappedShard, pin_arrays
 from torchtitan_packing.data.sources.records import Mark
 from torchtitan_packing.errors import UserError
 
@@ -69,10 +69,12 @@ def read_manifest(folder: Path) -> Manifest:
         fields = json.loads((folder / MANIFEST).read_bytes())
         if (version := fields["version"]) in range(1, VERSION + 1):
             return MANIFEST_JSON.validate_python(fields)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{folder / MANIFEST} is missing or damaged. Tokenize again into a new folder."
         ) from error
+    except OSError as error:
+        raise cannot_read(str(folder / MANIFEST), error) from error
     raise UserError(
         f"The token store {folder} has format version {version}; this release reads up to {VERSION}."
     )
@@ -95,6 +97,7 @@ def open_store(location: str) -> tuple[list[MappedShard], str, str]:
                 f"The token store is cut short or damaged: {array.path} has {size:,} bytes, not "
                 f"{byte_size(array):,}. Copy it again, or tokenize again into a new folder."
             )
+    arrays, digest = pin_arrays(arrays)
     shards = [
         MappedShard(
             f"{folder}/{name}",
@@ -107,5 +110,4 @@ def open_store(location: str) -> tuple[list[MappedShard], str, str]:
         )
         for name, first, count in zip(manifest.files, accumulate([0, *manifest.records]), manifest.records)
     ]
-    digest = digest_files([DataFile(array.path, byte_size(array)) for array in arrays.values()])
     return shards, digest, manifest.tokenizer

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchtitan_packing.data.sources.columns import is_read
 from torchtitan_packing.data.sources.files import DataFile
+from torchtitan_packing.data.sources.mapped import MappedArray
 from torchtitan_packing.data.sources.records import Mark, Record, place, too_large
 from torchtitan_packing.data.sources.settings import ReadOptions
 
@@ -41,7 +42,9 @@ def read_arrow(file: DataFile, start: Mark, options: ReadOptions, all_columns: b
 
     with file.open() as stream:
         is_file = stream.peek(6).startswith(b"ARROW1")
-        source = stream if "://" in file.url or file.compression else pyarrow.memory_map(file.url)
+        source = stream
+        if file.is_local and not file.compression:
+            source = pyarrow.py_buffer(MappedArray(file.url, "u1", file.size, file=file).array)
         if is_file:
             reader = pyarrow.ipc.open_file(source)
             batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -83,6 +86,7 @@ def _records(
                 for name, restore in restorers.items():
                     row[name] = restore(row[name])
                 yield record, 0, 0, row
+            file.check()  # it may be mapped
         first += len(batch)
 
 

@@ -69,7 +69,7 @@ def _decoded(fields: dict[str, str]) -> dict[str, str] | BrokenRecord:
 
 
 def read_json(file: DataFile, start: Mark, options: ReadOptions, all_columns: bool) -> Iterator[Record]:
-    with file.open() as stream:
+    with DataFile(file.url, file.size).open() as stream:  # unpinned: a resume does not depend on the start
         head = stream.read(4096).decode("latin-1")
     if re.match(rf"({_BOM})?\s*\[\s*(\{{|\]\s*$)", head):
         bracket = head.index("[")

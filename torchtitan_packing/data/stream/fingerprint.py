@@ -7,6 +7,7 @@ it existed, because an older fingerprint takes the default.
 import base64
 import hashlib
 import json
+import logging
 import zlib
 from dataclasses import asdict
 from typing import Any
@@ -18,6 +19,8 @@ from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.source import Source, open_source
+
+logger = logging.getLogger(__name__)
 
 Fingerprint = dict[str, Any]
 
@@ -115,7 +118,12 @@ def pin(source: Source, saved: Fingerprint) -> Source:
     for described in saved["sources"]:
         same_place = all(described["config"][key] == getattr(source.config, key) for key in _LOCATION)
         if same_place and (described["digest"], described["commit"]) != (source.digest, source.commit):
-            return reopen(described, source.config)
+            pinned = reopen(described, source.config)
+            if (newer := len(source.shards) - len(pinned.shards)) > 0:
+                logger.warning(
+                    "%s has %d files that are newer than this run, and they are not read.", source.name, newer
+                )
+            return pinned
     return source
 
 

@@ -1,0 +1,91 @@
+"""The bytes of a local or remote file. However many are being read, few are open."""
+
+import io
+import os
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torchtitan_packing.data.sources.remote import Seen, connect, with_retries
+
+MAX_OPEN = 128
+
+# Streams between two reads, the longest unused first. A reader takes its own out, so no lock is needed.
+_idle: OrderedDict[object, Any] = OrderedDict()
+
+
+def local_state(file: str | int) -> Seen:
+    """Unlike the time of the last write, that of the last change cannot be set back."""
+    status = os.stat(file)
+    return Seen(status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}")
+
+
+class RawFile(io.RawIOBase):
+    """A seekable file that opens again where it was: after a failed read, or after others needed the room.
+
+    `check` gets the file's state and the position, whenever the state is not the one last seen.
+    """
+
+    def __init__(self, url: str, size: int, check: Callable[[Seen, int], None]) -> None:
+        self._url, self._size, self._check = url, size, check
+        self._position, self._key = 0, object()
+        self._seen: Seen | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position != self._position:
+            self._disconnect()
+            self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if not len(buffer):
+            return 0
+        if "://" not in self._url:
+            block = self._read(len(buffer))
+        elif 0 <= self._size <= self._position:
+            return 0
+        else:
+            block = with_retries(lambda: self._read(len(buffer)), self._url)
+        buffer[: len(block)] = block
+        self._position += len(block)
+        return len(block)
+
+    def close(self) -> None:
+        self._disconnect()
+        super().close()
+
+    def _read(self, count: int) -> bytes:
+        stream, seen = _idle.pop(self._key, None), self._seen
+        try:
+            if "://" not in self._url:
+                stream = stream or io.FileIO(self._url)
+                block = os.pread(stream.fileno(), count, self._position)
+                seen = local_state(stream.fileno())
+            else:
+                if stream is None:
+                    stream, seen = connect(self._url, self._position)
+                block = stream.read(count)
+            if seen and seen != self._seen:
+                self._check(seen, self._position)
+                self._seen = seen
+            if not block and self._position < self._size:
+                raise ConnectionError(f"it ended at byte {self._position} of {self._size}")
+        except BaseException:
+            if stream is not None:
+                stream.close()
+            raise
+        _idle[self._key] = stream
+        if len(_idle) > MAX_OPEN:
+            _idle.popitem(last=False)[1].close()
+        return block
+
+    def _disconnect(self) -> None:
+        if (stream := _idle.pop(self._key, None)) is not None:
+            stream.close()
