@@ -5,7 +5,7 @@ from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.packing.packer import pack
 from torchtitan_packing.data.packing.settings import PackingConfig
-from torchtitan_packing.data.sources.registry import register_dataset
+from torchtitan_packing.data.sources.registry import register_dataset, register_transform
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.stream.state import merge_states
 from torchtitan_packing.errors import UserError
@@ -42,4 +42,5 @@ __all__ = [
     "post_dataloading_process",
     "register_dataset",
     "register_model",
+    "register_transform",
 ]

@@ -11,7 +11,7 @@ import torch
 
 from torchtitan_packing.config.sections import DataLoader, JobConfig, ValidationSet
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
-from torchtitan_packing.data.documents.chat import template_text
+from torchtitan_packing.data.documents.template import template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.sources.registry import DATASETS

@@ -60,8 +60,12 @@ def test_targets_are_the_assistants_turns_and_their_end(tmp_path, text):
 
 
 def test_a_template_that_rewrites_earlier_turns(tmp_path):
-    with pytest.raises(UserError, match="line 1: the chat template rewrites earlier turns"):
-        turns(tmp_path, {"messages": CHAT}, chat_template=template(FORGETFUL + "{{ eos_token }}"))
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": CHAT}])
+    start = "[system]Be brief.<|eos|>\n[user]Hello?<|eos|>\n[assistant]"
+    assert read(path, chat_template=template(FORGETFUL + "{{ eos_token }}")) == [
+        (start + TURNS[0], TURNS[:1]),
+        (start + "Hello!<|eos|>\n[user]Hello!<|eos|>\n[assistant]Bye<|eos|>", TURNS[1:]),
+    ]
     marked = f"{{% generation %}}{FORGETFUL}{{% endgeneration %}}"
     marked = "{% if m.role == 'assistant' %}" + marked + "{% else %}{{ m.content }}{% endif %}{{ eos_token }}"
     assert turns(tmp_path, {"messages": CHAT}, chat_template=template(marked)) == [
@@ -179,7 +183,7 @@ def test_earlier_turns_keep_their_end_token_where_the_last_ends_in_eos(tmp_path)
 def test_a_message_that_the_template_leaves_out_is_warned_of(tmp_path, caplog):
     messages = [{"role": "tool", "content": ' a "b"\n'}, *CHAT[:3]]
     for content in ("m.content | trim", "m.content | tojson", "m.content | replace('</', '\\n</')"):
-        turns(tmp_path, {"messages": messages}, chat_template=template("{{ " + content + " }}"))
+        turns(tmp_path, {"messages": messages}, chat_template=template("{{ " + content + " }}<|eos|>"))
     assert not caplog.text
     turns(tmp_path, {"messages": messages}, chat_template=template("{{ m.content.split('</think>')[-1] }}"))
     assert "leaves out some or all of a message of the role 'assistant'" in caplog.text

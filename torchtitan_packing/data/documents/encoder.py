@@ -1,15 +1,20 @@
 """Records to documents: tokens with their unshifted labels."""
 
-import json
-from array import array
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtitan_packing.data.documents.chat import ChatTemplate, template_text
+from torchtitan_packing.data.documents.chat import ChatRenderer, chat_tokens, note_special_text
+from torchtitan_packing.data.documents.given import given_tokens, id_array
+from torchtitan_packing.data.documents.messages import paragraphs, prompt_text
+from torchtitan_packing.data.documents.template import template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.transforms import transformed
+from torchtitan_packing.data.documents.turns import Rendered
+from torchtitan_packing.data.documents.values import as_text
 from torchtitan_packing.data.sources.columns import Columns
 from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Tokens, parse, place
 from torchtitan_packing.data.sources.source import Source
@@ -18,9 +23,8 @@ from torchtitan_packing.segments import IGNORE_INDEX
 
 # What a record gives: no, one or several documents, each of them with a target.
 Encoded = Sequence[Tokens] | BrokenRecord
-
-_NOTHING = np.empty(0, np.int32)
-EMPTY = Tokens(_NOTHING, _NOTHING)
+# A document before the batch's texts are tokenized together.
+_Draft = str | Rendered | Tokens
 
 
 class Document(NamedTuple):
@@ -48,86 +52,112 @@ class Encoder:
     def __init__(
         self, source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | None, seed: int = 0
     ) -> None:
-        self._source, self._tokenizer, self._vocab_size = source, tokenizer, vocab_size
-        self._seed = seed
-        self._columns = Columns(source.config)
+        self._source, self._tokenizer, self._vocab_size, self._seed = source, tokenizer, vocab_size, seed
+        self._columns = Columns(source.config, source.notes, source.name)
+        self._as_markup = source.config.special_tokens == "ids"
 
     def encode(self, batch: Batch) -> list[Encoded]:
         """One result a record. It depends on the record, its place and the seed, and not on the epoch."""
         if self._source.stored:
             return [payload for _, (_, _, _, payload) in batch]
-        results: list[Any] = []
-        texts: dict[int, str] = {}
-        chats: dict[int, Any] = {}
-        for i, (_, (_, _, _, payload)) in enumerate(batch):
-            try:
-                result = self._read(payload)
-            except BrokenRecord as error:
-                result = error.with_traceback(None)
-            if isinstance(result, str):
-                texts[i] = result
-            elif isinstance(result, ChatTemplate.Rendered):
-                chats[i] = result
-            results.append(result)
-        if texts:
-            for i, ids in zip(texts, self._tokenizer.encode_batch(list(texts.values()), True, True)):
-                results[i] = ids, ids
-        if chats and self._template:
-            for i, tokens in zip(chats, self._template.encode(list(chats.values()))):
-                results[i] = tokens
-        for i, (file, (record, _, line, _)) in enumerate(batch):
-            if isinstance(results[i], tuple):
-                tokens = Tokens(*results[i])
+        records = [self._read(file, record, payload) for file, (record, _, _, payload) in batch]
+        drafts = [draft for record in records if isinstance(record, list) for draft in record]
+        texts = iter(self._text_ids([draft for draft in drafts if isinstance(draft, str)], True, True))
+        rendered = [draft for draft in drafts if isinstance(draft, Rendered)]
+        chats = iter(chat_tokens(rendered, self._tokenizer) if rendered else ())
+        # What the tokenizer gives can be out of range only if its vocabulary is the larger.
+        check_texts = self._tokenizer.vocab_size > (self._vocab_size or self._tokenizer.vocab_size)
+        results: list[Encoded] = []
+        for (file, (record, _, line, _)), drafts_or_error in zip(batch, records):
+            if isinstance(drafts_or_error, BrokenRecord):
+                results.append(drafts_or_error)
+                continue
+            documents = []
+            for draft in drafts_or_error:
+                if isinstance(draft, str):
+                    ids = next(texts)
+                    tokens = Tokens(ids, ids)
+                else:
+                    tokens = next(chats) if isinstance(draft, Rendered) else draft
                 if len(tokens.ids) < 2 or (tokens.has_labels and tokens.labels[1:].max() == IGNORE_INDEX):
-                    results[i] = ()
                     continue
-                if self._vocab_size is not None:
+                if self._vocab_size and (check_texts or tokens is draft):
                     check_ids(tokens, self._vocab_size, place(self._source.shards[file].name, record, line))
-                results[i] = (tokens,)
+                documents.append(tokens)
+            results.append(documents)
         return results
 
     @cached_property
-    def _template(self) -> ChatTemplate | None:
+    def _chat(self) -> ChatRenderer | None:
         text = template_text(self._source.config.chat_template, self._tokenizer)
-        return ChatTemplate(text, self._tokenizer) if text else None
+        return ChatRenderer(text, self._tokenizer, self._source) if text else None
 
-    def _read(self, payload: Any) -> Any:
-        """A text or a rendered chat, to be tokenized with the rest of the batch, or tokens."""
-        if process := self._source.sample_processor:
-            sample = parse(payload) if isinstance(payload, bytes | BrokenRecord) else payload
-            try:
-                payload = process(sample)
-            except Exception as error:
-                raise BrokenRecord(f"its sample_processor raised {error!r}") from error
-        if isinstance(payload, str):
-            return _checked_text(payload, "text") or EMPTY
-        kind, values = self._columns.read(parse(payload))
+    def _read(self, file: int, record: int, payload: Any) -> list[_Draft] | BrokenRecord:
+        source = self._source
+        try:
+            if not (source.sample_processor or source.transform):
+                return self._drafts(payload)
+            samples = transformed(source, payload, self._seed, file, record)
+            return [draft for sample in samples for draft in self._drafts(sample)]
+        except BrokenRecord as error:
+            return error.with_traceback(None)
+
+    def _drafts(self, sample: Any) -> list[_Draft]:
+        kind, values = (
+            ("text", {"text": sample}) if isinstance(sample, str) else self._columns.read(parse(sample))
+        )
         if kind == "text":
-            return _checked_text(values["text"], "text") or EMPTY
+            return [text] if (text := as_text(values["text"], "text")) else []
         if kind == "input_ids":
-            return _given_tokens(values)
-        if kind == "messages":
-            return self._render([], _listed(values["messages"], "messages"), values["tools"])
-        prompt, completion = values["prompt"], values["completion"]
-        if completion == "":
-            return EMPTY
-        if self._template or isinstance(prompt, list) or isinstance(completion, list):
-            return self._render(_turns(prompt, "user"), _turns(completion, "assistant"), values["tools"])
-        head = self._tokenizer.encode(_checked_text(prompt, "prompt"), add_bos=True)
-        tail = self._tokenizer.encode(_checked_text(completion, "completion"), add_eos=True)
-        return _array(head + tail), _array([IGNORE_INDEX] * len(head) + tail)
-
-    def _render(self, context: list[Any], turns: list[Any], tools: Any) -> Any:
-        if self._template is None:
-            raise UserError(
-                f"{self._source.name} holds chat messages, and the tokenizer has no chat template. "
-                "Set data.chat_template to a Jinja template or its file."
+            return [given_tokens(values)]
+        if kind == "completion" and values["completion"] == "":
+            return []
+        if self._chat:
+            return list(self._chat.render(values))
+        if kind == "completion" and _is_bare(values):
+            prompt = "\n\n".join(
+                filter(None, [paragraphs(values, "system", "system_prompt"), prompt_text(values)])
             )
-        if not turns:
-            return EMPTY
-        rendered = self._template.render(context + turns, _listed(tools or [], "tools"), len(context))
-        _checked_text(rendered.text, "conversation")
-        return rendered
+            return [self._joined(prompt, as_text(values["completion"], "completion"))]
+        raise UserError(
+            f"{self._source.name} holds chat messages, and the tokenizer has no chat template. "
+            "Set data.chat_template to a Jinja template or its file."
+        )
+
+    def _text_ids(self, texts: list[str], add_bos: bool, add_eos: bool) -> list[np.ndarray]:
+        tokenizer = self._tokenizer
+        if not self._as_markup:
+            any(note_special_text(text, tokenizer, self._source) for text in texts)
+            return tokenizer.encode_batch(texts, add_bos, add_eos)
+        # A text that is already templated may bring its own BOS and EOS.
+        bos, eos = (tokenizer.bos_token or "") if add_bos else "", tokenizer.eos_token if add_eos else ""
+        framed = [
+            ("" if text.startswith(bos) else bos) + text + ("" if text.rstrip().endswith(eos) else eos)
+            for text in texts
+        ]
+        return [ids for ids, _ in tokenizer.encode_with_offsets(framed, markup=True)]
+
+    def _joined(self, prompt: str, completion: str) -> Tokens:
+        """The prompt keeps the tokens that it has at inference, unless the two would then spell another text."""
+        head, tail, whole = (
+            self._text_ids([text], add_bos, add_eos)[0].tolist()
+            for text, add_bos, add_eos in [
+                (prompt, True, False),
+                (completion, False, True),
+                (prompt + completion, True, True),
+            ]
+        )
+        apart, decode = head + tail, self._tokenizer.decode
+        # Some tokenizers put a space before every text, and so before the completion.
+        ids = apart if apart == whole or decode(apart) == decode(whole) else whole
+        context = len(os.path.commonprefix([head, ids]))
+        return Tokens(id_array(ids), id_array([IGNORE_INDEX] * context + ids[context:]))
+
+
+def _is_bare(values: dict[str, Any]) -> bool:
+    """Whether a prompt and its completion can do without a template."""
+    turns = isinstance(values["prompt"], list) or isinstance(values["completion"], list)
+    return not (turns or any(values.get(role) for role in ("history", "tools", "functions")))
 
 
 def check_ids(tokens: Tokens, vocab_size: int, where: str) -> None:
@@ -138,57 +168,3 @@ def check_ids(tokens: Tokens, vocab_size: int, where: str) -> None:
             f"{where}: the token id {worst} is outside the model's vocabulary of {vocab_size}. "
             "Use the tokenizer that made the data, or raise model.vocab_size."
         )
-
-
-def _array(ids: Iterable[int]) -> np.ndarray:
-    return np.frombuffer(array("i", ids), np.int32)  # unlike np.array, it refuses floats
-
-
-def _checked_text(text: Any, role: str) -> str:
-    if not isinstance(text, str):
-        raise BrokenRecord(f"its {role} is {type(text).__name__}, not a string")
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError as error:
-        raise BrokenRecord(f"its {role} holds half a surrogate pair, {text[error.start]!a}") from None
-    return text
-
-
-def _listed(value: Any, role: str) -> list[Any]:
-    """A list, which a CSV cell can hold only as JSON."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value or "[]")
-        except (ValueError, RecursionError):
-            raise BrokenRecord(f"its {role} column is a string that is not a JSON list") from None
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, list):
-        raise BrokenRecord(f"its {role} column is {type(value).__name__}, not a list")
-    return value
-
-
-def _turns(value: Any, role: str) -> list[Any]:
-    return value if isinstance(value, list) else [{"role": role, "content": value}]
-
-
-def _given_tokens(values: dict[str, Any]) -> Tokens:
-    columns = {}
-    for role in ("input_ids", "labels", "attention_mask", "seq_lengths"):
-        if values[role] is not None:
-            try:
-                columns[role] = _array(_listed(values[role], role))
-            except (TypeError, OverflowError):
-                raise BrokenRecord(f"its {role} are not all 32-bit integers") from None
-    if len(columns.pop("seq_lengths", ())) > 1:
-        raise BrokenRecord("it is a packed row (it has seq_lengths); give the documents before packing")
-    ids = columns["input_ids"]
-    for role, column in columns.items():
-        if len(column) != len(ids):
-            raise BrokenRecord(f"it has {len(ids)} input_ids and {len(column)} {role}")
-    if "attention_mask" in columns:  # the record says which tokens are padding
-        columns = {role: column[columns["attention_mask"] != 0] for role, column in columns.items()}
-    ids = columns["input_ids"]
-    labels = columns.get("labels", ids)
-    if (ids < 0).any() or ((labels < 0) & (labels != IGNORE_INDEX)).any():
-        raise BrokenRecord(f"it has a negative token id; only labels may be {IGNORE_INDEX}")
-    return Tokens(ids, labels)

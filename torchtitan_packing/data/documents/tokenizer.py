@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from torchtitan_packing.data.documents.engine import Engine, EngineName
 from torchtitan_packing.data.sources.locations import ASSETS, HUB_ID
@@ -20,6 +20,10 @@ from torchtitan_packing.errors import UserError
 
 _SIDE_FILES = ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"]
 _PROBE = " The 1234567 Élan's\tﬁne  x_y(z)\r\n\n中文 🙂 e\u0301. "
+
+# Inside a special token's string, this noncharacter keeps it text even in markup. It gives no token itself.
+ESCAPE = "\ufdd2"
+_LOOKS_LIKE_MARKUP = re.compile(r"[<\[].+[>\]]")
 
 # The library needs over 100 bytes a character, so a longer text is encoded in parts.
 _PART_CHARS = 1 << 18
@@ -31,8 +35,8 @@ class HuggingFaceTokenizer:
     """Loads a folder, a `tokenizer.json`, a hub id, or `builtin`.
 
     A special token's string inside a text is encoded as ordinary text, and truncation or padding
-    stored in the file is ignored. `bos_token` and `eos_token` override the ones that the files name.
-    `engine="tokenizers"` turns the fast engine off.
+    stored in the file is ignored. `bos_token` and `eos_token` override the ones that the files name,
+    and `bos_token="none"` means no BOS. `engine="tokenizers"` turns the fast engine off.
     """
 
     def __init__(
@@ -49,7 +53,8 @@ class HuggingFaceTokenizer:
         self._settings = [_read_json(self.folder / name) for name in _SIDE_FILES]
         plain = self._plain = self._load()
         self._add_listed_tokens(plain)
-        self.bos_token = self._find_token(plain, "bos", bos_token)
+        no_bos = (bos_token or "").lower() == "none"
+        self.bos_token = None if no_bos else self._find_token(plain, "bos", bos_token)
         eos = self._find_token(plain, "eos", eos_token)
         if eos is None:
             raise UserError(
@@ -60,6 +65,7 @@ class HuggingFaceTokenizer:
         self.bos_id: int | None = plain.token_to_id(self.bos_token) if self.bos_token else None
         self.eos_id = cast(int, plain.token_to_id(eos))
         plain.encode_special_tokens = True
+        self._keep_text_as_text(plain)
         self.vocab_size: int = max(plain.get_vocab().values()) + 1  # ids may have gaps
         self.engine = Engine(plain, engine)  # last: it copies the tokenizer as it now is
 
@@ -107,6 +113,34 @@ class HuggingFaceTokenizer:
         return {t.content: i for i, t in self._plain.get_added_tokens_decoder().items() if t.special}
 
     @cached_property
+    def markup_tokens(self) -> dict[str, int]:
+        """The special tokens, and added ones such as `<think>` that a template writes though they are not."""
+        added = self._plain.get_added_tokens_decoder().items()
+        return {t.content: i for i, t in added if t.special or _LOOKS_LIKE_MARKUP.fullmatch(t.content)}
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return any_of(self.special_tokens)
+
+    def find_special(self, text: str) -> str | None:
+        """The first special token's string in the text."""
+        for initial in self._special_initials:
+            if initial in text:  # a hundred times as fast as the pattern
+                return (found := self.special_pattern.search(text)) and found[0]
+        return None
+
+    def repaired(self) -> Tokenizer:
+        """With every listed token, and with markup tokens that match wherever their strings stand.
+
+        A normalized one is looked for as the normalizer leaves it, which may be only after a space.
+        """
+        fields = json.loads(self._plain.to_str())
+        for token in fields["added_tokens"]:
+            if token["content"] in self.markup_tokens:
+                token.update(normalized=False, single_word=False)
+        return Tokenizer.from_str(json.dumps(fields))
+
+    @cached_property
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `pad_token` and the like, as a chat template knows them."""
         names = {k: _content(v) for k, v in self._settings[0].items() if k.endswith("_token")}
@@ -136,7 +170,13 @@ class HuggingFaceTokenizer:
 
     @cached_property
     def _markup(self) -> Tokenizer:
-        return Tokenizer.from_str(self._plain.to_str())
+        markup, unescape = self.repaired(), normalizers.Replace(ESCAPE, "")
+        markup.normalizer = normalizers.Sequence([unescape, *filter(None, [markup.normalizer])])
+        return markup
+
+    @cached_property
+    def _special_initials(self) -> set[str]:
+        return {name[0] for name in self.special_tokens}
 
     def _load(self) -> Tokenizer:
         try:
@@ -159,6 +199,15 @@ class HuggingFaceTokenizer:
         for name, special in tokens:
             if name not in known:
                 (tokenizer.add_special_tokens if special else tokenizer.add_tokens)([name])
+
+    def _keep_text_as_text(self, tokenizer: Tokenizer) -> None:
+        """A model can have a special token among its own pieces, as Unigram does. Such a string is cut in two."""
+        known = {name: i for name, i in self.special_tokens.items() if tokenizer.model.token_to_id(name) == i}
+        spelt = tokenizer.encode_batch_fast([f"{name} {name}" for name in known], add_special_tokens=False)
+        if whole := [name for (name, i), found in zip(known.items(), spelt) if i in found.ids and name[1:]]:
+            initials = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in whole)
+            cut = pre_tokenizers.Split(Regex(initials), "merged_with_previous")
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [tokenizer.pre_tokenizer]), cut])
 
     def _find_token(self, tokenizer: Tokenizer, kind: str, given: str | None) -> str | None:
         key = f"{kind}_token"
@@ -187,6 +236,11 @@ class HuggingFaceTokenizer:
             encoded = self._ids([text[start:end] for start, end, _ in group])
             ids += [part[4 * drop :] for (_, _, drop), part in zip(group, encoded)]
         return b"".join(ids)
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of them."""
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
 
 
 def _parts(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int, int]]:

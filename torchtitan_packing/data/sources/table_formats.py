@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torchtitan_packing.data.sources.columns import is_read
+from torchtitan_packing.data.sources.columns import columns_to_read
 from torchtitan_packing.data.sources.files import DataFile
 from torchtitan_packing.data.sources.mapped import MappedArray
 from torchtitan_packing.data.sources.records import Mark, Record, place, too_large
@@ -56,8 +56,7 @@ def read_arrow(file: DataFile, start: Mark, options: ReadOptions, all_columns: b
 
 
 def _columns(names: list[str], options: ReadOptions, all_columns: bool) -> list[str]:
-    """Only the columns in use. With none of those, all: the error about it then lists them."""
-    return [name for name in names if all_columns or is_read(name, options)] or names
+    return names if all_columns else columns_to_read(names, options)
 
 
 def _unpacked_size(group: Any, columns: list[str]) -> int:

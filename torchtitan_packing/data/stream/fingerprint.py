@@ -12,7 +12,7 @@ import zlib
 from dataclasses import asdict
 from typing import Any
 
-from torchtitan_packing.data.documents.chat import template_text
+from torchtitan_packing.data.documents.template import template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.documents.transforms import behaviour
 from torchtitan_packing.data.packing.recipe import Recipe

@@ -1,0 +1,144 @@
+"""A chat template, rendered as transformers does it, and what a few trial conversations tell of its ways."""
+
+import json
+import re
+from collections.abc import Callable
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from torchtitan_packing.data.documents.messages import REASONING, Conversation, Message
+from torchtitan_packing.data.documents.tokenizer import ESCAPE, HuggingFaceTokenizer, any_of
+from torchtitan_packing.data.sources.records import BrokenRecord
+from torchtitan_packing.errors import UserError
+
+# Unicode sets these noncharacters aside for a program's own use, like the tokenizer's ESCAPE.
+OPEN, CLOSE, STAND_IN, END_OF_CONTEXT = "\ufdd0", "\ufdd1", "\ufdd3", "\ufdd4"
+RESERVED = re.compile("[\ufdd0-\ufdd4]")
+PROBE_QUESTION = {"role": "user", "content": "?"}
+PROBE_TURN = {"role": "assistant", "content": STAND_IN}
+_TODAY = datetime(2025, 1, 1)  # the real date would change the stream from one day to the next
+
+
+def template_text(setting: str | None, tokenizer: HuggingFaceTokenizer | None) -> str | None:
+    """The template that `data.chat_template` selects."""
+    if setting is None:
+        return tokenizer.chat_template if tokenizer else None
+    if setting.lower() == "none":
+        return None
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"data.chat_template is neither a Jinja template nor a readable file: {error}"
+        ) from error
+
+
+class _GenerationMarks(Extension):
+    tags = {"generation"}
+
+    def parse(self, parser: Any) -> Any:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.CallBlock(self.call_method("_wrap"), [], [], body).set_lineno(line)
+
+    def _wrap(self, caller: Callable[[], str]) -> str:
+        return OPEN + caller() + CLOSE
+
+
+def _raise(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+    return text.replace(ascii(ESCAPE)[1:-1], ESCAPE) if ensure_ascii else text
+
+
+def unmarked(text: str) -> str:
+    return text.replace(OPEN, "").replace(CLOSE, "")
+
+
+class Template:
+    def __init__(self, text: str, tokenizer: HuggingFaceTokenizer) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarks, "jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            tokenizer.named_tokens, raise_exception=_raise, strftime_now=_TODAY.strftime
+        )
+        try:
+            self._template = environment.from_string(text)
+        except jinja2.TemplateError as error:
+            raise UserError(f"The chat template (data.chat_template) is not valid Jinja: {error}") from error
+        self._words, self._tokenizer = set(re.findall(r"\w+", text)), tokenizer
+        self._in_parts, self._trailer = False, ""
+        if STAND_IN not in self._trial(PROBE_TURN):  # that of a vision model may read only lists of parts
+            self._in_parts = True
+            self._in_parts = STAND_IN in self._trial(PROBE_TURN)
+        self._trailer = self._standing_prompt()
+
+    def render(self, chat: Conversation, messages: list[Message], prompt: bool = False) -> str:
+        """`messages` with the chat's tools and variables, and with OPEN and CLOSE for generation marks."""
+        try:
+            text = self._template.render(
+                {"tools": chat.tools or None} | chat.variables,
+                messages=[self._as_read(message) for message in messages],
+                add_generation_prompt=prompt,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise BrokenRecord(f"the chat template refuses it: {error}") from None
+        return text if prompt else text.removesuffix(self._trailer)
+
+    def text(self, chat: Conversation, messages: list[Message], prompt: bool = False) -> str:
+        return unmarked(self.render(chat, messages, prompt))
+
+    def mentions(self, name: str) -> bool:
+        return name in self._words
+
+    @cached_property
+    def closing_tokens(self) -> list[str]:
+        """The markup after an answer's content, whether or not the tokenizer calls it special."""
+        return any_of(self._tokenizer.markup_tokens).findall(self._trial(PROBE_TURN).partition(STAND_IN)[2])
+
+    @cached_property
+    def takes_arguments_as_text(self) -> bool:
+        """Whether a call's arguments as JSON text come out as well as an object does, or better."""
+        arguments = {"key": "value"}
+        as_text, as_object = (self._trial(probe_call(given)) for given in (json.dumps(arguments), arguments))
+        return as_text == as_object or not as_object or repr(arguments) in as_object
+
+    def _as_read(self, message: Message) -> Message:
+        if "reasoning_content" in message:  # templates differ in its name
+            message = dict.fromkeys(REASONING, message["reasoning_content"]) | message
+        return (
+            message | {"content": [{"type": "text", "text": message["content"]}]}
+            if self._in_parts
+            else message
+        )
+
+    def _trial(self, answer: Message) -> str:
+        messages = [PROBE_QUESTION, answer]
+        try:
+            return self.text(Conversation(messages, [], [], {}), messages)
+        except BrokenRecord:
+            return ""
+
+    def _standing_prompt(self) -> str:
+        """The generation prompt, if the template ends with it unasked. It is no part of the last turn."""
+        header, _, tail = self._trial(PROBE_TURN).partition(STAND_IN)
+        rests = (tail[match.end() :] for match in self._tokenizer.special_pattern.finditer(tail))
+        return next((rest for rest in rests if rest.strip() and header.endswith(rest)), "")
+
+
+def probe_call(arguments: Any) -> Message:
+    call = {"id": "call00001", "type": "function", "function": {"name": "name", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
