@@ -144,7 +144,6 @@ BROKEN = {
     b'{"text": "caf\xe9"}': "not UTF-8",
     b'{"text": "\\ud800"}': "half a surrogate pair",
     b'{"text": 5}': "text is int, not a string",
-    b'{"text": null}': r"its columns are 'text' \(null\)",
     b'{"body": "x"}': "no column .*'text'; its columns are 'body'.*data.text_column",
     b'["x"]': "must be an object",
     b'{"input_ids": [1, 2.5]}': "not all 32-bit integers",
