@@ -83,6 +83,11 @@ def sharded_compute_dtype(model: nn.Module) -> torch.dtype | None:
     return None if sharded is None else sharded._get_fsdp_state()._mp_policy.param_dtype
 
 
+def stagers_are_reusable() -> bool:
+    """Older releases close a checkpoint's stager after one use, and crash on the next."""
+    return torch.__version__ >= "2.13"
+
+
 def record_cuda_memory(entries: int) -> None:
     torch.cuda.memory._record_memory_history(max_entries=entries)
 

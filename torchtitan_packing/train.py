@@ -10,6 +10,7 @@ from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.distributed.ranks import SharedError, connect, local_device, local_rank
 from torchtitan_packing.training.distributed.stopping import StopRequest
+from torchtitan_packing.training.out_of_memory import explaining_memory
 from torchtitan_packing.training.reporting.console import print_error, set_up_logging
 from torchtitan_packing.training.trainer import train
 
@@ -29,7 +30,7 @@ def main(argv: list[str]) -> int:
         # Connect all the same: torchrun would end the rank that is to print once another had left.
         config, device, mistake = JobConfig(), torch.device("cpu"), error
     try:
-        with connect(device, config.comm.init_timeout_seconds) as ranks:
+        with connect(device, config.comm.init_timeout_seconds) as ranks, explaining_memory(config):
             try:
                 ranks.raise_first(mistake)
                 train(config, ranks, stop)

@@ -25,6 +25,7 @@ from torchtitan_packing.training.distributed.ranks import (
 from torchtitan_packing.training.distributed.stopping import StopRequest
 from torchtitan_packing.training.distributed.tally import BatchSource
 from torchtitan_packing.training.forward import make_loss
+from torchtitan_packing.training.out_of_memory import explaining_memory
 from torchtitan_packing.training.probe import probe_isolation
 from torchtitan_packing.training.reporting.console import print_error
 from torchtitan_packing.training.reporting.metric_files import chart_evaluation
@@ -39,7 +40,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     options, trainer_flags = parser.parse_known_args(argv)
     config = replace(parse_config(trainer_flags), activation_checkpoint=ActivationCheckpoint(mode="none"))
-    with connect(local_device(), config.comm.init_timeout_seconds) as ranks:
+    with connect(local_device(), config.comm.init_timeout_seconds) as ranks, explaining_memory(config):
         try:
             model, figures = _evaluate(config, ranks, options.step)
         except SharedError as error:

@@ -14,7 +14,8 @@ from torch import nn
 
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.model.attention.backends import resolve_attn_type
+from torchtitan_packing.model.attention.choice import resolve_attn_type
+from torchtitan_packing.model.attention.kernels import use_fastest_kernel
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training import build, resume
 from torchtitan_packing.training.checkpoint.folder import RunState, checkpoint_folder
@@ -68,7 +69,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
             check_compile_backend(config.compile.backend)
         tokenizer = build.build_tokenizer(config)
         spec = build.model_spec(config, tokenizer)
-        backend = resolve_attn_type(spec.attn_type, ranks.device.type, compute_dtype(config, ranks), True)
+        backend = back_end(config, ranks, spec)
         dataset = build.build_dataset(
             config, tokenizer, mesh.dp_rank, mesh.dp_size, vocab_size=spec.vocab_size
         )
@@ -191,6 +192,12 @@ def compute_dtype(config: JobConfig, ranks: Ranks) -> torch.dtype:
     return getattr(torch, name)
 
 
+def back_end(config: JobConfig, ranks: Ranks, spec: ModelSpec, training: bool = True) -> str:
+    return resolve_attn_type(
+        spec.attn_type, ranks.device.type, compute_dtype(config, ranks), training, spec.head_size
+    )
+
+
 def _compiler(config: JobConfig, component: str) -> str | None:
     return (
         config.compile.backend if config.compile.enable and component in config.compile.components else None
@@ -198,13 +205,15 @@ def _compiler(config: JobConfig, component: str) -> str | None:
 
 
 def sharded_model(config: JobConfig, ranks: Ranks, mesh: Mesh, spec: ModelSpec, seed: int) -> nn.Module:
+    attn_type, dtype = back_end(config, ranks, spec, training=False), compute_dtype(config, ranks)
+    logger.info("Attention runs on %s.", use_fastest_kernel(attn_type, ranks.device, dtype, spec.head_size))
     return build_model(
         spec,
         mesh,
         ranks.device,
         seed=seed,
         dtype=getattr(torch, config.training.dtype),
-        param_dtype=compute_dtype(config, ranks),
+        param_dtype=dtype,
         reduce_dtype=getattr(torch, config.training.mixed_precision_reduce),
         reshard_after_forward=config.parallelism.fsdp_reshard_after_forward,
         cpu_offload=config.training.enable_cpu_offload,

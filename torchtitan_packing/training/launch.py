@@ -9,23 +9,29 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from torchtitan_packing.training.distributed.stopping import stopping_signals
+
+_KILLED = (
+    " The system does that when the machine runs out of memory: try a smaller training.local_batch_size, "
+    "or fewer ranks on a machine."
+)
+
 
 def main(argv: list[str]) -> int:
     # torchrun kills the workers this many seconds after a signal. Its own 30 are too few for a save.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     try:
-        run.main(argv)
+        run.main([f"--signals-to-handle={','.join(stopping_signals())}", *argv])
     except SignalException as stopped:
         return 128 + stopped.sigval
     except ChildFailedError as failed:
         for rank, failure in failed.failures.items():
             # torchrun itself sends SIGTERM to the other ranks once one has failed.
             if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
-                print(
-                    f"error: Rank {rank} was ended by {signal.Signals(-failure.exitcode).name}.",
-                    file=sys.stderr,
-                )
+                cause = signal.Signals(-failure.exitcode)
+                hint = _KILLED if cause == signal.SIGKILL else ""
+                print(f"error: Rank {rank} was ended by {cause.name}.{hint}", file=sys.stderr)
         return 1
     return 0
 

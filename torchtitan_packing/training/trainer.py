@@ -17,7 +17,7 @@ from torchtitan_packing.data.loader import Step
 from torchtitan_packing.data.sources.counts import Counts, total_counts
 from torchtitan_packing.data.stream.state import merge_states
 from torchtitan_packing.model.spec import saved_tensors
-from torchtitan_packing.training.distributed.parallelize import clip_gradients
+from torchtitan_packing.training.distributed.parallelize import clip_gradients, sum_over_replicas
 from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, set_model_timeout
 from torchtitan_packing.training.distributed.stopping import StopRequest
 from torchtitan_packing.training.distributed.tally import Tally
@@ -87,7 +87,9 @@ class Trainer:
         job.optimizer.zero_grad()
         _seed_dropout(self.state.seed, step, self.ranks.rank)
         sums = LossSums(job.batch_source.mesh, len(job.reporter.sources))
-        for (input_dict, labels), sources in zip(data.batches, data.token_sources or repeat(None)):
+        micro_batches = zip(data.batches, data.token_sources or repeat(None))
+        for number, ((input_dict, labels), sources) in enumerate(micro_batches, 1):
+            sum_over_replicas(job.model, now=number == len(data.batches))
             own = job.loss_of(input_dict, labels)
             objective = own.total if own.aux is None else own.total + job.spec.aux_loss_weight * own.aux
             (objective / max(targets, 1)).backward()

@@ -198,6 +198,18 @@ def test_a_save_in_the_background_holds_the_step_that_it_names(tmp_path, unbroke
         assert ours == theirs
 
 
+def close_stagers_after_one_use():
+    """As torch 2.11 does."""
+    stager, stage = dcp.staging.DefaultStager, dcp.staging.DefaultStager.stage
+    stager.stage = lambda self, contents: (stage(self, contents), self.close())[0]
+    torch.__version__ = type(torch.__version__)("2.11.0")
+
+
+def test_the_oldest_torch_saves_in_the_background_more_than_once(tmp_path, unbroken):
+    run = train(tmp_path, SAVING, "--checkpoint.async_mode async", prepare=close_stagers_after_one_use)
+    assert not differing(run.tensors(6), unbroken.tensors(6))
+
+
 def forbid_cuda_outside_the_main_thread():
     """To a thread CUDA seems present, and PyTorch's writer of GPU tensors, which takes a stream, fails."""
     torch.cuda.is_available = lambda: threading.current_thread().name.startswith("checkpoint")

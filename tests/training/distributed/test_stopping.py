@@ -1,4 +1,5 @@
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -6,14 +7,16 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed.launcher import LaunchConfig
 
 from tests.training.launch import PATIENCE, ROOT, attempt, differing, only_error, train
 from torchtitan_packing.training import job, trainer
 from torchtitan_packing.training.checkpoint.folder import read_state
-from torchtitan_packing.training.distributed.stopping import StopRequest
+from torchtitan_packing.training.distributed.stopping import StopRequest, stopping_signals
 from torchtitan_packing.training.forward import Loss
 
 SAVING = "--checkpoint.enable --training.local_batch_size 2"
+SIGNALS = [*LaunchConfig.signals_to_handle.split(","), "SIGUSR1"]
 
 
 def signal_rank_1_in_step_3(number):
@@ -33,6 +36,50 @@ def test_a_signal_to_one_rank_makes_all_finish_the_step_and_save_in_full(tmp_pat
     assert run.column("step") == [1, 2, 3] and run.saved == ["step-3"]
     assert run.tensors(3)["optimizer.state.norm.weight.step"] == 3
     assert read_state(tmp_path / "checkpoint/step-3").data["row"] == 3 * 4  # not the batch drawn for step 4
+
+
+def lose_the_terminal_in_step_3():
+    terminal, own_end = pty.openpty()
+    sys.stdout = sys.stderr = os.fdopen(own_end, "w")
+    train_step = trainer.Trainer._train_step
+
+    def hung_up(self, step, *rest):
+        if step == 3:
+            os.close(terminal)
+            os.kill(os.getpid(), signal.SIGHUP)
+        return train_step(self, step, *rest)
+
+    trainer.Trainer._train_step = hung_up
+
+
+def test_a_dropped_connection_saves_though_nothing_can_be_printed(tmp_path):
+    run = attempt(tmp_path, SAVING, prepare=lose_the_terminal_in_step_3)
+    assert run.saved == ["step-3"] and "Told to stop after step 3" in (tmp_path / "train.log").read_text()
+
+
+@pytest.fixture
+def handlers():
+    before = {number: signal.getsignal(number) for number in map(signal.Signals.__getitem__, SIGNALS)}
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("name", SIGNALS)
+def test_every_signal_that_torchrun_passes_on_is_a_request_to_stop(handlers, monkeypatch, name):
+    if name == "SIGUSR1":
+        monkeypatch.setenv("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM, SIGUSR1")
+    stop = StopRequest()
+    stop.listen()
+    assert signal.getsignal(signal.Signals[name]) == stop._note
+    signal.raise_signal(signal.Signals[name])
+    assert stop.is_set()
+
+
+def test_nohup_is_honoured(handlers):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    assert stopping_signals() == ["SIGINT", "SIGQUIT", "SIGTERM"]
 
 
 def test_a_worker_whose_torchrun_is_gone_is_told_to_stop(monkeypatch):

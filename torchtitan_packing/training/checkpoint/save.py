@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
+from torchtitan_packing import compat
 from torchtitan_packing.config.sections import Checkpoint
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.checkpoint.folder import (
@@ -55,17 +56,9 @@ class Saver:
         self.last_step = step
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
-        self._stager = None
-        if settings.async_mode != "disabled":
-            pinned = settings.async_mode == "async_with_pinned_mem" and ranks.device.type == "cuda"
-            self._stager = DefaultStager(
-                StagingOptions(
-                    use_pinned_memory=pinned,
-                    use_shared_memory=False,
-                    use_async_staging=False,
-                    use_non_blocking_copy=False,
-                )
-            )
+        self._stager: DefaultStager | None = None
+        self._staged: Any = None
+        """Held until the next save, so that this thread, which has the rank's GPU, is the one to unpin it."""
 
     def save(self, tensors: dict[str, Tensor], state: RunState) -> None:
         self.wait()
@@ -75,11 +68,11 @@ class Saver:
             "train_state.step": torch.tensor(state.step),
             "train_state.ntokens_seen": torch.tensor(state.tokens_seen),
         }
-        if self._stager is None:
+        if self.settings.async_mode == "disabled":
             self._write(contents, state, previous)
         else:
-            copy: Any = self._stager.stage(contents)
-            self._writing = self._thread.submit(self._write, copy, state, previous)
+            self._stage(contents)
+            self._writing = self._thread.submit(self._write, self._staged, state, previous)
 
     def wait(self) -> None:
         """Waits for the save in the background, and raises its error."""
@@ -95,6 +88,21 @@ class Saver:
         self._thread.shutdown()
         if self._stager is not None:
             self._stager.close()
+
+    def _stage(self, contents: dict[str, Any]) -> None:
+        """Copies the tensors to the host, into the memory of the last save where torch can."""
+        self._staged = None
+        if self._stager is None or not compat.stagers_are_reusable():
+            pinned = self.settings.async_mode == "async_with_pinned_mem" and self.ranks.device.type == "cuda"
+            self._stager = DefaultStager(
+                StagingOptions(
+                    use_pinned_memory=pinned,
+                    use_shared_memory=False,
+                    use_async_staging=False,
+                    use_non_blocking_copy=False,
+                )
+            )
+        self._staged = self._stager.stage(contents)
 
     def _write(self, contents: dict[str, Any], state: RunState, previous: int) -> None:
         ranks, draft, started = self.ranks, self.folder / SAVING, time.monotonic()

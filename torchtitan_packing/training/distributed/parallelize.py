@@ -1,5 +1,7 @@
 """Building a model from meta, with checkpointing, compiling and FSDP2 applied from outside."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import (
@@ -104,6 +106,11 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def sum_over_replicas(model: nn.Module, now: bool) -> None:
+    """Whether the next backward pass all-reduces over HSDP's replicas. Until one does, each keeps its sums."""
+    cast(FSDPModule, model).set_requires_all_reduce(now)
 
 
 def clip_gradients(model: nn.Module, max_norm: float) -> Tensor:

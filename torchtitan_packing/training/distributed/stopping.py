@@ -16,8 +16,16 @@ from torchtitan_packing.errors import UserError
 logger = logging.getLogger(__name__)
 
 
+def stopping_signals() -> list[str]:
+    """The names of those that torchrun passes on to its workers. Under nohup, a hang-up is not one."""
+    names = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT")
+    ignored = {"SIGHUP"} if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else set()
+    named = {"SIGTERM", "SIGINT", *map(str.strip, names.split(","))}
+    return sorted(named.intersection(signal.Signals.__members__) - ignored)
+
+
 class StopRequest:
-    """Set by SIGTERM or Ctrl-C, or when torchrun is gone: its workers would otherwise train on unseen."""
+    """Set by a stopping signal, or when torchrun is gone: its workers would otherwise train on unseen."""
 
     def __init__(self) -> None:
         self._signalled = False
@@ -27,8 +35,8 @@ class StopRequest:
         return self._signalled or self._torchrun not in (None, os.getppid())
 
     def listen(self) -> None:
-        signal.signal(signal.SIGTERM, self._note)
-        signal.signal(signal.SIGINT, self._note)
+        for name in stopping_signals():
+            signal.signal(signal.Signals[name], self._note)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._signalled = True
