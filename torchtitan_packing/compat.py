@@ -57,6 +57,11 @@ def compile_for_each_shape(function: Callable[..., Any], **options: Any) -> Call
     return torch.compile(function, dynamic=False, **options)
 
 
+def after_backward(function: Callable[[], None]) -> None:
+    """From inside a backward pass: calls `function` at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
 def is_compiled(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 

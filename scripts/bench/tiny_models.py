@@ -11,14 +11,13 @@ from typing import Any
 import torch
 import transformers
 
+from torchtitan_packing.model.transformers.anatomy import THRESHOLDS
+
 VOCAB_SIZE, POSITIONS = 256, 512
 BOS, PAD, EOS = range(3)
 _LAYERS = 4
 _MOST_PARAMETERS = 30_000_000
 
-_THRESHOLDS = (
-    r".*window(_size)?|local_attention|attention_chunk_size|floor_scale|.*n_floor|index_topk|.*_budget"
-)
 # A field takes the value of the first pattern that is its whole name.
 _SIZES = {
     r"(bos|cls|decoder_start)_token_id": BOS,
@@ -84,7 +83,7 @@ def tiny_config(model_type: str, threshold: int = 16, **overrides: Any) -> Any:
 
 
 def _shrunk(kind: Any, threshold: int, overrides: dict[str, Any]) -> Any:
-    defaults, sizes = vars(kind()), {_THRESHOLDS: threshold} | _SIZES
+    defaults, sizes = vars(kind()), {THRESHOLDS: threshold} | _SIZES
     fields: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
         name, default = field.name, defaults.get(field.name)

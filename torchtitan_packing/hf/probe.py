@@ -1,82 +1,135 @@
 """Find out, on the real model, whether a collator's document boundaries are honoured."""
 
+import copy
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchtitan_packing import isolation
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf.collators import PackedMLMCollator, longest_document
+from torchtitan_packing.model.spec import evaluating
+from torchtitan_packing.model.transformers import anatomy
+from torchtitan_packing.model.transformers.isolate import is_isolated
+
+Collator = Callable[[Any], dict[str, Any]]
+
+_SHORT_ROW = 128
+_LONGEST_GUESS = 16_384
+_CRASHES = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 
 
-def check_isolation(model: Any, collator: Callable[[Any], dict[str, Any]]) -> None:
+def check_isolation(model: Any, collator: Collator, seq_len: int | None = None) -> None:
     """Raise `UserError` unless a document that `collator` packs gives the logits that it gives alone.
 
-    Call it on the device, dtype and attention implementation of the run, before the model is sharded. It
+    `seq_len` is the run's row length. Without it, the rows pass the windows and other thresholds of the config.
+    Call this on the device, dtype and attention implementation of the run, before the model is sharded. It
     leaves weights, gradients and random state as they were.
     """
     import transformers
 
-    if isinstance(collator, PackedMLMCollator) and collator.mode == "unpad":
-        return  # each document has a row to itself
-    modes = {module: module.training for module in model.modules()}
+    length = _row_length(model.config, seq_len)
+    subject = _subject(model, collator)
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), evaluating(model):
+        fault = _fault(subject, length)
+        if fault is None:
+            return
+        advice = ["Try another attention implementation or transformers version."]
+        if subject.causal and not is_isolated(model):
+            advice.insert(0, "hf.isolate(model) mends most models.")
+        if subject.causal and _survives_padding(subject, length):
+            advice.append('Or train without packing (packing.strategy = "none"), which is right for it.')
+    attention = model.config._attn_implementation.removeprefix("packed_")
+    raise UserError(
+        f"{type(model).__name__} with {attention} attention in transformers {transformers.__version__} "
+        f"does not keep packed documents apart: {fault}. {' '.join(advice)}"
+    )
+
+
+def _row_length(config: Any, seq_len: int | None) -> int:
+    if seq_len is None:
+        reached = [size for size in anatomy.thresholds(config).values() if size <= _LONGEST_GUESS]
+        seq_len = max(reached, default=0) + _SHORT_ROW
+    return max(min(seq_len, longest_document(config) or seq_len), 9)  # an encoder's document has 3 tokens
+
+
+def _fault(subject: isolation.Subject, length: int) -> str | None:
+    model: Any = subject.model
     try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.default_generator.manual_seed(0)
-            fault = _fault(model.eval(), collator)
-    except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        fault = f"it fails on a packed batch with {type(error).__name__}: {error}"
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    if fault:
-        raise UserError(
-            f"{type(model).__name__} with {model.config._attn_implementation} attention in transformers "
-            f"{transformers.__version__} does not keep packed documents apart: {fault}. "
-            "Try another attention implementation or transformers version, or train without packing."
-        )
+        errors = isolation.measure(subject, min(length, _SHORT_ROW), rows=2)
+        if length > _SHORT_ROW and not errors.fault():
+            # Nothing is sharded or checkpointed yet, so a backward pass of this length may not fit.
+            errors = isolation.measure(subject, length, leaks=not subject.has_experts)
+    except torch.OutOfMemoryError:
+        raise
+    except _CRASHES as error:
+        return f"it fails on a packed batch with {type(error).__name__}: {error}"
+    counter = None if is_isolated(model) else anatomy.column_counter(model, length)
+    if counter and errors.low_precision:  # whose rounding would hide this fault
+        return errors.fault() or f"its {counter} follows the positions of the row, not of the document"
+    return errors.fault()
 
 
-def _fault(model: Any, collator: Callable[[Any], dict[str, Any]]) -> str | None:
-    # Two rows of different layouts. The document under test lies between two others, and is longer than
-    # ModernBERT's local window where the model allows it.
-    width = min(longest_document(model.config) or 128, 128)
-    before = after = max(width // 8, 3)
-    layouts = [[max(width // 2, 3), after], [before, max(width - before - after, 3), after]]
-    span = slice(before, before + layouts[1][1])
-    batch = collator([{"input_ids": _tokens(model, collator, row), "seq_lengths": row} for row in layouts])
-    batch = {name: _to(value, model.device) for name, value in batch.items() if name != "labels"}
-
-    embedded: list[Tensor] = []
-
-    def watch(module: Any, args: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    with model.get_input_embeddings().register_forward_hook(watch):
-        packed = model(**batch).logits[1, span].float()
-    # Behind a mask the gradient is exactly zero in any dtype, so rounding cannot hide a faint leak.
-    (reach,) = torch.autograd.grad((packed * torch.randn(packed.shape[-1]).to(packed)).sum(), embedded[0])
-    reach[1, span] = 0
-    if reach.any():
-        return "one document's logits depend on another's tokens"
-
-    with torch.no_grad():
-        alone = model(input_ids=batch["input_ids"][1:, span]).logits[0].float()
-    coarse = model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)
-    error = float((packed.detach() - alone).norm() / alone.norm().clamp(min=1e-12))
-    if not error <= (0.1 if coarse else 0.005):
-        return f"a packed document's logits are {error:.1%} off its own, so its positions or window are wrong"
-    return None
+def _survives_padding(subject: isolation.Subject, length: int) -> bool:
+    unpacked = replace(subject, packed=lambda tokens, _: _hidden(subject.model, {"input_ids": tokens}))
+    with suppress(*_CRASHES):
+        return not isolation.measure(unpacked, length, padded=True, leaks=length <= _SHORT_ROW).fault()
+    return False
 
 
-def _tokens(model: Any, collator: Any, lengths: list[int]) -> Tensor:
-    if not isinstance(collator, PackedMLMCollator):
-        return torch.randint(model.config.get_text_config().vocab_size, (sum(lengths),))
-    ids = collator.ordinary_ids
-    frame = len(collator.framed(ids[:1])[0]) - 1
-    return torch.cat([collator.framed(ids[torch.randint(len(ids), (n - frame,))])[0] for n in lengths])
+def _subject(model: Any, collator: Collator) -> isolation.Subject:
+    ids = torch.arange(model.config.get_text_config().vocab_size)
+    causal, frame = getattr(model.config, "is_causal", True), torch.clone
+    if isinstance(collator, PackedMLMCollator):
+        collator = copy.copy(collator)
+        collator.mlm_probability = 0
+        ids, causal, frame = collator.ordinary_ids, False, partial(_framed, collator)
+
+    def packed(tokens: Tensor, layouts: isolation.Layouts) -> Tensor:
+        rows = [
+            {"input_ids": torch.cat([frame(part) for part in row.split(lengths)]), "seq_lengths": lengths}
+            for row, lengths in zip(tokens, layouts)
+        ]
+        batch = collator(rows)
+        hidden = _hidden(model, batch)
+        if getattr(collator, "mode", None) == "unpad":
+            hidden = hidden[batch["attention_mask"].bool()]
+        return hidden.reshape(len(tokens), -1, hidden.shape[-1])[:, : tokens.shape[1]]
+
+    def alone(documents: list[Tensor]) -> list[Tensor]:
+        return [_hidden(model, {"input_ids": frame(document)[None]})[0] for document in documents]
+
+    return isolation.Subject(model=model, token_ids=ids, packed=packed, alone=alone, causal=causal)
+
+
+def _framed(collator: PackedMLMCollator, document: Tensor) -> Tensor:
+    """As many tokens, with CLS and SEP among them."""
+    added = len(collator.framed(document[:1])[0]) - 1
+    return collator.framed(document[added:])[0]
+
+
+class _HeadReached(Exception):
+    """Ends a forward pass, and holds the input of the output layer."""
+
+
+def _hidden(model: Any, batch: dict[str, Any]) -> Tensor:
+    """What the output layer is given, as the logits of a long row would not fit. Failing that, the logits."""
+    batch = {name: _to(value, model.device) for name, value in batch.items() if "labels" not in name}
+
+    def stop(module: Any, args: Any) -> None:
+        if args[0].shape[:-1] == batch["input_ids"].shape:
+            raise _HeadReached(args[0])
+
+    try:
+        with (model.get_output_embeddings() or torch.nn.Identity()).register_forward_pre_hook(stop):
+            return model(**batch).logits
+    except _HeadReached as reached:
+        return reached.args[0]
 
 
 def _to(value: Any, device: torch.device) -> Any:

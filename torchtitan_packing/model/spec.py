@@ -1,7 +1,8 @@
 """What the trainer needs of a model. docs/extending.md shows how to write one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -175,3 +176,15 @@ def saved_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
         first_names.setdefault(id(tensor), name)
     tied = {name: first for name, tensor in tensors.items() if (first := first_names[id(tensor)]) != name}
     return {name: tensors[name].detach() for name in first_names.values()}, tied
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Dropout is off inside, and running statistics stand still."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,7 +1,6 @@
 """From a batch of rows to this rank's loss."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,15 +58,3 @@ def make_loss(model: nn.Module, mesh: Mesh, compile_backend: str | None = None) 
         return result
 
     return loss
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Dropout is off inside, and running statistics stand still."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

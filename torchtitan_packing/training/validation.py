@@ -14,13 +14,14 @@ from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.packing.text_bytes import target_bytes
 from torchtitan_packing.data.sources.remote import shown
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.spec import evaluating
 from torchtitan_packing.segments import IGNORE_INDEX
 from torchtitan_packing.training.build import build_loader, build_validation_dataset, validation_sets
 from torchtitan_packing.training.distributed.context_parallel import check_row_length
 from torchtitan_packing.training.distributed.ranks import SharedError
 from torchtitan_packing.training.distributed.stopping import StopRequest
 from torchtitan_packing.training.distributed.tally import BatchSource, sum_over_ranks
-from torchtitan_packing.training.forward import LossFunction, evaluating
+from torchtitan_packing.training.forward import LossFunction
 
 
 class _Sums(NamedTuple):

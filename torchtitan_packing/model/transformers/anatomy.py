@@ -8,10 +8,14 @@ import re
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+THRESHOLDS = (
+    r".*window(_size)?|local_attention|attention_chunk_size|floor_scale|.*n_floor|index_topk|.*_budget"
+)
 # The package behind each fused kernel of transformers' model files. Mamba 1's scan takes no boundaries.
 _KERNELS = {
     "causal_conv1d_fn": "causal_conv1d",
@@ -20,6 +24,16 @@ _KERNELS = {
     "mamba2_chunk_scan": "mamba_ssm",
     "mamba_selective_scan": None,
 }
+
+
+def stack_of(model: Any) -> Any:
+    """The text model's embeddings and blocks, with no head."""
+    decoder = model.get_decoder()
+    return decoder if hasattr(decoder, "config") else model.base_model  # some heads are called "decoder"
+
+
+def _file_of(module: nn.Module) -> ModuleType:
+    return sys.modules[inspect.unwrap(type(module).forward).__module__]
 
 
 def _names_in(module: nn.Module) -> tuple[str, ...]:
@@ -48,6 +62,11 @@ def follows_longest_position(module: nn.Module) -> bool:
     return bool(re.search("longrope|dynamic", str(getattr(module, "rope_type", ""))))
 
 
+def _counts_columns(module: nn.Module) -> bool:
+    """As Llama 4's attention does, for its temperature."""
+    return is_attention(module) and "arange" in _names_in(module)
+
+
 def _convolves(module: nn.Module) -> bool:
     return any(isinstance(child, nn.Conv1d) for child in module.children())
 
@@ -71,9 +90,8 @@ def _is_mixer(module: nn.Module) -> bool:
         # Every state-space and delta-rule layer has a short convolution too.
         return _convolves(module) or follows_longest_position(module)
     computes_scores_itself = not any(map(_uses_registry, module.modules()))
-    counts_columns = "arange" in _names_in(module)  # as Llama 4's does, for its temperature
     rotates = any(map(follows_longest_position, module.children()))
-    return computes_scores_itself or counts_columns or rotates or _convolves(module)
+    return computes_scores_itself or _counts_columns(module) or rotates or _convolves(module)
 
 
 def has_fused_kernels(mixer: nn.Module, device_type: str) -> bool:
@@ -82,8 +100,7 @@ def has_fused_kernels(mixer: nn.Module, device_type: str) -> bool:
         return False
     if any(isinstance(child, nn.Conv1d) and child.dilation != (1,) for child in mixer.children()):
         return False
-    model_file = sys.modules[inspect.unwrap(type(mixer).forward).__module__]
-    packages = [package for kernel, package in _KERNELS.items() if hasattr(model_file, kernel)]
+    packages = [package for kernel, package in _KERNELS.items() if hasattr(_file_of(mixer), kernel)]
     return not is_attention(mixer) and all(name and _runs_on(name, device_type) for name in packages)
 
 
@@ -99,17 +116,20 @@ def counts_positions_itself(stack: nn.Module) -> bool:
 
 
 def takes_boundaries(stack: nn.Module) -> bool:
-    """Whether boundaries can reach every place where this stack of layers mixes tokens."""
-    convolutions = list(filter(_convolves, mixers(stack)))
-    if not all(is_attention(mixer) or _takes_keywords(mixer) for mixer in convolutions):
+    """Whether every place where this stack mixes tokens is a mixer, or attention that boundaries reach."""
+    attention = list(filter(is_attention, stack.modules()))
+    if not attention:
+        return any(map(_convolves, mixers(stack)))
+    if counts_positions_itself(stack):
         return False
-    return (
-        not counts_positions_itself(stack) if any(map(is_attention, stack.modules())) else bool(convolutions)
+    if any(map(is_sparse, stack.modules())):
+        source = inspect.getsource(type(stack).forward)
+        return bool(re.search(r"create_compression_mask\([^)]*\*\*kwargs", source))
+    names = [name for module in attention for name in _names_in(module)]
+    adds_to_mask = any(re.search("position_bias|dynamic_mask", name) for name in names)
+    return not adds_to_mask and any(
+        re.fullmatch(r"create_\w*causal_mask", name) for name in vars(_file_of(stack))
     )
-
-
-def _takes_keywords(module: nn.Module) -> bool:
-    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(module.forward).parameters.values())
 
 
 def beyond_plain_attention(stack: Any) -> str | None:
@@ -121,6 +141,27 @@ def beyond_plain_attention(stack: Any) -> str | None:
     if any(getattr(module, "sinks", None) is not None for module in stack.modules()):
         return "attention sinks"
     for name, value in stack.config.get_text_config().to_dict().items():
-        if value and re.fullmatch(r"(attn|attention)_\w*(drop|softcap)\w*|use_bidirectional_attention", name):
+        if value and re.fullmatch(r"(attn|attention)_\w*(drop|softcap)\w*", name):
             return f"{name} = {value}"
+    return None
+
+
+def thresholds(config: Any) -> dict[str, int]:
+    """The lengths past which the model treats a document otherwise, by their names in the config."""
+    fields = config.get_text_config().to_dict()
+    rope = fields.get("rope_parameters") or {}
+    found = {name: value for name, value in fields.items() if re.fullmatch(THRESHOLDS, name)}
+    if rope.get("rope_type") == "longrope":
+        found["original_max_position_embeddings"] = rope.get("original_max_position_embeddings")
+    return {name: value for name, value in found.items() if type(value) is int and value > 0}
+
+
+def column_counter(model: Any, length: int) -> str | None:
+    """The kind of module, if any, whose result follows the row's columns once a row has `length` tokens."""
+    if any(
+        size <= length for name, size in thresholds(model.config).items() if re.search("floor|original", name)
+    ):
+        for module in model.modules():
+            if _counts_columns(module) or follows_longest_position(module):
+                return type(module).__name__
     return None

@@ -2,28 +2,29 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention import backends
 from torchtitan_packing.model.transformers import anatomy
 from torchtitan_packing.model.transformers.attention import register_stand_in
 from torchtitan_packing.model.transformers.layout import (
     BOUNDARIES,
-    LAYOUT,
     RUNNING,
     Layout,
     as_one_row,
-    layout_of,
     once_a_segment,
 )
+from torchtitan_packing.model.transformers.patches import Patches
 from torchtitan_packing.segments import seq_lens_to
 
 _HANDLE = "_packed_isolation"
+_MEDIA = ("pixel_values", "input_features")
 
 
 def isolate(model: nn.Module, attn_type: str = "auto") -> "Isolation":
@@ -43,6 +44,10 @@ def isolate(model: nn.Module, attn_type: str = "auto") -> "Isolation":
     return Isolation(inner, attn_type)
 
 
+def is_isolated(model: nn.Module) -> bool:
+    return any(_HANDLE in vars(module) for module in model.modules())
+
+
 class Isolation:
     """Owns the changes that `isolate` made to one model.
 
@@ -52,76 +57,97 @@ class Isolation:
     def __init__(self, model: Any, attn_type: str) -> None:
         from transformers import PreTrainedModel
 
-        self.attn_type = attn_type
+        stack = anatomy.stack_of(model)
+        self.attn_type, self.head_size = attn_type, anatomy.widest_head(stack)
         self.attend: Callable[..., Tensor] = backends.attend
         """Plain attention, as `attend(q_BTHD, k_BTHD, v_BTHD, mask)`. Context parallelism replaces it."""
-        self._originals: list[tuple[Any, str, Any]] = []
-        stack = model.get_decoder()
-        self.head_size = anatomy.widest_head(stack)
         self.beyond_plain_attention = anatomy.beyond_plain_attention(stack)
         """None if the model has only plain attention, or else what more it has, in words."""
         self.whole_model_per_segment = not anatomy.takes_boundaries(stack)
         """If so, ranks call their blocks unequally often, so the blocks cannot be sharded."""
 
+        self._layout: Layout | None = None
+        self._patches = patches = Patches()
         own = stack.config._attn_implementation
         self._keeps_attention = "flash" in own or any(map(anatomy.is_sparse, stack.modules()))
         if self.whole_model_per_segment:
-            self._wrap(stack, partial(_run, once_a_segment))
+            patches.wrap_forward(stack, partial(self._run_stack, once_a_segment))
         else:
             for mixer in anatomy.mixers(stack):
-                outside_blocks = anatomy.follows_longest_position(mixer)
-                self._wrap(
-                    mixer, partial(_run, once_a_segment) if outside_blocks else partial(_run_mixer, mixer)
-                )
+                patches.wrap_forward(mixer, partial(self._run, partial(_mix, mixer)))
             if self._keeps_attention:
-                self._wrap(stack, partial(_run, as_one_row))
-            elif any(map(anatomy.is_attention, stack.modules())):
-                self._set(stack.config, "_attn_implementation_internal", register_stand_in(own))
-        self._has_mixers = any(anatomy.mixers(stack))
+                patches.wrap_forward(stack, partial(self._run_stack, as_one_row))
+            else:
+                patches.set(stack.config, "_attn_implementation_internal", register_stand_in(own))
+            if any(anatomy.mixers(stack)):
+                patches.wrap_forward(stack, self._remember_for_backward)
         # Trainers enter at any of these: some skip the head, to compute the loss in chunks.
         for module in model.modules():
-            if module is stack or (isinstance(module, PreTrainedModel) and stack in module.modules()):
-                self._wrap(module, self._enter)
-        self._set(model, _HANDLE, self)
+            if isinstance(module, PreTrainedModel) and stack in module.modules():
+                patches.wrap_forward(module, self._enter)
+        patches.set(model, _HANDLE, self)
 
     def remove(self) -> None:
         """Gives the model back as it was."""
-        while self._originals:
-            owner, name, value = self._originals.pop()
-            delattr(owner, name) if value is None else setattr(owner, name, value)
-
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._originals.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, value)
-
-    def _wrap(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
-        # Not a hook, which PEFT would bypass. Trainers read the signature, so it is kept.
-        self._set(module, "forward", update_wrapper(partial(wrapper, module.forward), module.forward))
+        self._patches.undo()
 
     def _enter(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Turns the boundaries of a call into a layout, and puts that where the layers will find it."""
+        """Turns the boundaries of a call into its layout."""
         given = dict(zip(inspect.signature(forward).parameters, args)) | kwargs if args else kwargs
         tokens = given["input_ids"] if given.get("input_ids") is not None else given.get("inputs_embeds")
         seq_lens = None if tokens is None or RUNNING.get() else _seq_lens(given, tokens.shape[:2])
         if tokens is None or seq_lens is None:
+            self._layout = RUNNING.get()  # a backward pass that failed may have left its own
             return forward(*args, **kwargs)
+        if any(name.startswith(_MEDIA) and value is not None for name, value in given.items()):
+            raise UserError("isolate keeps packed text apart, but this packed batch has images or audio.")
         layout = Layout(seq_lens_to(seq_lens, tokens.device), self.attn_type, self.head_size, self.attend)
-        positions, mask = given.get("position_ids"), given.get("attention_mask")
-        replaced = ("seq_lens", "position_ids", "attention_mask", *BOUNDARIES)
-        call = {key: value for key, value in given.items() if key not in replaced}
-        call["use_cache"] = False
+        positions, replaced = given.get("position_ids"), ("seq_lens", "position_ids", *BOUNDARIES)
+        call = {name: value for name, value in given.items() if name not in replaced} | {"use_cache": False}
         if not self.whole_model_per_segment:
             call["position_ids"] = layout.segments.positions() if positions is None else positions
-            call |= {LAYOUT: layout} if self._has_mixers else {}
-            if not self._keeps_attention:
+            if not self._keeps_attention and call.get("attention_mask") is None:
                 # Given a 2-D mask, transformers looks for no documents itself, and leaves that to ours.
-                real = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-                call["attention_mask"] = real if mask is None else mask
-        outer = RUNNING.set(layout)
+                call["attention_mask"] = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
+        self._layout, outer = layout, RUNNING.set(layout)
         try:
             return forward(**call)
         finally:
+            self._layout = None
             RUNNING.reset(outer)
+
+    def _run(self, way: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return (
+            forward(*args, **kwargs) if self._layout is None else way(forward, self._layout, *args, **kwargs)
+        )
+
+    def _run_stack(self, way: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._layout is not None:
+            kwargs.pop(
+                "attention_mask", None
+            )  # It marks padding for a router's loss, and would hide boundaries.
+        return self._run(way, *args, **kwargs)
+
+    def _remember_for_backward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Activation checkpointing runs mixers again, and they must get the layout of their own batch.
+
+        Many blocks pass no argument on to their mixer. So the layout comes back when the backward pass
+        reaches this call's output: autograd ends a later call's graph before it begins an earlier one's.
+        """
+        output, layout = forward(*args, **kwargs), self._layout
+
+        def restore(_: Tensor) -> None:
+            self._layout = layout
+            compat.after_backward(partial(setattr, self, "_layout", None))
+
+        if output[0].requires_grad:
+            output[0].register_hook(restore)
+        return output
+
+
+def _mix(mixer: nn.Module, forward: Callable[..., Any], layout: Layout, /, *args: Any, **kwargs: Any) -> Any:
+    way = as_one_row if anatomy.has_fused_kernels(mixer, layout.segments.device.type) else once_a_segment
+    return way(forward, layout, *args, **kwargs)
 
 
 def _seq_lens(given: dict[str, Any], shape: torch.Size) -> Tensor | None:
@@ -154,16 +180,3 @@ def _restarts(given: dict[str, Any], shape: torch.Size) -> Tensor | None:
         return None
     starts = positions.cpu() == 0
     return starts.flatten().nonzero()[:, 0] if starts[:, 1:].any() else None
-
-
-def _run(way: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    layout = RUNNING.get()
-    return forward(*args, **kwargs) if layout is None else way(forward, layout, *args, **kwargs)
-
-
-def _run_mixer(mixer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    layout = layout_of(args, kwargs)
-    if layout is None:
-        return forward(*args, **kwargs)
-    way = as_one_row if anatomy.has_fused_kernels(mixer, layout.segments.device.type) else once_a_segment
-    return way(forward, layout, *args, **kwargs)

@@ -1,8 +1,4 @@
-"""The segments of one call of a transformers model, and two ways to run a module on them.
-
-Outside the blocks, a call's layout is `RUNNING`. Into them it travels with the arguments, as a keyword or in the
-mask, so a block that activation checkpointing runs again sees its own batch, whatever has run since.
-"""
+"""The segments of one call of a transformers model, and two ways to run a module on them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -15,7 +11,6 @@ from torch import Tensor
 from torchtitan_packing.segments import mask_from_seq_lens
 from torchtitan_packing.segments.lengths import Segments, upload
 
-LAYOUT = "packed_layout"
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 """The keywords under which transformers hands boundaries to fused kernels."""
 
@@ -47,6 +42,7 @@ class Layout:
 
 
 RUNNING: ContextVar[Layout | None] = ContextVar("layout", default=None)
+"""The layout of the forward pass that is under way, for the mask function."""
 
 
 class PackedMask:
@@ -58,15 +54,10 @@ class PackedMask:
         """The mask for our back end, or None if it is more than causal with a window or chunks."""
 
 
-def layout_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layout | None:
-    masks = (value for value in (*args, *kwargs.values()) if isinstance(value, PackedMask))
-    return kwargs.get(LAYOUT) or next((mask.layout for mask in masks), None)
-
-
 @torch.compiler.disable
 def once_a_segment(function: Callable[..., Any], layout: Layout, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` on each segment as on a batch of one document, and joins the results."""
-    kwargs = {name: value for name, value in kwargs.items() if name not in (LAYOUT, *BOUNDARIES)}
+    kwargs = {name: value for name, value in kwargs.items() if name not in BOUNDARIES}
     rows = _rows(layout, args, kwargs)
     calls = zip(_split(args, layout), _split(tuple(kwargs.values()), layout))
     return _join(
@@ -102,6 +93,8 @@ def _split(value: Any, layout: Layout) -> Sequence[Any]:
 def _join(parts: Sequence[Any], lengths: list[int], rows: tuple[int, int]) -> Any:
     """The parts' tokens as `rows`. What is not a result for each token, such as a final state, becomes None."""
     first = parts[0]
+    if len(parts) > 1 and all(part is first for part in parts):  # such as a bias
+        return first
     if isinstance(first, Mapping):
         kind: Any = type(first)
         return kind(**{name: _join([part[name] for part in parts], lengths, rows) for name in first})
