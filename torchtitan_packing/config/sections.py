@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from torchtitan_packing.data.documents.engine import EngineName
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 
@@ -46,6 +47,8 @@ class Model:
     """The token that starts a document, in place of the tokenizer's."""
     eos_token: str | None = None
     """The token that ends a document, in place of the tokenizer's."""
+    tokenizer_engine: EngineName = "auto"
+    """`auto` is fastokens where it takes the tokenizer; `tokenizers` turns it off. The ids are the same."""
     overrides: dict[str, Any] = field(default_factory=dict)
     """A table of fields for the config of a model that is not the Decoder."""
 

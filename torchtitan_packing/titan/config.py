@@ -8,6 +8,7 @@ import tyro
 from torchtitan_packing.config import sections
 from torchtitan_packing.config.schema import field_types
 from torchtitan_packing.config.values import checked
+from torchtitan_packing.data.documents.engine import EngineName
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.model.decoder.config import AttnType
@@ -23,6 +24,9 @@ class Model:
 
     eos_token: str | None = None
     """The token that ends a document, in place of the one that the tokenizer names."""
+
+    tokenizer_engine: EngineName = "auto"
+    """auto is fastokens where it takes the tokenizer; tokenizers turns it off."""
 
 
 @dataclass
@@ -74,7 +78,15 @@ def data_config(job: Any, vocab_size: int) -> sections.JobConfig:
     limits = {"vocab_size": vocab_size, "max_seq_len": longest_row(job)}
     own_options = _values(job, "validation", ReadOptions, *field_types(ReadOptions))
     return sections.JobConfig(
-        model=section("model", sections.Model, "hf_assets_path", "bos_token", "eos_token", overrides=limits),
+        model=section(
+            "model",
+            sections.Model,
+            "hf_assets_path",
+            "bos_token",
+            "eos_token",
+            "tokenizer_engine",
+            overrides=limits,
+        ),
         training=section(
             "training", sections.Training, *rows, "global_batch_size", "epochs", "data_stage", mix=mix
         ),

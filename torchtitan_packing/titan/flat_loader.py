@@ -12,6 +12,7 @@ from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 
 from torchtitan_packing.config.sections import JobConfig, Training
+from torchtitan_packing.data.documents.engine import EngineName
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.packing.settings import PackingConfig
@@ -45,6 +46,8 @@ class PackedDataLoader(Microbatches, BaseDataLoader):
         """The token that starts a document, in place of the one that the tokenizer names."""
         eos_token: str | None = None
         """The token that ends a document, in place of the one that the tokenizer names."""
+        tokenizer_engine: EngineName = "auto"
+        """auto is fastokens where it takes the tokenizer; tokenizers turns it off."""
 
     def __init__(
         self,
@@ -79,7 +82,10 @@ class PackedDataLoader(Microbatches, BaseDataLoader):
         dataset = build_dataset(
             JobConfig(training=training, packing=config.packing, data=config.data),
             HuggingFaceTokenizer(
-                tokenizer.tokenizer_path, bos_token=config.bos_token, eos_token=config.eos_token
+                tokenizer.tokenizer_path,
+                bos_token=config.bos_token,
+                eos_token=config.eos_token,
+                engine=config.tokenizer_engine,
             ),
             dp_rank,
             dp_world_size,

@@ -61,7 +61,12 @@ def tokenizer_path(config: JobConfig) -> str:
 def build_tokenizer(config: JobConfig) -> HuggingFaceTokenizer:
     import_custom(config)
     model = config.model
-    return HuggingFaceTokenizer(tokenizer_path(config), bos_token=model.bos_token, eos_token=model.eos_token)
+    return HuggingFaceTokenizer(
+        tokenizer_path(config),
+        bos_token=model.bos_token,
+        eos_token=model.eos_token,
+        engine=model.tokenizer_engine,
+    )
 
 
 def trained_tokenizer(config: JobConfig, state: RunState, checkpoint: Path) -> HuggingFaceTokenizer:

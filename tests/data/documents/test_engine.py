@@ -11,7 +11,9 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from tests.data.streams import dataset, rows, tokenizer, write_jsonl
 from torchtitan_packing import HuggingFaceTokenizer, UserError
+from torchtitan_packing.config.sections import JobConfig, Model
 from torchtitan_packing.data.documents.engine import Engine
+from torchtitan_packing.training.build import build_tokenizer
 
 PARTS = [
     *"ab'sStT 1\n\r\t./_ſ\x00\x1c\x85\xa0\u180e\u2028\u3000\u0301\u0327é中²٣İ🙂",
@@ -92,7 +94,7 @@ def test_a_wrong_engine_is_caught_at_start_up_and_can_be_turned_off(monkeypatch)
     plant(monkeypatch, lambda text: text.replace("\r\n", "\n"))
     with pytest.raises(UserError, match='different ids .* model.tokenizer_engine = "tokenizers"'):
         HuggingFaceTokenizer("builtin")
-    assert HuggingFaceTokenizer("builtin", engine="tokenizers").encode("a\r\nb") == wanted
+    assert build_tokenizer(JobConfig(model=Model(tokenizer_engine="tokenizers"))).encode("a\r\nb") == wanted
     with pytest.raises(UserError, match="choose auto or tokenizers"):
         HuggingFaceTokenizer("builtin", engine="off")
 
