@@ -3,18 +3,19 @@
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.callers import rows_shared_out
+from torchtitan_packing.data.given import as_tokenizer, open_given
 from torchtitan_packing.data.order import RowOrder, start_order
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.rows import Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.counts import Counts, total_counts
 from torchtitan_packing.data.sources.settings import SourceConfig
-from torchtitan_packing.data.sources.source import open_sources
 from torchtitan_packing.data.stream.state import StreamState
 from torchtitan_packing.errors import UserError
 
@@ -23,11 +24,13 @@ class HuggingFaceTextDataset(IterableDataset):
     """Rows `({"input": [T], "seq_lens": [T]}, labels [T])`; rank r of W gets rows r, r + W, … of one stream.
 
     Iterating goes on from the current state. Once an iteration has reached the end of finite data, the
-    next one starts from the beginning.
+    next one starts from the beginning. Where accelerate shares out the rows, it is given those of all ranks.
 
     Args:
-        dataset_name: a registered name, a file, folder, glob or URL, a token store, or a hub id.
+        dataset_name: a registered name, a file, folder, glob or URL, a token store, a hub id, or a dataset
+            of the `datasets` library.
         dataset_path: where the data lives, in place of a registered name's own path.
+        tokenizer: a `HuggingFaceTokenizer`, or a tokenizer of transformers.
         infinite: repeat the data without end.
         mix: several weighted sources, in place of `dataset_name`, `dataset_path` and `read_options`.
         epochs: the passes over each source, unless `infinite`.
@@ -38,9 +41,9 @@ class HuggingFaceTextDataset(IterableDataset):
 
     def __init__(
         self,
-        dataset_name: str | os.PathLike[str],
+        dataset_name: Any,
         dataset_path: str | os.PathLike[str] | None,
-        tokenizer: HuggingFaceTokenizer,
+        tokenizer: Any,
         seq_len: int = 2048,
         dp_rank: int = 0,
         dp_world_size: int = 1,
@@ -60,8 +63,8 @@ class HuggingFaceTextDataset(IterableDataset):
         self.dp_rank, self.dp_world_size = dp_rank, dp_world_size
         if not mix:
             path = os.fspath(dataset_path) if dataset_path else None
-            mix = [SourceConfig(dataset=os.fspath(dataset_name), dataset_path=path, **read_options)]
-        sources = open_sources(mix)
+            mix = [SourceConfig(dataset=dataset_name, dataset_path=path, **read_options)]
+        sources, tokenizer = open_given(mix), as_tokenizer(tokenizer)
         recipe = Recipe(sources, tokenizer, seq_len, packing, None if infinite else epochs, stage, vocab_size)
         self._set(start_order(recipe))
         self._order.advise()
@@ -97,7 +100,9 @@ class HuggingFaceTextDataset(IterableDataset):
             self._set(start_order(self.recipe))
         elif self._process != os.getpid():  # the order's threads did not survive the fork
             self._set(self.order)
-        return self._rows()
+        if shared_out := rows_shared_out():
+            return self._rows(0, 1, shared_out)
+        return self._rows(self.dp_rank, self.dp_world_size, 1)
 
     def state_dict(self) -> dict[str, Any]:
         return self.order.state_dict()
@@ -141,12 +146,13 @@ class HuggingFaceTextDataset(IterableDataset):
         self._order, self._row = order, order.state.row
         self._process, self._ended = os.getpid(), False
 
-    def _rows(self) -> Iterator[Tensors]:
-        while True:
-            row = self._order.row(self._row + self.dp_rank)
-            if not row and not self._order.has_rows_from(self._row):
+    def _rows(self, rank: int, ranks: int, multiple: int) -> Iterator[Tensors]:
+        """Empty rows bring their number to a multiple of `multiple`: accelerate would repeat the first ones."""
+        for given in count():
+            row = self._order.row(self._row + rank)
+            if not row and given % multiple == 0 and not self._order.has_rows_from(self._row):
                 self._ended = True
                 return
             tensors = row_tensors(row, self.recipe)
-            self._row += self.dp_world_size
+            self._row += ranks
             yield tensors

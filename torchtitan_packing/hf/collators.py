@@ -1,19 +1,23 @@
 """Turn packed rows into batches that keep a transformers model's attention inside each document."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from torchtitan_packing.callers import caller, dispatcher
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.hf.rows import Row, StreamRow, label_pieces, masked_pieces, pieces_of, unshifted
 from torchtitan_packing.segments import IGNORE_INDEX, mask_from_seq_lens, positions_from_seq_lens
 
-Row = Mapping[str, Any]
+logger = logging.getLogger(__name__)
+
 EncoderMode = Literal["auto", "mask", "unpad"]
 
 # These number their tokens from pad_token_id + 1.
@@ -31,21 +35,6 @@ def longest_document(config: Any) -> int | None:
     """How many tokens the model has positions for, if it has a limit."""
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     return positions - first_position(config) if positions and positions > 0 else None
-
-
-def _pieces(row: Row, column: str = "input_ids") -> list[Tensor]:
-    if "seq_lengths" not in row:
-        raise UserError(
-            "A row has no seq_lengths, so its documents cannot be told apart. Pack the data with pack_dataset, "
-            "and set remove_unused_columns=False, or the Trainer removes that column."
-        )
-    values = torch.from_numpy(np.asarray(row[column]).astype(np.int64))
-    lengths = [int(length) for length in row["seq_lengths"] if length]
-    if sum(lengths) != len(values) or min(lengths, default=0) < 0:
-        raise UserError(
-            f"A row has {len(values)} {column}, which its seq_lengths {lengths} do not add up to."
-        )
-    return list(values.split(lengths)) if lengths else []
 
 
 def _seq_lens(rows: list[list[Tensor]], multiple: int | None) -> Tensor:
@@ -68,7 +57,26 @@ def _is_real(rows: list[list[Tensor]], seq_lens: Tensor) -> Tensor:
     return _stacked([[torch.ones_like(piece) for piece in row] for row in rows], seq_lens, 0)
 
 
+def refuse_data_parallel(gpus: int) -> None:
+    if gpus > 1:
+        raise UserError(
+            f"This process sees {gpus} GPUs, so the Trainer would use nn.DataParallel, which slices the "
+            f"documents' boundaries like a batch. Start it with torchrun --nproc_per_node={gpus}, or set "
+            "CUDA_VISIBLE_DEVICES to one GPU."
+        )
+
+
+@cache
+def _warn_of_dispatch() -> None:
+    logger.warning(
+        "accelerate dispatches these batches, so positions alone mark their documents. Flash attention then "
+        'needs hf.isolate(model). To avoid it, set accelerator_config={"dispatch_batches": False}.'
+    )
+
+
 def _flash_boundaries(seq_lens: Tensor) -> dict[str, Any]:
+    if trainer := caller("transformers.trainer", "Trainer"):
+        refuse_data_parallel(trainer.args.n_gpu)
     varlen: Any = mask_from_seq_lens(seq_lens, "varlen")
     longest = int(seq_lens.max())
     return {
@@ -81,7 +89,7 @@ def _flash_boundaries(seq_lens: Tensor) -> dict[str, Any]:
 
 @dataclass
 class PackedCausalLMCollator:
-    """Batches rows of `pack_dataset` for a causal model: `model(**batch)` keeps the documents apart.
+    """Batches rows of `pack_dataset` or `HuggingFaceTextDataset`: `model(**batch)` keeps the documents apart.
 
     transformers finds documents in restarting `position_ids` only if there is no `attention_mask` and no
     cache, so the batch has no mask and holds `use_cache=False`. Labels are unshifted, as models expect.
@@ -89,7 +97,9 @@ class PackedCausalLMCollator:
 
     pad_token_id: int
     mask_document_starts: bool = True
-    """Ignore each document's first label, which only the previous document's last token could predict."""
+    """Ignore each document's first label, which only the previous document's last token could predict.
+
+    Rows of `HuggingFaceTextDataset` have no such label."""
     _: KW_ONLY
     pad_to_multiple_of: int | None = None
     """Rows are padded to the batch's longest, rounded up to this. The row length gives one fixed shape."""
@@ -100,30 +110,36 @@ class PackedCausalLMCollator:
                 "pad_token_id is None. Pass any id, such as the EOS id: padding is never a target."
             )
 
-    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
-        pieces = [_pieces(row) for row in rows]
+    def __call__(self, rows: Sequence[Row | StreamRow]) -> dict[str, Any]:
+        packed = [row if isinstance(row, Mapping) else unshifted(row) for row in rows]
+        pieces = [pieces_of(row) for row in packed]
         seq_lens = _seq_lens(pieces, self.pad_to_multiple_of)
         positions = positions_from_seq_lens(seq_lens)
-        labels = [_pieces(row, "labels") if "labels" in row else ids for row, ids in zip(rows, pieces)]
         batch = {
             "input_ids": _stacked(pieces, seq_lens, self.pad_token_id),
-            "labels": _stacked(labels, seq_lens, IGNORE_INDEX),
+            "labels": _stacked([label_pieces(row) for row in packed], seq_lens, IGNORE_INDEX),
             "position_ids": positions,
         }
-        if self.mask_document_starts:
-            batch["labels"][positions == 0] = IGNORE_INDEX
+        for row, labels, places in zip(rows, batch["labels"], positions):
+            if self.mask_document_starts and isinstance(row, Mapping):
+                labels[places == 0] = IGNORE_INDEX
+        if dispatcher() is not None:
+            _warn_of_dispatch()
+            return batch | {
+                "use_cache": ()
+            }  # it can send only rows of tensors, and tuples; this one is false
         return batch | _flash_boundaries(seq_lens) | {"use_cache": False}
 
 
 def padded_causal_batch(
     rows: Sequence[Row], pad_token_id: int, multiple: int | None = None
 ) -> dict[str, Any]:
-    """The usual right-padded batch, of rows that hold one document each. Any causal model takes it."""
-    pieces = [_pieces(row) for row in rows]
+    """The usual right-padded batch, with no boundaries inside a row. Any causal model takes it."""
+    pieces = [pieces_of(row) for row in rows]
     seq_lens = _seq_lens(pieces, multiple)
     return {
         "input_ids": _stacked(pieces, seq_lens, pad_token_id),
-        "labels": _stacked(pieces, seq_lens, IGNORE_INDEX),
+        "labels": _stacked([label_pieces(row) for row in rows], seq_lens, IGNORE_INDEX),
         "attention_mask": _is_real(pieces, seq_lens),
         "use_cache": False,
     }
@@ -177,11 +193,17 @@ class PackedMLMCollator:
         self.ordinary_ids = ids[~torch.isin(ids, self._special)]
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
-        pieces = [[part for piece in _pieces(row) for part in self.framed(piece)] for row in rows]
+        # A piece is [tokens, 2]: each token beside its label.
+        pairs = [zip(pieces_of(row), masked_pieces(row, "input_ids")) for row in rows]
+        both = [[part for pair in row for part in self._framed(torch.stack(pair, 1))] for row in pairs]
         if self.mode == "unpad":
-            pieces = [[piece] for row in pieces for piece in row] or [[]]
+            both = [[piece] for row in both for piece in row] or [[]]
+        pieces, labels = ([[piece[:, column] for piece in row] for row in both] for column in range(2))
         seq_lens = _seq_lens(pieces, self.pad_to_multiple_of)
-        batch = self._masked(_stacked(pieces, seq_lens, self.tokenizer.pad_token_id))
+        batch = self._masked(
+            _stacked(pieces, seq_lens, self.tokenizer.pad_token_id),
+            _stacked(labels, seq_lens, IGNORE_INDEX) != IGNORE_INDEX,
+        )
         if self.mode == "unpad":
             return batch | {"attention_mask": _is_real(pieces, seq_lens)}
         # Padding may be longer than the model has positions for.
@@ -190,19 +212,25 @@ class PackedMLMCollator:
 
     def framed(self, piece: Tensor) -> list[Tensor]:
         """`piece` with any missing CLS and SEP, and cut where it would outrun the model's positions."""
+        return [part[:, 0] for part in self._framed(piece[:, None])]
+
+    def _framed(self, piece: Tensor) -> list[Tensor]:
+        """`framed`, for a piece with more columns beside its tokens."""
         cls, sep = (
-            torch.tensor([] if index is None else [index], dtype=torch.int64)
+            torch.tensor([] if index is None else [index], dtype=torch.int64)[:, None].expand(
+                -1, piece.shape[1]
+            )
             for index in (self.tokenizer.cls_token_id, self.tokenizer.sep_token_id)
         )
-        body = piece[len(cls) :] if torch.equal(piece[: len(cls)], cls) else piece
-        body = body[:-1] if torch.equal(body[-1:], sep) else body
+        body = piece[len(cls) :] if torch.equal(piece[: len(cls), 0], cls[:, 0]) else piece
+        body = body[:-1] if torch.equal(body[-1:, 0], sep[:, 0]) else body
         limit = longest_document(self.config)
         parts = body.split(limit - len(cls) - len(sep)) if limit else [body]
         return [torch.cat([cls, part, sep]) for part in parts]
 
-    def _masked(self, ids: Tensor) -> dict[str, Any]:
+    def _masked(self, ids: Tensor, counts: Tensor) -> dict[str, Any]:
         """Of the tokens to predict, 80% become the mask token, 10% a random one, and 10% stay."""
-        chosen = (torch.rand(ids.shape) < self.mlm_probability) & ~torch.isin(ids, self._special)
+        chosen = (torch.rand(ids.shape) < self.mlm_probability) & counts & ~torch.isin(ids, self._special)
         draw = torch.rand(ids.shape)
         random_ids = self.ordinary_ids[torch.randint(len(self.ordinary_ids), ids.shape)]
         hidden = torch.where(

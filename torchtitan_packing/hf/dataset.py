@@ -17,6 +17,8 @@ import pyarrow.compute as pc
 from torchtitan_packing.data.packing.packer import pack
 from torchtitan_packing.data.packing.settings import Overflow, Strategy
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.hf.rows import TARGET_MASKS, check_mask
+from torchtitan_packing.segments import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
 
@@ -31,31 +33,39 @@ def pack_dataset(
     overflow: Overflow = "split",
     *,
     repeat_ends: bool = False,
+    overlap: bool = False,
 ) -> Any:
     """Rows of at most `seq_length` tokens, with a `seq_lengths` column that lists each row's pieces.
 
     `dataset` is a `Dataset` or `DatasetDict` with `input_ids`. Columns with a value for each token, such as
     `labels`, are packed alike; the others are left out. `strategy` and `overflow` are those of `[packing]`.
     With `repeat_ends`, each piece of a cut document starts and ends with the document's own first and last
-    token, which is how an encoder's pieces keep their CLS and SEP inside `seq_length`.
+    token, which is how an encoder's pieces keep their CLS and SEP inside `seq_length`. With `overlap`, a piece
+    starts with the last token of the one before, so that a causal model loses no target at the cut.
+    `completion_mask`, `assistant_masks` and `loss_mask` are applied to `labels`, which is added if need be.
     """
     if isinstance(dataset, datasets.DatasetDict):
         return datasets.DatasetDict(
-            (name, pack_dataset(split, seq_length, strategy, overflow, repeat_ends=repeat_ends))
+            (
+                name,
+                pack_dataset(split, seq_length, strategy, overflow, repeat_ends=repeat_ends, overlap=overlap),
+            )
             for name, split in dataset.items()
         )
     for name, value, kind in (("strategy", strategy, Strategy), ("overflow", overflow, Overflow)):
         if value not in get_args(kind):
             raise UserError(f"{name} is {value!r}; choose one of {', '.join(get_args(kind))}.")
-    if seq_length < 1 + 2 * repeat_ends:
-        raise UserError(f"seq_length is {seq_length}; it must be at least {1 + 2 * repeat_ends}.")
+    if repeat_ends and overlap:
+        raise UserError("repeat_ends is for encoders, and overlap for causal models. Unset one.")
+    if seq_length < (least := 3 if repeat_ends else 2 if overlap else 1):
+        raise UserError(f"seq_length is {seq_length}; it must be at least {least}.")
     if not isinstance(dataset, datasets.Dataset):
         raise UserError(f"pack_dataset takes a datasets.Dataset, not a {type(dataset).__name__}.")
 
     source = dataset.with_format("arrow")
     columns = _token_columns(source[:1000])
     _report_losses(source, seq_length, overflow)
-    packer = _BlockPacker(columns, seq_length, strategy, overflow, int(repeat_ends), len(source))
+    packer = _BlockPacker(columns, seq_length, strategy, overflow, repeat_ends, overlap, len(source))
     packed = source.map(
         packer,
         batched=True,
@@ -66,7 +76,7 @@ def pack_dataset(
     )
     if not len(source):  # map is not called
         packed = datasets.Dataset.from_dict({name: [] for name in [*columns, "seq_lengths"]})
-    shown = [name for name in packed.column_names if name in [*dataset.format["columns"], "seq_lengths"]]
+    shown = [name for name in packed.column_names if name in dataset.format["columns"] or name not in columns]
     return packed.with_format(dataset.format["type"], shown, **dataset.format["format_kwargs"])
 
 
@@ -90,11 +100,15 @@ def _token_columns(sample: pa.Table) -> list[str]:
     if not len(sample):
         return names
     lengths = _lengths(sample["input_ids"])
+    for name in TARGET_MASKS:
+        if name in names and not _is_list(sample[name].type) and not pa.types.is_null(sample[name].type):
+            check_mask(name, np.empty(()))
     kept = [
         name
         for name in names
-        # Labels that do not line up are refused later, and must not vanish here.
-        if _is_list(sample[name].type) and (name == "labels" or (_lengths(sample[name]) == lengths).all())
+        # Labels and masks that do not line up are refused later, and must not vanish here.
+        if _is_list(sample[name].type)
+        and (name in ("labels", *TARGET_MASKS) or (_lengths(sample[name]) == lengths).all())
     ]
     if left_out := [name for name in names if name not in kept]:
         logger.warning("Packing leaves out the columns that have no value for each token: %s.", left_out)
@@ -120,7 +134,7 @@ def _report_losses(source: Any, seq_length: int, overflow: Overflow) -> None:
 
 
 class _Pieces(NamedTuple):
-    """Spans of documents, in row order. With repeated ends, a span lies between the two ends."""
+    """Spans of documents, in row order. A piece has its span, and the tokens that it repeats."""
 
     document: np.ndarray
     offset: np.ndarray
@@ -166,6 +180,23 @@ def _wrapped(bodies: np.ndarray, ends: np.ndarray, seq_length: int) -> _Pieces:
     return _Pieces(documents, offsets, sizes, np.array([*row_edges, len(spans)]))
 
 
+def _with_masks_applied(block: pa.Table) -> pa.Table:
+    """The masks go into `labels`, as trainers drop other columns. A null mask, as tables have, is all ones."""
+    masks = [name for name in TARGET_MASKS if name in block.column_names]
+    if not masks:
+        return block
+    lengths = _lengths(block["input_ids"])
+    columns = dict(zip(block.column_names, block.columns))
+    labels = pc.list_flatten(columns.get("labels", columns["input_ids"])).to_numpy().astype(np.int64)
+    for name in masks:
+        check_mask(name, given := pc.list_flatten(block[name]).to_numpy())
+        mask = np.ones(len(labels), np.int8)
+        mask[np.repeat(block[name].is_valid().to_numpy(), lengths)] = given
+        labels[mask == 0] = IGNORE_INDEX
+        columns[name] = pa.LargeListArray.from_arrays(_edges(lengths), mask)
+    return pa.table(columns | {"labels": pa.LargeListArray.from_arrays(_edges(lengths), labels)})
+
+
 @dataclass
 class _BlockPacker:
     """Turns each block of documents into rows, in order."""
@@ -174,7 +205,8 @@ class _BlockPacker:
     seq_length: int
     strategy: Strategy
     overflow: Overflow
-    end_tokens: int  # repeated at each end of a piece: 0 or 1
+    repeat_ends: bool
+    overlap: bool
     documents: int
     # The pieces of the row that `wrapped` left unfinished: the first documents of the next block.
     unfinished: list[pa.Table] = field(default_factory=list)
@@ -184,23 +216,24 @@ class _BlockPacker:
         self._check(block, indices[0])
         # 64-bit offsets, as a block of long documents can pass 2**31 tokens.
         schema = pa.schema((column.name, pa.large_list(column.type.value_type)) for column in block.schema)
-        block = pa.concat_tables([*self.unfinished, block.cast(schema)])
-        values = {name: pc.list_flatten(block[name]).combine_chunks() for name in self.columns}
+        block = pa.concat_tables([*self.unfinished, _with_masks_applied(block.cast(schema))])
+        values = {name: pc.list_flatten(block[name]).combine_chunks() for name in block.column_names}
 
         lengths = kept = _lengths(block["input_ids"])
         if self.overflow != "split":
             kept = np.where(lengths > self.seq_length, self.seq_length * (self.overflow != "drop"), lengths)
-        end = self.end_tokens * (kept > 1)
+        head, tail = (kept > 1) * int(self.repeat_ends or self.overlap), (kept > 1) * int(self.repeat_ends)
         if self.strategy == "wrapped":
-            pieces = _wrapped(kept - 2 * end, 2 * end, self.seq_length)
+            pieces = _wrapped(kept - head - tail, head + tail, self.seq_length)
         else:
-            pieces = _whole(kept - 2 * end, 2 * end, self.seq_length, self.strategy)
+            pieces = _whole(kept - head - tail, head + tail, self.seq_length, self.strategy)
 
-        # A piece is three spans of the block's tokens: its document's first token, a body, and its last.
-        edges, end = _edges(lengths), end[pieces.document]
+        # A piece is three spans of the block's tokens: a repeated head, a body, and a repeated tail.
+        edges, head, tail = _edges(lengths), head[pieces.document], tail[pieces.document]
         first, stop = edges[pieces.document], edges[pieces.document + 1]
-        starts = np.stack([first, first + end + pieces.offset, stop - end], axis=1).ravel()
-        sizes = np.stack([end, pieces.size, end], axis=1).ravel()
+        body = first + head + pieces.offset
+        starts = np.stack([body - head if self.overlap else first, body, stop - tail], axis=1).ravel()
+        sizes = np.stack([head, pieces.size, tail], axis=1).ravel()
         tokens = {
             name: pa.LargeListViewArray.from_arrays(starts, sizes, column).flatten()
             for name, column in values.items()
@@ -211,7 +244,7 @@ class _BlockPacker:
                 {name: pa.LargeListArray.from_arrays(token_edges, tokens[name]) for name in tokens}
             )
 
-        piece_lengths, row_edges = pieces.size + 2 * end, pieces.row_edges
+        piece_lengths, row_edges = head + pieces.size + tail, pieces.row_edges
         piece_edges = _edges(piece_lengths)
         if self.strategy == "wrapped" and indices[-1] + 1 < self.documents and len(row_edges) > 1:
             row_edges = row_edges[:-1]
@@ -225,7 +258,8 @@ class _BlockPacker:
         lengths = _lengths(block["input_ids"])
         for name in self.columns:
             found = _lengths(block[name])
-            wrong = np.flatnonzero(found != lengths)
+            given = block[name].is_valid().to_numpy() if name in TARGET_MASKS else True
+            wrong = np.flatnonzero((found != lengths) & given)
             if wrong.size:
                 raise UserError(
                     f"Document {first_index + wrong[0]} has {lengths[wrong[0]]} input_ids but "

@@ -1,0 +1,188 @@
+"""The stream in transformers' Trainer and TRL's SFTTrainer. `python -m` runs this file as one of two ranks."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.data.streams import plain, rows
+from tests.hf.models import PAD, SEP, document, tiny_model, tiny_tokenizer, transformers
+from torchtitan_packing import HuggingFaceTextDataset, PackingConfig, SourceConfig, UserError
+from torchtitan_packing.hf import PackedCausalLMCollator, StreamMixin, isolate
+
+TEXTS = [" ".join(f"w{token}" for token in document(3 + n * 7 % 22, n)[1:-1]) for n in range(21)]
+TEMPLATE = (
+    "{% for m in messages %}{{ 'w5' if m.role == 'user' else 'w6' }} {{ m.content }} [SEP] {% endfor %}"
+)
+
+
+def stream(rank=0, ranks=1, data=None, **settings):
+    data = datasets.Dataset.from_dict({"text": TEXTS}) if data is None else data
+    return HuggingFaceTextDataset(data, None, tiny_tokenizer(), 16, rank, ranks, **settings)
+
+
+@torch.no_grad()
+def loss_alone(model, some_rows):
+    total, targets = 0, 0
+    for inputs, labels, lengths in some_rows:
+        for ids, wanted in zip(torch.tensor(inputs).split(lengths), torch.tensor(labels).split(lengths)):
+            total += F.cross_entropy(model(ids[None]).logits[0], wanted, reduction="sum")
+            targets += (wanted != -100).sum()
+    return float(total / targets)
+
+
+def train(kind, data, folder, resume=None, batch=2, eval_data=None, **settings):
+    """The inputs of the rows that reached the model, and the log. The weights stay as they are."""
+    model, seen = tiny_model("llama"), []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda module, args: seen.extend(args[0][:, :-1].tolist()) if module.training else None
+    )
+    settings = {"max_steps": 4, "save_strategy": "no", "gradient_checkpointing": False} | settings
+    settings |= {"use_cpu": True, "bf16": False, "learning_rate": 0, "logging_steps": 1, "disable_tqdm": True}
+    base, config = transformers.Trainer, transformers.TrainingArguments
+    if kind == "sft":
+        from trl import SFTConfig as config
+        from trl import SFTTrainer as base
+    trainer = (base if kind == "stock" else type("Streamed", (StreamMixin, base), {}))(
+        model,
+        config(str(folder), per_device_train_batch_size=batch, **settings),
+        PackedCausalLMCollator(PAD),
+        data,
+        eval_data,
+        processing_class=tiny_tokenizer(),
+    )
+    trainer.train(resume)
+    return seen, trainer
+
+
+def losses(trainer):
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+
+
+def inputs_of(some_rows):
+    return [inputs for inputs, _, _ in some_rows]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mamba"])
+def test_the_models_own_loss_is_the_mean_over_the_rows_targets(name):
+    """Mamba shifts the labels itself. Some rows are full, so their last column has a target."""
+    model, batch = tiny_model(name), list(stream())[:6]
+    assert any(labels[-1] != -100 for _, labels in batch)
+    wanted = loss_alone(model, map(plain, batch))
+    if name == "mamba":
+        isolate(model)
+    assert model(**PackedCausalLMCollator(PAD)(batch)).loss.item() == pytest.approx(wanted, abs=1e-4)
+
+
+def test_rows_without_a_document_mask_are_one_sequence_or_refused():
+    collator = PackedCausalLMCollator(PAD)
+    row = next(iter(stream(packing=PackingConfig(mask_documents=False, reset_positions=False))))
+    assert collator([row])["position_ids"].tolist() == [[*range(16), 0]]
+    with pytest.raises(UserError, match="both on or both off"):
+        collator(list(stream(packing=PackingConfig(reset_positions=False))))
+
+
+def test_a_transformers_tokenizer_brings_its_template_and_added_tokens():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.add_tokens(["new"])
+    chat = [{"role": "user", "content": "w7"}, {"role": "assistant", "content": "new w8"}]
+    data = datasets.Dataset.from_list([{"messages": chat}])
+    [(inputs, labels, _)] = rows(HuggingFaceTextDataset(data, None, tokenizer, 6))
+    assert inputs == [5, 7, SEP, 6, 64, 8] and labels == [-100, -100, -100, 64, 8, SEP]
+
+
+def test_a_datasets_dataset_resumes_mixes_and_is_told_from_an_edited_one():
+    texts = TEXTS * 5
+    data = datasets.Dataset.from_dict({"text": texts})
+    first = stream(data=data.with_format("torch"))
+    whole = rows(stream(data=data.to_iterable_dataset()))
+    assert rows(first, 3) == whole[:3]
+    resumed = stream(data=datasets.Dataset.from_dict({"text": texts}))
+    resumed.load_state_dict(first.state_dict())
+    assert rows(resumed) == whole[3:]
+    edited = datasets.Dataset.from_dict({"text": [*texts[:-1], "w9"]})
+    with pytest.raises(UserError, match="other content"):
+        stream(data=edited).load_state_dict(first.state_dict())
+    assert len(set(stream(mix=[SourceConfig(dataset=d) for d in (data, edited)]).source_names)) == 2
+    with pytest.raises(UserError, match="several splits"):
+        stream(data=datasets.DatasetDict(train=data))
+
+
+@pytest.mark.parametrize("kind", ["stock", "trainer", "sft"])
+def test_steps_have_the_streams_rows_and_loss_and_resume_exactly(kind, tmp_path):
+    wanted, model = rows(stream(infinite=True), 24), tiny_model("llama")
+    settings = {"max_steps": 6, "gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 5}
+    seen, trainer = train(kind, stream(infinite=True), tmp_path, **settings)
+    assert seen == inputs_of(wanted)
+    by_step = [loss_alone(model, wanted[at : at + 4]) for at in range(0, 24, 4)]
+    assert losses(trainer) == pytest.approx(by_step, abs=1e-3)
+    seen, _ = train(kind, stream(infinite=True), tmp_path, str(tmp_path / "checkpoint-5"), **settings)
+    assert seen == inputs_of(wanted[20:])
+
+
+def test_finite_data_ends_the_run_and_is_evaluated_whole(tmp_path):
+    wanted = rows(stream())
+    settings = {"max_steps": 99, "save_strategy": "steps", "save_steps": 99, "per_device_eval_batch_size": 99}
+    seen, trainer = train("trainer", stream(), tmp_path, batch=1, eval_data=stream(), **settings)
+    assert seen == inputs_of(wanted)
+    for _ in range(2):
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_alone(trainer.model, wanted), abs=1e-4)
+    with pytest.raises(UserError, match="never end"):
+        trainer.evaluate(stream(infinite=True))
+
+
+def test_a_checkpoint_without_the_place_is_refused(tmp_path):
+    train("stock", stream(), tmp_path, max_steps=1, save_strategy="steps", save_steps=1)
+    with pytest.raises(UserError, match="loader_state.json.*ignore_data_skip"):
+        train("trainer", stream(), tmp_path, True)
+    assert train("trainer", stream(), tmp_path, True, ignore_data_skip=True)[0] == inputs_of(
+        rows(stream(), 6)
+    )
+
+
+def test_data_parallel_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    monkeypatch.setattr(torch.nn, "DataParallel", lambda model: model)
+    with pytest.raises(UserError, match="torchrun --nproc_per_node=2"):
+        train("trainer", stream(), tmp_path)
+
+
+LANES = {"infinite": True, "packing": PackingConfig(lanes=2)}
+
+
+def one_of_two_ranks(folder):
+    rank, results = int(os.environ["RANK"]), {}
+    own_reading = {"accelerator_config": {"dispatch_batches": False}}
+    steps = -(-len(rows(stream())) // 6)
+    for name, settings in (("dispatched", {}), ("sharded", own_reading)):
+        results[name] = train("stock", stream(rank, 2), folder, batch=3, max_steps=steps, **settings)
+    results["sft"] = train("sft", stream(**LANES), folder, save_strategy="steps", save_steps=2)
+    results["finite"] = train("trainer", stream(), folder, batch=3, max_steps=99)
+    found = {name: (seen, losses(trainer)) for name, (seen, trainer) in results.items()}
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+
+
+def test_two_processes_see_each_row_once_and_resume_on_one(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    subprocess.run([*launcher, "-m", "tests.hf.test_stream", tmp_path], check=True, timeout=600)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    model, finite, endless = tiny_model("llama"), rows(stream()), rows(stream(**LANES), 16)
+    assert len(finite) % 6
+    for name in first:
+        wanted, batch = (endless, 4) if name == "sft" else (finite, 6)
+        assert sorted(filter(any, first[name][0] + second[name][0])) == sorted(inputs_of(wanted)), name
+        by_step = [loss_alone(model, wanted[at : at + batch]) for at in range(0, len(wanted), batch)]
+        assert first[name][1] == pytest.approx(by_step, abs=1e-3), name
+    seen, _ = train("sft", stream(**LANES), tmp_path, str(tmp_path / "checkpoint-2"), batch=4)
+    assert sorted(seen) == sorted(inputs_of(endless[8:]))
+
+
+if __name__ == "__main__":
+    one_of_two_ranks(Path(sys.argv[1]))

@@ -1,0 +1,80 @@
+"""Reads the rows that a collator is given, those of `pack_dataset` and those of the stream, as pieces."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.segments import IGNORE_INDEX, positions_from_seq_lens
+
+Row = Mapping[str, Any]
+StreamRow = tuple[Mapping[str, Tensor], Tensor]
+
+# Columns with a 1 for each token that counts. Where there are several, a token counts if all say so.
+TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+
+
+def pieces_of(row: Row, column: str = "input_ids") -> list[Tensor]:
+    if "seq_lengths" not in row:
+        raise UserError(
+            "A row has no seq_lengths, so its documents cannot be told apart. Pack the data with pack_dataset, "
+            "and set remove_unused_columns=False, or the Trainer removes that column."
+        )
+    values = torch.from_numpy(np.asarray(row[column]).astype(np.int64))
+    lengths = [int(length) for length in row["seq_lengths"] if length]
+    if sum(lengths) != len(values) or min(lengths, default=0) < 0:
+        raise UserError(
+            f"A row has {len(values)} {column}, which its seq_lengths {lengths} do not add up to."
+        )
+    return list(values.split(lengths)) if lengths else []
+
+
+def masked_pieces(row: Row, column: str) -> list[Tensor]:
+    """The pieces of `column`, with -100 for each token that one of the row's masks leaves out."""
+    result = pieces_of(row, column)
+    if row.get("attention_mask") is not None and not np.all(np.asarray(row["attention_mask"])):
+        raise UserError("A row's attention_mask holds zeros, so it is padded. Tokenize without padding.")
+    for name in TARGET_MASKS:
+        if row.get(name) is not None:
+            check_mask(name, np.asarray(row[name]))
+            result = [
+                piece.where(mask == 1, IGNORE_INDEX) for piece, mask in zip(result, pieces_of(row, name))
+            ]
+    return result
+
+
+def label_pieces(row: Row) -> list[Tensor]:
+    return masked_pieces(row, "labels" if "labels" in row else "input_ids")
+
+
+def check_mask(name: str, values: np.ndarray) -> None:
+    if values.ndim != 1 or not np.isin(values, (0, 1)).all():
+        raise UserError(
+            f"{name} must be a list with a 0 or a 1 for each token: a token counts or it does not, and has no "
+            "weight. Mend the column, or remove it."
+        )
+
+
+def unshifted(row: StreamRow) -> Row:
+    """A row of the stream in the form of `pack_dataset`'s.
+
+    Its labels are shifted already, and a model shifts them again. So each moves one column to the right, and
+    the last gets a column of padding to stand on. Not every model would take `shift_labels` instead.
+    """
+    inputs, labels = row
+    seq_lens = inputs["seq_lens"]
+    if "positions" in inputs and not torch.equal(
+        inputs["positions"], positions_from_seq_lens(seq_lens[None])[0]
+    ):
+        raise UserError(
+            "transformers takes documents from positions, so packing.mask_documents and "
+            "packing.reset_positions must be both on or both off."
+        )
+    return {
+        "input_ids": torch.cat([inputs["input"], inputs["input"].new_zeros(1)]),
+        "labels": torch.cat([labels.new_full((1,), IGNORE_INDEX), labels]),
+        "seq_lengths": [*seq_lens[seq_lens > 0].tolist(), 1],
+    }
