@@ -9,6 +9,9 @@ transformers = pytest.importorskip("transformers")
 CLS, PAD, SEP, MASK, UNK = range(5)
 VOCAB = 64
 POSITIONS = 48
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ 'w5' if m.role == 'user' else 'w6' }} {{ m.content }} [SEP] {% endfor %}"
+)
 
 _EXTRAS = {
     "mistral": {"sliding_window": 4},

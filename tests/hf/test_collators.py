@@ -190,3 +190,27 @@ def test_each_piece_of_a_split_document_gets_cls_and_sep(model_type, strategy, r
 def test_encoder_refusals(model_type, options, message):
     with pytest.raises(UserError, match=message):
         PackedMLMCollator(tiny_tokenizer(), tiny_config(model_type), **options)
+
+
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks"])
+def test_a_rows_mask_says_which_tokens_are_targets(name):
+    masked = row([CLS, 10, 11, SEP], [20, 21, 22]) | {name: [0, 0, 1, 1, 0, 0, 1]}
+    wanted = [[-100, -100, 11, SEP, -100, -100, 22]]
+    assert PackedCausalLMCollator(PAD)([masked])["labels"].tolist() == wanted
+    assert collators.padded_causal_batch([masked], PAD)["labels"].tolist() == wanted
+    for mode in ("mask", "unpad"):
+        labels = PackedMLMCollator(tiny_tokenizer(), tiny_config("bert"), mode, 1)([masked])["labels"]
+        assert labels[labels != -100].tolist() == [11, 22]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"completion_mask": [1]}, "1 completion_mask"),
+        ({"assistant_masks": [0.5, 1]}, "a 0 or a 1"),
+        ({"attention_mask": [1, 0]}, "without padding"),
+    ],
+)
+def test_a_mask_that_cannot_be_honoured_is_refused(columns, message):
+    with pytest.raises(UserError, match=message):
+        PackedCausalLMCollator(PAD)([row([5, 6]) | columns])

@@ -1,4 +1,4 @@
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import datasets
 import pytest
@@ -45,6 +45,33 @@ def test_every_token_is_kept_once_and_columns_stay_aligned(lengths, strategy, re
         assert sum((piece[inner] for piece in own), []) == document[inner]
         assert not repeat_ends or {(p[0], p[-1]) for p in own} == {(document[0], document[-1])}
         assert len(own) == 1 or len(document) > 8 or strategy == "wrapped"
+
+
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.integers(0, 20), min_size=1, max_size=12).filter(any),
+    strategy=st.sampled_from(["bfd", "wrapped", "none"]),
+    block=st.sampled_from([1, 3, 100]),
+)
+def test_with_overlap_every_target_is_kept_once(lengths, strategy, block):
+    source = numbered(lengths)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "_BLOCK_DOCUMENTS", block)
+        packed = pack_dataset(source, 8, strategy, overlap=True)
+    assert max(map(len, packed["input_ids"])) <= 8
+    found = sorted(pair for piece in pieces(packed) for pair in pairwise(piece))
+    assert found == [pair for document in source["input_ids"] for pair in pairwise(document)]
+
+
+@pytest.mark.parametrize("strategy", ["bfd", "wrapped"])
+def test_masks_go_into_the_labels_and_a_null_one_masks_nothing(strategy, monkeypatch):
+    monkeypatch.setattr(module, "_BLOCK_DOCUMENTS", 2)
+    masks = {
+        "completion_mask": [[0, 0, 1], None, [0, 1, 1]],
+        "assistant_masks": [None, [False, True, True], [True, True, False]],
+    }
+    packed = pack_dataset(numbered([3] * 3, **masks).remove_columns("labels"), 4, strategy)
+    assert sum(pieces(packed, "labels"), []) == [-100, -100, 3, -100, 5, 6, -100, 8, -100]
 
 
 @pytest.mark.parametrize("block", [2, 100])
@@ -108,6 +135,10 @@ def test_nothing_to_pack_gives_no_rows(source, strategy):
         (numbered([2]), {"seq_length": 0}, "seq_length is 0"),
         (numbered([2], seq_lengths=[[2]]), {}, "packed already"),
         (numbered([2], labels=[[1]]), {}, "2 input_ids but 1 labels"),
+        (numbered([2], completion_mask=[[1]]), {}, "2 input_ids but 1 completion_mask"),
+        (numbered([2], assistant_masks=[[0.5, 1.0]]), {}, "assistant_masks must be a list with a 0 or a 1"),
+        (numbered([2], completion_mask=["01"]), {}, "completion_mask must be a list"),
+        (numbered([2]), {"overlap": True, "repeat_ends": True}, "Unset one"),
         (numbered([2], attention_mask=[[1, 0]]), {}, "without padding"),
         (numbered([2]).remove_columns("input_ids"), {}, "Tokenize it first"),
         (numbered([2]).to_iterable_dataset(), {}, "not a IterableDataset"),

@@ -3,14 +3,18 @@ import os
 import runpy
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import pytest
 import torch
 
-from tests.hf.models import document, tiny_model, tiny_tokenizer, transformers
-from torchtitan_packing.hf import trainer
+from tests.hf.models import CHAT_TEMPLATE, SEP, document, tiny_model, tiny_tokenizer, transformers
+from torchtitan_packing import UserError
+from torchtitan_packing.hf import PackedCausalLMCollator, trainer
+from torchtitan_packing.hf import run as run_module
 from torchtitan_packing.hf.arguments import CausalArguments, MaskedArguments
 from torchtitan_packing.hf.run import main
 
@@ -32,6 +36,11 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hf")
     texts = [" ".join(f"w{token}" for token in ids[1:-1]) for ids in DOCUMENTS] + [" "]
     (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    router = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+    tiny_model("mixtral", **router).save_pretrained(folder / "mixtral")
+    tiny_tokenizer().save_pretrained(folder / "mixtral")
+    tiny_model("lfm2", layer_types=["conv", "full_attention"]).save_pretrained(folder / "lfm2")
+    tiny_tokenizer().save_pretrained(folder / "lfm2")
     for name in ("llama", "gpt2", "bloom", *ENCODERS):
         tiny_model(name, causal=name not in ENCODERS, **NO_DROPOUT).save_pretrained(folder / name)
         tiny_tokenizer().save_pretrained(folder / name)
@@ -55,6 +64,10 @@ def run(folder, tmp_path, monkeypatch, capsys):
         return json.loads((tmp_path / "all_results.json").read_text())
 
     return call
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 @torch.no_grad()
@@ -91,14 +104,78 @@ def test_every_mode_trains_and_evaluates(run, model, flags):
 
 
 @pytest.mark.parametrize("flags", ["", "--packing"])
-@pytest.mark.parametrize("model", ["llama", "gpt2"])
-def test_losses_are_the_mean_over_all_targets(run, model, flags):
+@pytest.mark.parametrize("model", ["llama", "gpt2", "lfm2"])
+def test_losses_are_the_mean_over_all_targets(run, folder, model, flags):
     """One step over the whole data, in micro-batches with unlike numbers of targets."""
     steps = "--per_device_train_batch_size 1 --gradient_accumulation_steps 11 --per_device_eval_batch_size 2"
     metrics = run(model, f"{flags} {steps} --do_train --do_eval --max_steps 1 --learning_rate 0")
-    expected = loss_alone(tiny_model(model))
+    expected = loss_alone(load(folder / model))
     assert metrics["eval_targets"] == TARGETS
     assert (metrics["train_loss"], metrics["eval_loss"]) == pytest.approx((expected, expected), abs=1e-4)
+
+
+@pytest.mark.parametrize("flags", ["", "--packing"])
+def test_the_routers_loss_is_trained_on_without_the_padding(run, folder, flags):
+    steps = "--do_train --max_steps 1 --learning_rate 0 --per_device_train_batch_size 11"
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(d) for d in DOCUMENTS], True, -100)
+    own = load(folder / "mixtral")(ids.clamp(min=0), attention_mask=ids >= 0, labels=ids)
+    assert own.aux_loss > 1
+    assert run("mixtral", f"{flags} {steps}")["train_loss"] == pytest.approx(own.loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("flags", ["", "--packing --packing_strategy wrapped"])
+def test_no_target_is_lost_where_a_document_is_cut(run, flags):
+    assert run("llama", f"{flags} --block_size 8 --do_eval")["eval_targets"] == TARGETS
+
+
+def test_rows_without_a_document_mask_are_those_of_group_texts(run):
+    flags = "--packing --packing_strategy wrapped --packing_mask_documents false --block_size 31 --do_eval"
+    blocks = torch.tensor(sum(DOCUMENTS, [])).view(-1, 31)
+    wanted = tiny_model("bloom")(blocks, labels=blocks).loss.item()
+    assert run("bloom", flags)["eval_loss"] == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("flags", ["", "--packing"])
+def test_chats_are_trained_on_their_answers(run, tmp_path, flags):
+    turns = [{"role": "user", "content": "w7 w8 w9"}, {"role": "assistant", "content": "w10 w11"}]
+    file, template = tmp_path / "chats.jsonl", tmp_path / "template.jinja"
+    file.write_text(3 * (json.dumps({"messages": turns}) + "\n"))
+    template.write_text(CHAT_TEMPLATE)
+    ids = torch.tensor([[5, 7, 8, 9, SEP, 6, 10, 11, SEP]])
+    wanted = tiny_model("llama")(ids, labels=ids.masked_fill(torch.arange(9) < 6, -100)).loss.item()
+    flags, data = f"{flags} --do_train --do_eval --max_steps 1 --learning_rate 0", f"--train_file {file}"
+    assert "has no chat template" in run("llama", flags, data)
+    metrics = run("llama", f"{flags} --chat_template {template}", data)
+    assert metrics["eval_targets"] == 3
+    assert (metrics["train_loss"], metrics["eval_loss"]) == pytest.approx((wanted, wanted), abs=1e-4)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == CHAT_TEMPLATE
+    file.write_text(file.read_text() + '{"messages": 7}')
+    assert f"Record 4 of {file}" in run("llama", f"{flags} --chat_template {template}", data)
+
+
+def test_several_gpus_without_a_launcher_are_refused(run, monkeypatch):
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    assert "torchrun --nproc_per_node=2" in run("llama", "--packing --do_train")
+
+
+@pytest.mark.parametrize("isolates", [True, False])
+def test_a_model_that_waits_to_be_sharded_is_probed_by_a_stand_in(folder, monkeypatch, isolates):
+    """Such a model may have no weights yet. Without `isolate`, LFM2's convolutions leak."""
+    waiting = SimpleNamespace(
+        model=load(folder / "lfm2").to("meta"),
+        is_fsdp_enabled=True,
+        args=SimpleNamespace(device=torch.device("cpu")),
+        accelerator=SimpleNamespace(autocast=nullcontext),
+    )
+    if not isolates:
+        monkeypatch.setattr(
+            run_module, "isolate", lambda model: SimpleNamespace(whole_model_per_segment=False)
+        )
+    with (
+        nullcontext() if isolates else pytest.raises(UserError, match="does not keep packed documents apart")
+    ):
+        run_module._keep_apart(waiting, PackedCausalLMCollator(0), 48, True)
+    assert ("forward" in vars(waiting.model)) == isolates
 
 
 @pytest.mark.parametrize("probability", [0, 1])
@@ -201,6 +278,7 @@ def test_refusals_come_before_the_first_step(run, model, flags, message, monkeyp
 
 
 def test_a_library_that_drops_the_boundaries_is_refused(run, monkeypatch):
+    monkeypatch.setattr(run_module, "isolate", lambda model: SimpleNamespace(whole_model_per_segment=False))
     monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda positions: None)
     assert f"transformers {transformers.__version__} does not keep" in run("llama", "--packing --do_train")
 

@@ -12,14 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from tests.data.streams import plain, rows
-from tests.hf.models import PAD, SEP, document, tiny_model, tiny_tokenizer, transformers
+from tests.hf.models import CHAT_TEMPLATE, PAD, SEP, document, tiny_model, tiny_tokenizer, transformers
 from torchtitan_packing import HuggingFaceTextDataset, PackingConfig, SourceConfig, UserError
 from torchtitan_packing.hf import PackedCausalLMCollator, StreamMixin, isolate
 
 TEXTS = [" ".join(f"w{token}" for token in document(3 + n * 7 % 22, n)[1:-1]) for n in range(21)]
-TEMPLATE = (
-    "{% for m in messages %}{{ 'w5' if m.role == 'user' else 'w6' }} {{ m.content }} [SEP] {% endfor %}"
-)
 
 
 def stream(rank=0, ranks=1, data=None, **settings):
@@ -43,7 +40,10 @@ def train(kind, data, folder, resume=None, batch=2, eval_data=None, **settings):
     model.get_input_embeddings().register_forward_pre_hook(
         lambda module, args: seen.extend(args[0][:, :-1].tolist()) if module.training else None
     )
-    settings = {"max_steps": 4, "save_strategy": "no", "gradient_checkpointing": False} | settings
+    settings = {
+        "max_steps": 4,
+        "save_strategy": "no",
+    } | settings
     settings |= {"use_cpu": True, "bf16": False, "learning_rate": 0, "logging_steps": 1, "disable_tqdm": True}
     base, config = transformers.Trainer, transformers.TrainingArguments
     if kind == "sft":
@@ -69,13 +69,13 @@ def inputs_of(some_rows):
     return [inputs for inputs, _, _ in some_rows]
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mamba"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bloom"])
 def test_the_models_own_loss_is_the_mean_over_the_rows_targets(name):
-    """Mamba shifts the labels itself. Some rows are full, so their last column has a target."""
+    """Some rows are full, so their last column has a target."""
     model, batch = tiny_model(name), list(stream())[:6]
     assert any(labels[-1] != -100 for _, labels in batch)
     wanted = loss_alone(model, map(plain, batch))
-    if name == "mamba":
+    if name == "bloom":
         isolate(model)
     assert model(**PackedCausalLMCollator(PAD)(batch)).loss.item() == pytest.approx(wanted, abs=1e-4)
 
@@ -90,7 +90,7 @@ def test_rows_without_a_document_mask_are_one_sequence_or_refused():
 
 def test_a_transformers_tokenizer_brings_its_template_and_added_tokens():
     tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.add_tokens(["new"])
     chat = [{"role": "user", "content": "w7"}, {"role": "assistant", "content": "new w8"}]
     data = datasets.Dataset.from_list([{"messages": chat}])
@@ -149,7 +149,7 @@ def test_a_checkpoint_without_the_place_is_refused(tmp_path):
 
 def test_data_parallel_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
-    monkeypatch.setattr(torch.nn, "DataParallel", lambda model: model)
+    monkeypatch.setattr(transformers.Trainer, "_wrap_model", lambda self, model, **options: model)
     with pytest.raises(UserError, match="torchrun --nproc_per_node=2"):
         train("trainer", stream(), tmp_path)
 

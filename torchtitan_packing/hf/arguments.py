@@ -87,6 +87,10 @@ class Arguments:
             )
         self.row_length(None)
 
+    @property
+    def keeps_documents_apart(self) -> bool:
+        return True
+
     def row_length(self, model_limit: int | None) -> int:
         """The tokens in a row, given how many the model has positions for."""
         if model_limit and (self.max_seq_length or 0) > model_limit:
@@ -107,6 +111,15 @@ class CausalArguments(Arguments):
     """What `run_clm.py` takes."""
 
     packing_mask_document_starts: bool = _flag(True, "Ignore the label of each document's first token.")
+    packing_mask_documents: bool = _flag(
+        True,
+        "Off makes a row one sequence. With packing_strategy wrapped, those are the rows of group_texts.",
+    )
+    chat_template: str | None = _flag(None, "A Jinja template or its file, in place of the tokenizer's.")
+
+    @property
+    def keeps_documents_apart(self) -> bool:
+        return self.packing_mask_documents or not self.packing
 
 
 @dataclass

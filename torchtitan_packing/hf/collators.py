@@ -1,7 +1,7 @@
 """Turn packed rows into batches that keep a transformers model's attention inside each document."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from importlib import import_module
@@ -143,6 +143,13 @@ def padded_causal_batch(
         "attention_mask": _is_real(pieces, seq_lens),
         "use_cache": False,
     }
+
+
+def with_padding_mask(collator: Callable[[Any], dict[str, Any]], rows: Sequence[Row]) -> dict[str, Any]:
+    """Keeps the padding out of a router's loss. Only an isolated model takes a mask beside the boundaries."""
+    batch = collator(rows)
+    lengths = torch.tensor([len(row["input_ids"]) for row in rows])
+    return batch | {"attention_mask": torch.arange(batch["input_ids"].shape[1]) < lengths[:, None]}
 
 
 def _takes_packed_rows(config: Any) -> bool:

@@ -1,10 +1,11 @@
 """From the scripts' data flags to datasets of rows."""
 
 import hashlib
+import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,14 @@ import datasets
 from torchtitan_packing.data.sources.columns import column_value
 from torchtitan_packing.data.sources.source import read_records
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.hf.arguments import Arguments
+from torchtitan_packing.hf.arguments import Arguments, CausalArguments
+from torchtitan_packing.hf.chats import chat_documents, holds_chats
 from torchtitan_packing.hf.dataset import pack_dataset
 
 logger = logging.getLogger(__name__)
 
+# A chat waits for its tokenizing as JSON, beside the words that name it in an error.
+_CHAT_COLUMNS = ["record", "place"]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -31,12 +35,14 @@ def load_rows(
     for split in splits:
         limit = arguments.max_train_samples if split == "train" else arguments.max_eval_samples
         chosen = texts[split].take(limit) if limit and limit < len(texts[split]) else texts[split]
+        chats = chosen.column_names == _CHAT_COLUMNS
+        columns = ["input_ids", "labels"] if chats else ["input_ids"]
         documents = chosen.map(
-            partial(_tokenized, tokenizer, causal),
+            partial(chat_documents, tokenizer) if chats else partial(_tokenized, tokenizer, causal),
             batched=True,
-            input_columns=arguments.text_column_name,
+            input_columns=_CHAT_COLUMNS if chats else arguments.text_column_name,
             remove_columns=chosen.column_names,
-            features=datasets.Features(input_ids=datasets.List(datasets.Value("int32"))),
+            features=datasets.Features(dict.fromkeys(columns, datasets.List(datasets.Value("int32")))),
             num_proc=arguments.preprocessing_num_workers,
             load_from_cache_file=not arguments.overwrite_cache,
             desc="Tokenizing",
@@ -46,15 +52,27 @@ def load_rows(
         strategy: Any = arguments.packing_strategy if arguments.packing else "none"
         overflow: Any = arguments.packing_overflow if arguments.packing else "split"
         framed = not causal and tokenizer.num_special_tokens_to_add() == 2
-        rows[split] = pack_dataset(documents, row_length, strategy, overflow, repeat_ends=framed)
+        rows[split] = pack_dataset(
+            documents,
+            row_length,
+            strategy,
+            overflow,
+            repeat_ends=framed,
+            overlap=causal and arguments.keeps_documents_apart,
+        )
         if not len(rows[split]):
             raise UserError(
                 f"packing_overflow drops every {split} document: all are longer than {row_length}."
             )
-        message = "%s: %d documents in %d rows of up to %d tokens; %d empty texts skipped."
-        logger.info(
-            message, split, len(documents), len(rows[split]), row_length, len(chosen) - len(documents)
-        )
+        message = "%s: %d documents in %d rows of up to %d tokens; %d empty records skipped."
+        empty = max(len(chosen) - len(documents), 0)  # a chat can give several documents
+        logger.info(message, split, len(documents), len(rows[split]), row_length, empty)
+        if chats and (cut := sum(map(len, rows[split]["seq_lengths"])) - len(documents)) > 0:
+            logger.warning(
+                "%s: chats are cut in %d places, so some answers are learnt without their conversation's start. "
+                "Make rows longer, or set packing with packing_overflow to truncate or drop.",
+                *(split, cut),
+            )
     return rows
 
 
@@ -74,10 +92,7 @@ def _texts(arguments: Arguments, splits: list[str]) -> dict[str, Any]:
     for split in splits:
         if split not in sources and not (split == "validation" and "train" in sources):
             raise UserError(f"There is no {split} data. Set {split}_file, or a dataset_name with that split.")
-    found = {
-        split: _local(arguments, sources[split]) if isinstance(sources[split], list) else sources[split]
-        for split in (["train"] if holds_out else splits)
-    }
+    found = {split: _dataset(arguments, sources[split]) for split in (["train"] if holds_out else splits)}
     if not holds_out:
         return found
     whole = found["train"]
@@ -102,41 +117,71 @@ def _sources(arguments: Arguments) -> dict[str, Any]:
         found = datasets.load_dataset(name, config, cache_dir=arguments.cache_dir)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the dataset_name {name}: {error}") from error
-    for split in found.values():
-        if "string" not in getattr(split.features.get(arguments.text_column_name), "dtype", ""):
-            raise _no_text(arguments, name, split.column_names)
     return dict(found)
 
 
-def _local(arguments: Arguments, paths: list[str]) -> Any:
-    """Read by our own reader, as the loaders of `datasets` turn texts such as "007" into numbers."""
-    # The cache is keyed on the texts, so an edited file is never taken for the old one.
-    column = arguments.text_column_name
-    digest, count = hashlib.sha256(column.encode()), 0
-    for record in _records(arguments, paths):
-        digest.update(f"{len(record[column])}:{record[column]}".encode())
+def _dataset(arguments: Arguments, source: Any) -> Any:
+    """A column of texts, or the columns of chats. `source` is a list of local paths or a dataset from the hub.
+
+    Files go through our own reader, as the loaders of `datasets` turn texts such as "007" into numbers.
+    """
+    column, local = arguments.text_column_name, isinstance(source, list)
+    name = ", ".join(source) if local else str(arguments.dataset_name)
+    if isinstance(arguments, CausalArguments) and column == "text":
+        _, first = next(_records(arguments, source), ("", {}))
+        if holds_chats(first):
+            return _stored(arguments, name, partial(_chats, arguments, source), _CHAT_COLUMNS)
+    if local:
+        return _stored(arguments, name, partial(_plain_texts, arguments, source), [column])
+    if "string" not in getattr(source.features.get(column), "dtype", ""):
+        raise _no_text(arguments, name, source.column_names)
+    return source
+
+
+def _stored(
+    arguments: Arguments, name: str, generate: Callable[[], Iterator[dict[str, str]]], columns: list[str]
+) -> Any:
+    # The cache is keyed on the content, so an edited file is never taken for the old one.
+    digest, count = hashlib.sha256(",".join(columns).encode()), 0
+    for record in generate():
+        digest.update("".join(f"{len(value)}:{value}" for value in record.values()).encode())
         count += 1
     if not count:
-        raise UserError(f"{', '.join(paths)} has no records.")
+        raise UserError(f"{name} has no records.")
     return datasets.Dataset.from_generator(
-        partial(_records, arguments, paths),
-        features=datasets.Features({column: datasets.Value("large_string")}),
+        generate,
+        features=datasets.Features(dict.fromkeys(columns, datasets.Value("large_string"))),
         cache_dir=arguments.cache_dir,
         fingerprint=digest.hexdigest()[:32],
     )
 
 
-def _records(arguments: Arguments, paths: list[str]) -> Iterator[dict[str, Any]]:
-    column = arguments.text_column_name
-    for path in paths:
-        records = read_records(path, text_column=column, text_unit=arguments.text_unit)
+def _records(arguments: Arguments, source: Any, **options: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record, after the words that name it."""
+    parts = (
+        [(path, read_records(path, text_unit=arguments.text_unit, **options)) for path in source]
+        if isinstance(source, list)
+        else [(arguments.dataset_name, source)]
+    )
+    for name, records in parts:
         for number, record in enumerate(records, 1):
-            text = column_value(record, column, False)
-            if not isinstance(text, str | None):
-                raise _no_text(arguments, f"Record {number} of {path}", list(record))
-            if text and _SURROGATE.search(text):
-                raise UserError(f"Record {number} of {path} holds half a surrogate pair. Fix or remove it.")
-            yield {column: text or ""}
+            yield f"Record {number} of {name}", record
+
+
+def _chats(arguments: Arguments, source: Any) -> Iterator[dict[str, str]]:
+    for place, record in _records(arguments, source):
+        yield {"record": json.dumps(record, default=str), "place": place}
+
+
+def _plain_texts(arguments: Arguments, paths: list[str]) -> Iterator[dict[str, str]]:
+    column = arguments.text_column_name
+    for place, record in _records(arguments, paths, text_column=column):
+        text = column_value(record, column, False)
+        if not isinstance(text, str | None):
+            raise _no_text(arguments, place, list(record))
+        if text and _SURROGATE.search(text):
+            raise UserError(f"{place} holds half a surrogate pair. Fix or remove it.")
+        yield {column: text or ""}
 
 
 def _no_text(arguments: Arguments, where: str, columns: list[str]) -> UserError:

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from torchtitan_packing.data.documents.chat import template_text
 from torchtitan_packing.errors import UserError, printable
 from torchtitan_packing.hf.arguments import Arguments, CausalArguments, MaskedArguments, parse_arguments
 from torchtitan_packing.hf.collators import (
@@ -14,10 +15,14 @@ from torchtitan_packing.hf.collators import (
     PackedMLMCollator,
     longest_document,
     padded_causal_batch,
+    refuse_data_parallel,
+    with_padding_mask,
 )
 from torchtitan_packing.hf.corpus import load_rows
 from torchtitan_packing.hf.probe import check_isolation
-from torchtitan_packing.hf.trainer import TargetWeightedTrainer
+from torchtitan_packing.hf.stand_in import stand_in
+from torchtitan_packing.hf.trainer import TargetWeightedTrainer, router_loss_weight
+from torchtitan_packing.model.transformers.isolate import isolate
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +46,9 @@ def _run(arguments: Arguments, training: Any) -> None:
             if name.startswith("packing_") and value != getattr(type(arguments), name):
                 logger.warning("%s has no effect, as packing is off.", name)
     causal = isinstance(arguments, CausalArguments)
+    packed = arguments.packing and arguments.keeps_documents_apart
+    if causal and packed:
+        refuse_data_parallel(training.n_gpu)
     transformers.set_seed(training.seed)
     model, tokenizer = _load(arguments, causal)
     row_length = arguments.row_length(longest_document(model.config))
@@ -49,9 +57,8 @@ def _run(arguments: Arguments, training: Any) -> None:
         model, training, collator, causal=causal, processing_class=tokenizer, eval_dataset=[]
     )
     # After the Trainer has put the model on its device; before the tokenizing, so that a refusal is quick.
-    if arguments.packing:
-        with trainer.accelerator.autocast():
-            check_isolation(model, collator)
+    if packed:
+        _keep_apart(trainer, collator, row_length, causal)
 
     evaluates = training.do_eval or training.eval_strategy != "no"
     splits = ["train"] * training.do_train + ["validation"] * evaluates
@@ -65,6 +72,23 @@ def _run(arguments: Arguments, training: Any) -> None:
         trainer.save_state()
     if training.do_eval:
         _report(trainer, "eval", trainer.evaluate())
+
+
+def _keep_apart(trainer: Any, collator: Any, row_length: int, causal: bool) -> None:
+    """Isolates the trainer's model, and probes it on the run's device."""
+    model = probed = trainer.model
+    # These leave the model on the CPU, or without its weights, until training starts.
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        probed = stand_in(model, trainer.args.device)
+    if causal:
+        handles = [isolate(each) for each in dict.fromkeys([model, probed])]
+        if handles[0].whole_model_per_segment:  # padded batches suit it better, and the probe will say so
+            for handle in handles:
+                handle.remove()
+        elif router_loss_weight(model):
+            trainer.data_collator = partial(with_padding_mask, trainer.data_collator)
+    with trainer.accelerator.autocast():
+        check_isolation(probed, collator)
 
 
 def _report(trainer: Any, name: str, metrics: dict[str, float]) -> None:
@@ -97,6 +121,8 @@ def _load(arguments: Arguments, causal: bool) -> tuple[Any, Any]:
             model = auto.from_config(config, **options, **trust)
     except (ImportError, OSError, ValueError) as error:
         raise UserError(f"Cannot load {step}: {error}") from error
+    if isinstance(arguments, CausalArguments) and arguments.chat_template:
+        tokenizer.chat_template = template_text(arguments.chat_template, None)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         logger.warning("The embeddings grow to the tokenizer's %d tokens.", len(tokenizer))
         model.resize_token_embeddings(len(tokenizer))
@@ -112,6 +138,6 @@ def _collator(arguments: Arguments, config: Any, tokenizer: Any, row_length: int
         )
     assert isinstance(arguments, CausalArguments)
     padding = tokenizer.pad_token_id or tokenizer.eos_token_id or 0  # never a target, so any id will do
-    if arguments.packing:
+    if arguments.packing and arguments.keeps_documents_apart:
         return PackedCausalLMCollator(padding, arguments.packing_mask_document_starts)
     return partial(padded_causal_batch, pad_token_id=padding, multiple=multiple)

@@ -28,6 +28,27 @@ def _loss(causal: bool, outputs: Any, labels: Tensor, num_items_in_batch: Any = 
     return total / torch.as_tensor(num_items_in_batch).to(total).clamp(min=1)
 
 
+def router_loss_weight(model: Any) -> float:
+    owners = (model, model.config.get_text_config())
+    weights = (
+        getattr(owner, name, 0) for owner in owners for name in ("router_aux_loss_coef", "aux_loss_coef")
+    )
+    return next(filter(None, weights), 0.0)
+
+
+def _loss_with_router(
+    causal: bool, weight: float, outputs: Any, labels: Tensor, num_items_in_batch: Any = 1
+) -> Tensor:
+    """A router's loss is a mean over its micro-batch, so it counts by that batch's share of the targets."""
+    loss = _loss(causal, outputs, labels, num_items_in_batch)
+    if outputs.get("aux_loss") is None:
+        return loss
+    share = (_targets(labels, causal) != IGNORE_INDEX).sum() / torch.as_tensor(num_items_in_batch).clamp(
+        min=1
+    )
+    return loss + weight * outputs["aux_loss"] * share.to(loss)
+
+
 def _collate(collator: Callable[[Any], dict[str, Any]], rows: Any) -> dict[str, Any]:
     batch = collator(rows)
     batch["labels"][:, 0] = (
@@ -42,7 +63,13 @@ class TargetWeightedTrainer(Trainer):
     def __init__(self, model: Any, args: Any, collator: Any, *, causal: bool, **kwargs: Any) -> None:
         use_cache = getattr(model.config, "use_cache", None)
         collator = partial(_collate, collator) if causal else collator
-        super().__init__(model, args, collator, compute_loss_func=partial(_loss, causal), **kwargs)
+        super().__init__(
+            model,
+            args,
+            collator,
+            compute_loss_func=partial(_loss_with_router, causal, router_loss_weight(model)),
+            **kwargs,
+        )
         if use_cache is not None:
             # The Trainer switches it off, and would save it so. Our batches switch it off call by call.
             model.config.use_cache = use_cache
