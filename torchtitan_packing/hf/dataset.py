@@ -16,8 +16,9 @@ import pyarrow.compute as pc
 
 from torchtitan_packing.data.packing.packer import pack
 from torchtitan_packing.data.packing.settings import Overflow, Strategy
+from torchtitan_packing.data.sources.columns import TOKEN_MASKS
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.hf.rows import TARGET_MASKS, check_mask
+from torchtitan_packing.hf.rows import check_mask
 from torchtitan_packing.segments import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def pack_dataset(
     With `repeat_ends`, each piece of a cut document starts and ends with the document's own first and last
     token, which is how an encoder's pieces keep their CLS and SEP inside `seq_length`. With `overlap`, a piece
     starts with the last token of the one before, so that a causal model loses no target at the cut.
-    `completion_mask`, `assistant_masks` and `loss_mask` are applied to `labels`, which is added if need be.
+    Masks such as `completion_mask` and `assistant_masks` are applied to `labels`, which is added if need be.
     """
     if isinstance(dataset, datasets.DatasetDict):
         return datasets.DatasetDict(
@@ -100,7 +101,7 @@ def _token_columns(sample: pa.Table) -> list[str]:
     if not len(sample):
         return names
     lengths = _lengths(sample["input_ids"])
-    for name in TARGET_MASKS:
+    for name in TOKEN_MASKS:
         if name in names and not _is_list(sample[name].type) and not pa.types.is_null(sample[name].type):
             check_mask(name, np.empty(()))
     kept = [
@@ -108,7 +109,7 @@ def _token_columns(sample: pa.Table) -> list[str]:
         for name in names
         # Labels and masks that do not line up are refused later, and must not vanish here.
         if _is_list(sample[name].type)
-        and (name in ("labels", *TARGET_MASKS) or (_lengths(sample[name]) == lengths).all())
+        and (name in ("labels", *TOKEN_MASKS) or (_lengths(sample[name]) == lengths).all())
     ]
     if left_out := [name for name in names if name not in kept]:
         logger.warning("Packing leaves out the columns that have no value for each token: %s.", left_out)
@@ -182,7 +183,7 @@ def _wrapped(bodies: np.ndarray, ends: np.ndarray, seq_length: int) -> _Pieces:
 
 def _with_masks_applied(block: pa.Table) -> pa.Table:
     """The masks go into `labels`, as trainers drop other columns. A null mask, as tables have, is all ones."""
-    masks = [name for name in TARGET_MASKS if name in block.column_names]
+    masks = [name for name in TOKEN_MASKS if name in block.column_names]
     if not masks:
         return block
     lengths = _lengths(block["input_ids"])
@@ -258,7 +259,7 @@ class _BlockPacker:
         lengths = _lengths(block["input_ids"])
         for name in self.columns:
             found = _lengths(block[name])
-            given = block[name].is_valid().to_numpy() if name in TARGET_MASKS else True
+            given = block[name].is_valid().to_numpy() if name in TOKEN_MASKS else True
             wrong = np.flatnonzero((found != lengths) & given)
             if wrong.size:
                 raise UserError(

@@ -7,14 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtitan_packing.data.sources.columns import TOKEN_MASKS
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import IGNORE_INDEX, positions_from_seq_lens
 
 Row = Mapping[str, Any]
 StreamRow = tuple[Mapping[str, Tensor], Tensor]
-
-# Columns with a 1 for each token that counts. Where there are several, a token counts if all say so.
-TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 def pieces_of(row: Row, column: str = "input_ids") -> list[Tensor]:
@@ -37,7 +35,7 @@ def masked_pieces(row: Row, column: str) -> list[Tensor]:
     result = pieces_of(row, column)
     if row.get("attention_mask") is not None and not np.all(np.asarray(row["attention_mask"])):
         raise UserError("A row's attention_mask holds zeros, so it is padded. Tokenize without padding.")
-    for name in TARGET_MASKS:
+    for name in TOKEN_MASKS:
         if row.get(name) is not None:
             check_mask(name, np.asarray(row[name]))
             result = [

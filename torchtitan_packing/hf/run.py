@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from torchtitan_packing.data.documents.chat import template_text
+from torchtitan_packing.data.documents.template import template_text
 from torchtitan_packing.errors import UserError, printable
 from torchtitan_packing.hf.arguments import Arguments, CausalArguments, MaskedArguments, parse_arguments
 from torchtitan_packing.hf.collators import (
