@@ -52,6 +52,14 @@ def empty_working_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).resolve().parents[1]), prepend=os.pathsep)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """The global order's default cache lies in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHTITAN_PACKING_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def restore_logging():
     """A command that ran in this process has sent our log to its own stream, where caplog cannot see it."""

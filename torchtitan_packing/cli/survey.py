@@ -4,16 +4,19 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 
+from torchtitan_packing.data.indexed.corpus import Corpus
+from torchtitan_packing.data.indexed.layout import kept_spans, layout_of
 from torchtitan_packing.data.order import start_order
 from torchtitan_packing.data.packing.balance import attention_cost
 from torchtitan_packing.data.packing.pieces import Piece, Row
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import Strategy
 from torchtitan_packing.data.sources.counts import Counts, total_counts
+from torchtitan_packing.data.sources.mapped import MappedShard
 from torchtitan_packing.segments import IGNORE_INDEX
 
 KEPT_ROWS = 32
@@ -40,6 +43,10 @@ class Survey:
     """Of the documents, in input tokens, before any is split or truncated."""
 
     first_rows: list[Row] = field(default_factory=list)
+
+    @property
+    def counts_are_whole(self) -> bool:
+        return not self.sampled or self.recipe.packing.order == "global"
 
     @property
     def tokens(self) -> int:
@@ -86,30 +93,43 @@ def survey(recipe: Recipe, most_tokens: int, progress: Callable[[int], None]) ->
 
 
 def compare_strategies(found: Survey, progress: Callable[[int], None]) -> dict[str, Survey]:
+    """Only a sample that is all of the data is worth a row index for each strategy."""
     recipe = found.recipe
+    packing = replace(recipe.packing, order="stream") if found.sampled else recipe.packing
     most_tokens = found.tokens if found.sampled else found.tokens + 1
     return {
         strategy: found
         if strategy == recipe.packing.strategy
-        else survey(
-            replace(recipe, packing=replace(recipe.packing, strategy=strategy)), most_tokens, progress
-        )
+        else survey(replace(recipe, packing=replace(packing, strategy=strategy)), most_tokens, progress)
         for strategy in get_args(Strategy)
     }
 
 
+def epoch_tokens(found: Survey, number: int) -> int | None:
+    """A source's input tokens in one epoch. A store's offsets tell them, and text must have been read."""
+    source = found.recipe.sources[number]
+    if found.counts_are_whole:
+        return found.counts[number].tokens
+    if not source.stored:
+        return None
+    corpus, layout = Corpus(cast(list[MappedShard], source.shards)), layout_of(found.recipe, number)
+    return sum(kept_spans(corpus.bounds(part), layout)[1].tokens for part in corpus.parts())
+
+
 def figures(found: Survey, strategies: dict[str, Survey], steps: int, batch_rows: int) -> dict[str, Any]:
-    """What `--json` prints. A source's epochs are unknown where only a sample of it was read."""
+    """What `--json` prints."""
     recipe, packing = found.recipe, found.packing_figures()
     planned_tokens = steps * batch_rows * recipe.seq_len * packing["fill"]
+    totals = [epoch_tokens(found, number) for number in range(len(recipe.sources))]
     sources = [
         {
             "name": source.name,
             "share": share,
-            "epochs": None if found.sampled or not counts.tokens else planned_tokens * share / counts.tokens,
+            "epoch_tokens": tokens,
+            "epochs": planned_tokens * share / tokens if tokens else None,
             **asdict(counts),
         }
-        for source, share, counts in zip(recipe.sources, recipe.shares, found.counts)
+        for source, share, counts, tokens in zip(recipe.sources, recipe.shares, found.counts, totals)
     ]
     lengths = np.repeat(list(found.lengths), list(found.lengths.values())) if found.lengths else [0]
     percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest").tolist()
@@ -119,6 +139,7 @@ def figures(found: Survey, strategies: dict[str, Survey], steps: int, batch_rows
         "targets": found.targets,
         **packing,
         "sampled": found.sampled,
+        "order": recipe.packing.order,
         "seq_len": recipe.seq_len,
         "strategy": recipe.packing.strategy,
         "lengths": dict(zip(["min", "median", "p90", "p99", "max"], percentiles)),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from torchtitan_packing.data.indexed.order import GlobalOrder
 from torchtitan_packing.data.packing.pieces import Row
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.sources.counts import Counts
@@ -67,4 +68,4 @@ class RowOrder(Protocol):
 
 
 def start_order(recipe: Recipe) -> RowOrder:
-    return StreamOrder.start(recipe)
+    return (GlobalOrder if recipe.packing.order == "global" else StreamOrder).start(recipe)

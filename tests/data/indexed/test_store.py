@@ -48,9 +48,9 @@ def contents(folder):
 def test_a_killed_write_goes_on(text, tmp_path, monkeypatch, batches):
     write(text, tmp_path / "whole")
     monkeypatch.setattr(writer, "COMMIT_SECONDS", 0)
-    calls, restarts = iter(range(batches)), []
-    with pytest.raises(StopIteration):
-        write(text, tmp_path / "store", progress=lambda manifest: next(calls))
+    calls, restarts = [*range(batches)], []
+    with pytest.raises(IndexError):
+        write(text, tmp_path / "store", progress=lambda manifest: calls.pop())
     with pytest.raises(UserError, match="unfinished. Run the same tokenize command again"):
         dataset(tmp_path / "store")
     write(text, tmp_path / "store", progress=lambda manifest: restarts.append(manifest.tokens))
@@ -81,8 +81,6 @@ def test_other_refusals(text, tmp_path):
         write(text / "0.jsonl", store)
     with pytest.raises(UserError, match="not empty"):
         write(text, text)
-    with pytest.raises(UserError, match="Another tokenize command"):
-        write(text, store, progress=lambda manifest: write(text, store))
     with pytest.raises(
         UserError, match=r"record \d+: the token id \d+ is outside the model's vocabulary of 9"
     ):

@@ -1,1 +1,1 @@
-"""Data that is prepared before step 1: token stores, and the row index over them."""
+"""`packing.order = "global"`: token stores, the row index over them, and its permutation."""

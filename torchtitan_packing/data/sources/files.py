@@ -95,6 +95,11 @@ class DataFile:
         return Facts(self.size, *self.ends) if self.ends else Facts(self.size, tag=self.tag)
 
     @property
+    def written(self) -> str | None:
+        """The tag, less what a change of owner or permissions moves."""
+        return self.tag.partition(":")[0] if self.tag and self.is_local else self.tag
+
+    @property
     def name(self) -> str:
         return shown(self.url)
 

@@ -13,6 +13,7 @@ from torchtitan_packing.data.sources.files import FORMATS, DataFile, local_file
 from torchtitan_packing.data.sources.locations import HUB_ID
 from torchtitan_packing.data.sources.remote import Seen, http_state, is_http, seen_in, shown, with_retries
 from torchtitan_packing.data.sources.settings import ReadOptions
+from torchtitan_packing.data.sources.store import with_manifests
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ def _list_path(location: str, options: ReadOptions) -> list[DataFile]:
         return files_at([path + ".idx"])
     if local:  # unlike fsspec's, this glob follows links to folders
         pattern = glob.escape(path) + "/**" if os.path.isdir(path) else path
-        paths = [p for p in glob.glob(pattern, recursive=True) if not os.path.isdir(p)]
+        paths = with_manifests(glob.glob(pattern, recursive=True))
     elif filesystem.isdir(path):
         paths = filesystem.find(path)
     else:

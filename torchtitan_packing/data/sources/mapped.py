@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -109,7 +109,7 @@ class MappedShard:
         tokens, *others = (mapped.file.facts if mapped.file else Facts(0) for mapped in self._arrays)
         return Facts(self.size, tokens.head, zlib.crc32(repr([*map(tuple, [tokens, *others])]).encode()))
 
-    @property
+    @cached_property
     def _arrays(self) -> list[MappedArray]:
         return [mapped for mapped in (self.tokens, self.labels, self.bounds, self.starts) if mapped]
 
@@ -121,30 +121,42 @@ class MappedShard:
     def bound(self, records: np.ndarray) -> np.ndarray:
         return self.bounds.array[records]
 
+    def release(self) -> None:
+        for mapped in self._arrays:
+            mapped.release()
+
+    def checked_bound(self, records: np.ndarray) -> np.ndarray:
+        """For rising numbers, counted from the shard's first record."""
+        self.check()
+        bounds = self.bound(self.first + records)
+        if (np.diff(bounds, prepend=0, append=self.tokens.count) < 0).any():
+            raise UserError(f"{self.bounds.path} is damaged: its offsets do not fit {self.tokens.path}.")
+        return bounds
+
+    def inner_starts(self, begin: int, end: int) -> np.ndarray:
+        starts = self.starts.array if self.starts else np.empty(0, np.int64)
+        return starts[slice(*starts.searchsorted([begin, end]))]
+
+    def documents(self, begin: int, end: int) -> tuple[Tokens, ...]:
+        """Those of the record with these bounds."""
+        if end - begin < 2:
+            return ()
+        if self.starts:
+            return tuple(starmap(self._document, pairwise([begin, *self.inner_starts(begin, end), end])))
+        return (self._document(begin, end),)
+
+    def _document(self, begin: int, end: int) -> Tokens:
+        ids = self.tokens.array[begin:end]
+        return Tokens(ids, self.labels.array[begin:end] if self.labels else ids)
+
     def records(self, start: Mark, part: Part) -> Iterator[Record]:
         low, high, period = part
-        tokens, labels = self.tokens.array, self.labels.array if self.labels else None
-
-        def document(begin: int, end: int) -> Tokens:
-            ids = tokens[begin:end]
-            return Tokens(ids, ids if labels is None else labels[begin:end])
-
         stride = period * max(1, _CHUNK_RECORDS // (high - low))
         pattern = (np.arange(0, stride, period)[:, None] + np.arange(low, high)).ravel()
         for base in range(start.record - start.record % period, self.count, stride):
-            self.check()
             numbers = base + pattern
             numbers = numbers[(numbers >= start.record) & (numbers < self.count)]
-            starts, ends = self.bound(self.first + numbers), self.bound(self.first + numbers + 1)
-            if ((starts < 0) | (starts > ends) | (ends > len(tokens))).any():
-                raise UserError(f"{self.bounds.path} is damaged: its offsets do not fit {self.tokens.path}.")
-            for record, begin, end in zip(numbers.tolist(), starts.tolist(), ends.tolist()):
-                if end - begin < 2:
-                    yield record, 0, 0, ()
-                elif self.starts:
-                    inner = self.starts.array[slice(*self.starts.array.searchsorted([begin, end]))]
-                    yield record, 0, 0, tuple(document(*span) for span in pairwise([begin, *inner, end]))
-                else:
-                    yield record, 0, 0, (document(begin, end),)
-            for mapped in self._arrays:
-                mapped.release()
+            bounds = self.checked_bound((numbers[:, None] + [0, 1]).ravel()).tolist()
+            for record, begin, end in zip(numbers.tolist(), bounds[::2], bounds[1::2]):
+                yield record, 0, 0, self.documents(begin, end)
+            self.release()

@@ -85,7 +85,7 @@ class ReadOptions:
     """The largest record, in MiB. A larger one stops the run."""
 
     cache_dir: str | None = None
-    """Where global order keeps tokens and row indexes. Unset means `~/.cache/torchtitan_packing`."""
+    """The global order's cache. Unset means `$TORCHTITAN_PACKING_CACHE`, or `~/.cache/torchtitan_packing`."""
 
     def __post_init__(self) -> None:
         check_settings(self, "data", max_record_mb=1)

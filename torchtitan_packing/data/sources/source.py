@@ -1,5 +1,6 @@
 """Opens a source: from its name or location to shards, with a digest of the data."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from torchtitan_packing.data.sources.registry import DATASETS, Registered, Trans
 from torchtitan_packing.data.sources.remote import shown
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.shards import FileShard, loader_shards
-from torchtitan_packing.data.sources.store import is_store, open_store, read_manifest
+from torchtitan_packing.data.sources.store import MANIFEST, is_store, open_store, read_manifest
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -128,10 +129,17 @@ def _find(config: SourceConfig, commit: str | None, names: Sequence[str]) -> Sou
         raise UserError(f"The dataset {config.dataset!r} has no path. Set training.dataset_path.")
     try:
         if is_store(location):
-            store_shards, digest, tokenizer = open_store(location)
-            origin = read_manifest(Path(location)).source
-            return Source(config, store_shards, digest, stored=True, tokenizer=tokenizer, origin=origin)
+            return _open_stores(config, [location], names)
         files, commit = list_files(location, config, commit)
+        stores = [os.path.dirname(f.url) for f in files if f.is_local and os.path.basename(f.url) == MANIFEST]
+        if 0 < len(stores) < len(files):
+            other = next(file.name for file in files if os.path.dirname(file.url) not in stores)
+            raise UserError(
+                f"{location} holds both token stores and other data, such as {stores[0]} and {other}. "
+                "Name one kind with a glob, or give each as a source of its own under [[training.mix]]."
+            )
+        if stores:
+            return _open_stores(config, stores, names)
         files = in_pinned_order(files, [file.name for file in files], names) or files
         if config.format == "auto":
             for file in files:
@@ -143,6 +151,31 @@ def _find(config: SourceConfig, commit: str | None, names: Sequence[str]) -> Sou
         return Source(config, [FileShard(file, config, all_columns) for file in files], digest, commit)
     except OSError as error:
         raise UserError(f"Cannot read the dataset {shown(location)}: {error}") from error
+
+
+def _open_stores(config: SourceConfig, folders: Sequence[str], names: Sequence[str]) -> Source:
+    """One source, with the shards of one store after another."""
+    opened = [
+        (shard, folder, *store[1:])
+        for folder in folders
+        for store in [open_store(folder)]
+        for shard in store[0]
+    ]
+    opened = in_pinned_order(opened, [shard.name for shard, *_ in opened], names) or opened
+    made_with = {tokenizer: folder for _, folder, _, tokenizer in opened}
+    if len(made_with) > 1:
+        raise UserError(
+            f"The token stores {' and '.join(made_with.values())} were made with different tokenizers."
+        )
+    shards, [tokenizer] = [shard for shard, *_ in opened], made_with
+    digests = {folder: digest for _, folder, digest, _ in opened}
+    if len(digests) > 1:
+        digest = hashlib.sha256(" ".join(digests.values()).encode()).hexdigest()[:16]
+        return Source(config, shards, digest, stored=True, tokenizer=tokenizer)
+    [(folder, digest)] = digests.items()
+    return Source(
+        config, shards, digest, stored=True, tokenizer=tokenizer, origin=read_manifest(Path(folder)).source
+    )
 
 
 def in_pinned_order(items: Sequence[T], paths: Sequence[str], names: Sequence[str]) -> list[T]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -62,6 +63,15 @@ MANIFEST_JSON = TypeAdapter(Manifest)
 
 def is_store(location: str) -> bool:
     return any(os.path.isfile(os.path.join(location, name)) for name in (MANIFEST, "offsets.bin"))
+
+
+def with_manifests(paths: Iterable[str]) -> list[str]:
+    """Local paths, with a store's manifest in place of its folder and of all its files."""
+    paths = [path.rstrip("/") for path in paths]
+    folders = {path: path if os.path.isdir(path) else os.path.dirname(path) for path in paths}
+    stores = set(filter(is_store, set(folders.values())))
+    files = [path for path, folder in folders.items() if path != folder and folder not in stores]
+    return files + [os.path.join(store, MANIFEST) for store in stores]
 
 
 def read_manifest(folder: Path) -> Manifest:

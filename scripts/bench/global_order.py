@@ -1,0 +1,193 @@
+"""The global order on a synthetic store: its index, its shuffle, and what a row costs at any rank and step.
+
+The store has the document lengths of the text, drawn with replacement. Its tokens are a sparse file of zeros, so
+10 billion take 170 MB of disk, for their offsets. Everything is deleted at the end.
+"""
+
+import gc
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import common
+import numpy as np
+from gpt2_data import gpt2_documents
+from measure import medians, seconds_by_turns
+
+from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig, SourceConfig, pack
+from torchtitan_packing.cli.step_documents import rows_of_step
+from torchtitan_packing.config import parse_config
+from torchtitan_packing.data.indexed.store_files import replace_manifest
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.sources.store import Manifest
+
+SEQ_LEN, ROWS_A_RANK = 2048, 8
+TOKENIZER = HuggingFaceTokenizer("builtin")
+
+
+def write_store(folder: Path, lengths: np.ndarray, tokens: int) -> Path:
+    records = round(tokens / lengths.mean())
+    offsets = np.cumsum(np.append(0, np.random.default_rng(0).choice(lengths, records)))
+    folder.mkdir()
+    offsets.tofile(folder / "offsets.bin")
+    with (folder / "tokens.bin").open("wb") as file:
+        file.truncate(2 * offsets[-1])
+    manifest = Manifest(TOKENIZER.fingerprint, "", "<u2", ["web"], records=[records], tokens=int(offsets[-1]))
+    replace_manifest(manifest, folder)
+    return folder
+
+
+def open_data(
+    store: Path,
+    rank: int = 0,
+    ranks: int = 1,
+    sources: int = 1,
+    seq_len: int = SEQ_LEN,
+    stage: int = 1,
+    **packing: int,
+) -> HuggingFaceTextDataset:
+    mix = [SourceConfig(dataset=str(store), cache_dir=f"{store}-cache", weight=n + 1) for n in range(sources)]
+    settings = replace(PackingConfig(order="global"), **packing)
+    return HuggingFaceTextDataset(
+        "", None, TOKENIZER, seq_len, rank, ranks, True, packing=settings, mix=mix, stage=stage
+    )
+
+
+def size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def pack_speed(lengths: np.ndarray) -> float:
+    """Tokens a second, on 6,000 rows as in `packing.py`."""
+    drawn = np.random.default_rng(1).choice(lengths - 1, round(6000 * SEQ_LEN / lengths.mean())).tolist()
+    pieces = [min(SEQ_LEN, length - start) for length in drawn for start in range(0, length, SEQ_LEN)]
+    seconds = seconds_by_turns({"pack": lambda _: pack(pieces, SEQ_LEN)}, 15, time.process_time)
+    return sum(pieces) / medians(seconds)["pack"]
+
+
+def build_index(store: Path) -> tuple[float, float]:
+    """CPU seconds, and the MB by which the peak grew. For a forked process, whose peak starts afresh."""
+    started, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    open_data(store)
+    return time.process_time() - started, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
+
+
+def report_index(store: Path, lengths: np.ndarray) -> None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        seconds, megabytes = pool.submit(build_index, store).result()
+    peer, order = pack_speed(lengths), open_data(store).order
+    tokens, rows, index = (
+        order.counts()[0][0].tokens,
+        order.rows.sources[0].whole.rows,
+        size(Path(f"{store}-cache")),
+    )
+    print(
+        f"{tokens:,} tokens: indexed in {seconds:.1f} CPU seconds, {tokens / seconds / 1e6:,.0f}M tokens/s, "
+        f"{tokens / seconds / peer:.2f} times pack's {peer / 1e6:,.0f}M; peak +{megabytes:,.0f} MB; "
+        f"the index has {index / 1e6:,.1f} MB, {index / size(store):.2%} of the store; "
+        f"fill {tokens / rows / SEQ_LEN:.3%}"
+    )
+
+
+def report_shuffle(store: Path) -> None:
+    """Two epochs. A row's place is that of its first piece."""
+    order, offsets = open_data(store).order, np.fromfile(store / "offsets.bin", "<i8")
+    count, places = order.rows.sources[0].whole.rows, []
+    for epoch in range(2):
+        rows = [order.row(epoch * count + number) for number in range(count)]
+        starts = [[offsets[piece.document.record] + piece.start for piece in row] for row in rows]
+        marks = np.zeros(offsets[-1] + 1, np.int8)
+        for row, firsts in zip(rows, starts):
+            for piece, first in zip(row, firsts):
+                marks[first + 1 : first + 1 + piece.length] += 1
+        marks[offsets] += 1  # a document's first token is no target
+        assert (marks == 1).all(), "a target is lost or repeated"
+        places.append(np.array([firsts[0] for firsts in starts]))
+    with_place = np.corrcoef(np.arange(count), places[0])[0, 1]
+    with_next = np.corrcoef(*map(np.argsort, places))[0, 1]
+    print(
+        f"{count:,} rows: every target comes once in each of two epochs; a row's number correlates "
+        f"{with_place:+.4f} with its place, and {with_next:+.4f} with its number in the next epoch"
+    )
+
+
+def report_ranks(store: Path, title: str, steps: int = 128, **options: int) -> None:
+    """Each turn reads the same rows again, so the disk, which costs all ranks the same, hides nothing."""
+    datasets = {ranks: open_data(store, ranks - 1, ranks, **options) for ranks in (1, 4096)}
+
+    def read(ranks: int) -> None:
+        with closing(StepLoader(datasets[ranks], ROWS_A_RANK)) as loader:
+            for _ in range(steps):
+                next(loader)
+
+    runs = {"alone": lambda _: read(1), "one of 4,096": lambda _: read(4096)}
+    alone, many = medians(seconds_by_turns(runs, 7, time.process_time)).values()
+    rows = steps * ROWS_A_RANK
+    print(
+        f"{title}: {alone / rows * 1e6:.0f} µs a row alone, "
+        f"{many / rows * 1e6:.0f} as one of 4,096 ({many / alone:.2f}×)"
+    )
+
+
+def report_steps(store: Path, batch: int = 64) -> None:
+    state = open_data(store).state_dict()
+    config = parse_config(f"--job.dump_folder {store}-run --training.global_batch_size {batch}".split())
+
+    def resume(step: int) -> None:
+        data = open_data(store)
+        data.load_state_dict(state | {"row": step * batch})
+        next(iter(data))
+
+    def inspect(step: int) -> None:
+        rows_of_step(config, open_data(store), step, 1, lambda _: None)
+
+    for title, action in ("resuming", resume), ("inspect --step", inspect):
+        runs = {str(step): lambda _, step=step, action=action: action(step) for step in (10, 1_000_000)}
+        early, late = medians(seconds_by_turns(runs, 25)).values()
+        print(
+            f"{title}: {early * 1e3:.1f} ms at step 10, "
+            f"{late * 1e3:.1f} ms at step 1,000,000 ({late / early:.2f}×)"
+        )
+
+
+def report_stage(store: Path) -> None:
+    first, second = open_data(store), open_data(store, seq_len=4 * SEQ_LEN, stage=2)
+    state, started = (
+        first.state_dict() | {"row": first.order.rows.sources[0].whole.rows // 2},
+        time.process_time(),
+    )
+    second.load_state_dict(state)
+    print(
+        f"a second stage at {second.seq_len:,}, half way: "
+        f"{time.process_time() - started:.1f} CPU seconds for the rest"
+    )
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--tokens", type=float, default=1e10, help="in the large store")
+    args = parser.parse_args()
+    lengths = np.array([len(ids) for ids in gpt2_documents(args, "c4_web")])
+    gc.disable()  # as in the trainers
+    with tempfile.TemporaryDirectory() as folder:
+        small, tenth, large = (
+            write_store(Path(folder, name), lengths, round(args.tokens * share))
+            for name, share in [("small", 0.005), ("tenth", 0.1), ("large", 1)]
+        )
+        report_shuffle(small)
+        report_index(tenth, lengths)
+        report_index(large, lengths)
+        report_ranks(large, "one source")
+        report_ranks(large, "one source, no balance", balance=False)
+        report_ranks(large, "a mix of 16", sources=16)
+        report_steps(large)
+        report_stage(tenth)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""Several processes build one store or one cache, with nothing between them but file locks."""
+
+import multiprocessing
+import os
+import signal
+from itertools import count
+
+import pytest
+
+from tests.data.indexed.test_store import contents, text, write  # noqa: F401 (a fixture)
+from tests.data.streams import dataset, documents, rows, tokenizer, write_files, write_jsonl
+from torchtitan_packing import HuggingFaceTokenizer, SourceConfig, UserError
+from torchtitan_packing.data.indexed import cache, corpus, store_files, store_writer
+from torchtitan_packing.data.sources.registry import register_transform
+from torchtitan_packing.data.sources.source import open_source
+
+FORK = multiprocessing.get_context("fork")
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def a_task_for_each_file(monkeypatch):
+    monkeypatch.setattr(store_writer, "_TASK_BYTES", 1)
+    monkeypatch.setattr(store_writer, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(corpus, "_PART_RECORDS", 10)
+
+
+@pytest.fixture
+def ids(tmp_path):
+    """Only the last file has labels, and some records give two documents."""
+    register_transform("twice", lambda record, rng: [record] * rng.randrange(3))
+    write_files(tmp_path / "ids", documents([3, 9, 1, 4] * 10), 4)
+    (tmp_path / "ids/part-4.jsonl").touch()
+    write_jsonl(tmp_path / "ids/part-5.jsonl", [{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}] * 9)
+    return open_source(SourceConfig(dataset=str(tmp_path / "ids"), transform="twice"))
+
+
+def statuses(*actions):
+    processes = [FORK.Process(target=action) for action in actions]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(120)
+    return [process.exitcode for process in processes]
+
+
+def dying_at(call, owner, name):
+    """Kills the process at that call of a function."""
+    function, calls = getattr(owner, name), count()
+
+    def watched(*arguments):
+        if next(calls) == call:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return function(*arguments)
+
+    setattr(owner, name, watched)
+
+
+@pytest.mark.parametrize("death", [None, (5, "replace_manifest"), (2, "_copy"), (7, "_copy")])
+def test_ranks_write_the_store_of_a_lone_process_even_if_killed(ids, tmp_path, death):
+    def write_to(name, progress=lambda manifest: None):
+        return store_writer.write_store(ids, tokenizer(), tmp_path / name, 1024, progress)
+
+    manifest, together = write_to("alone"), FORK.Barrier(3)
+    assert manifest.has_labels and manifest.starts
+
+    def rank():
+        calls = count()
+
+        def progress(_):
+            if next(calls) == 0:
+                together.wait(60)  # each rank now holds a file, so two of them write parts
+
+        if death:
+            dying_at(death[0], store_files, death[1])
+        write_to("shared", progress)
+
+    ends = statuses(rank, rank, rank)
+    assert set(ends) <= {0, -signal.SIGKILL} and (death or ends == [0, 0, 0])
+    if death:
+        assert write_to("shared") == manifest
+    assert contents(tmp_path / "shared") == contents(tmp_path / "alone")
+
+
+def test_ranks_that_only_construct_the_dataset_build_each_part_once(ids, tmp_path, monkeypatch):
+    options = {"order": "global", "transform": "twice"}
+    whole = rows(dataset(ids.name, cache_dir="alone", **options))
+    built, write_part, together = FORK.Value("i"), cache.write_part, FORK.Barrier(3)
+
+    def counted(*arguments):
+        with built.get_lock():
+            built.value += 1
+        return write_part(*arguments)
+
+    def killed():
+        dying_at(2, cache, "write_part")
+        dataset(ids.name, cache_dir="shared", **options)
+
+    def rank(number):
+        together.wait(60)
+        own = rows(dataset(ids.name, 8, number, 3, cache_dir="shared", **options))
+        assert own[: len(whole[number::3])] == whole[number::3]
+
+    monkeypatch.setattr(cache, "write_part", counted)
+    assert statuses(killed) == [-signal.SIGKILL] and built.value == 2
+    assert statuses(*(lambda number=number: rank(number) for number in range(3))) == [0, 0, 0]
+    assert built.value == 5
+
+
+def files_in(folder):
+    return {file: file.stat().st_mtime_ns for file in folder.rglob("*")}
+
+
+def test_a_whole_cache_is_only_read_and_a_missing_part_is_built_again(text, tmp_path, capsys):  # noqa: F811
+    def read():
+        return rows(dataset(text, order="global", cache_dir=str(tmp_path / "cache"), on_broken_record="skip"))
+
+    data = files_in(text)
+    whole, everything = read(), files_in(tmp_path)
+    assert {"Tokenizing", "Indexing"} <= set(capsys.readouterr().err.split()) and files_in(text) == data
+    assert read() == whole and files_in(tmp_path) == everything and not capsys.readouterr().err
+    next(tmp_path.glob("cache/*/rows-*/1.bin")).unlink()
+    assert read() == whole
+    next(tmp_path.glob("cache/*/rows-*/1.bin")).write_bytes(b"")
+    with pytest.raises(UserError, match="1.bin is cut short"):
+        read()
+
+
+def test_a_stale_cache_is_not_used(tmp_path):
+    def write_with(middle, time):
+        padding = {"text": "a", "padding": " " * 600_000}
+        path = write_jsonl(tmp_path / "a.jsonl", [padding, {"text": middle, "other": "b"}, padding])
+        os.utime(path, (time, time))
+
+    def both(**options):
+        return [
+            sorted(rows(dataset(tmp_path / "a.jsonl", 64, order=o, **options))) for o in ("global", "stream")
+        ]
+
+    write_with("the barge", 1)
+    state = dataset(tmp_path / "a.jsonl", 64, order="global").state_dict()
+    before, _ = both(strategy="none")
+    write_with("q x z j w", 2)  # the size and both ends stay
+    for options in [{}, {"tok": HuggingFaceTokenizer("builtin", bos_token="a")}, {"text_column": "other"}]:
+        ours, stream = both(strategy="none", on_broken_record="skip" if options else "error", **options)
+        assert ours == stream != before
+    with pytest.raises(UserError, match="no longer gives the documents"):
+        dataset(tmp_path / "a.jsonl", 64, order="global").load_state_dict(state)
+
+
+def test_a_folder_or_glob_of_stores_is_one_source(text, tmp_path):  # noqa: F811
+    for file in range(5):
+        write(text / f"{file}.jsonl", tmp_path / f"stores/web/part-{file * 3}")
+    for order in ("stream", "global"):
+        whole = rows(dataset(text, order=order, on_broken_record="skip"))
+        assert rows(dataset(tmp_path / "stores", order=order)) == whole
+        assert rows(dataset(tmp_path / "stores/*/part-*", order=order)) == whole
+    first = dataset(tmp_path / "stores", order="global")
+    seen = rows(first, 5)
+    write(text / "0.jsonl", tmp_path / "stores/newer")
+    later = dataset(tmp_path / "stores", order="global")
+    later.load_state_dict(first.state_dict())
+    assert seen + rows(later) == whole
+
+    write(text / "0.jsonl", tmp_path / "stores/other", tok=HuggingFaceTokenizer("builtin", bos_token="a"))
+    with pytest.raises(UserError, match="other were made with different tokenizers"):
+        dataset(tmp_path / "stores")
+    write(text / "0.jsonl", text / "store")
+    with pytest.raises(UserError, match="holds both token stores and other data, such as .*0.jsonl"):
+        dataset(text)

@@ -1,0 +1,112 @@
+"""Lays a run of documents out in rows, from their bounds alone.
+
+A loader state names rows by number, so what this gives must never change within a version of the index.
+"""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtitan_packing.data.indexed.corpus import Bounds
+from torchtitan_packing.data.packing.packer import pack
+from torchtitan_packing.data.packing.recipe import Recipe
+from torchtitan_packing.data.packing.settings import Strategy
+from torchtitan_packing.data.sources.counts import Counts
+from torchtitan_packing.data.sources.settings import Overflow
+
+_BLOCK_PIECES = 1 << 16  # packed together; a block wastes about one row
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The settings that decide a source's rows."""
+
+    seq_len: int
+    strategy: Strategy
+    overflow: Overflow
+
+
+def layout_of(recipe: Recipe, source: int) -> Layout:
+    return Layout(recipe.seq_len, recipe.packing.strategy, recipe.overflow(recipe.sources[source]))
+
+
+class Spans(NamedTuple):
+    """Stretches of input tokens, each inside one document. They count tokens as `Bounds` does."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    def only(self, which: np.ndarray) -> "Spans":
+        return Spans(self.starts[which], self.lengths[which])
+
+
+def kept_spans(bounds: Bounds, layout: Layout) -> tuple[Spans, Counts]:
+    """What the overflow policy leaves of each document."""
+    whole = Spans(bounds.documents[:-1], np.diff(bounds.documents) - 1)
+    whole = whole.only(whole.lengths > 0)
+    is_long = whole.lengths > layout.seq_len
+    left = {"truncate": layout.seq_len, "drop": 0}.get(layout.overflow, whole.lengths)
+    kept = Spans(whole.starts, np.where(is_long, left, whole.lengths))
+    kept = kept.only(kept.lengths > 0)
+    fate = {"truncate": "truncated", "drop": "dropped"}.get(layout.overflow, "split")
+    return kept, Counts(
+        documents=len(kept.lengths),
+        tokens=int(kept.lengths.sum()),
+        empty=int((np.diff(bounds.records) < 2).sum()),
+        lost_tokens=int(whole.lengths.sum() - kept.lengths.sum()),
+        **{fate: int(is_long.sum())},
+    )
+
+
+def without(spans: Spans, drawn: Spans) -> Spans:
+    """What is left of rising `spans`. None of `drawn` overlaps another, or starts before its document's span."""
+    ends = np.append(spans.starts + spans.lengths, 0)
+    limits = ends[spans.starts.searchsorted(drawn.starts, "right") - 1]
+    inside = drawn.starts < limits
+    starts = np.sort(np.append(spans.starts, np.minimum(drawn.starts + drawn.lengths, limits)[inside]))
+    lengths = np.sort(np.append(ends[:-1], drawn.starts[inside])) - starts
+    return Spans(starts, lengths).only(lengths > 0)
+
+
+def lay_out(spans: Spans, layout: Layout) -> tuple[Spans, np.ndarray]:
+    """The pieces, one row after another, and the number of each row's first piece, with one for the end."""
+    return _STRATEGIES[layout.strategy](spans, layout.seq_len)
+
+
+def _cut(spans: Spans, seq_len: int, columns: np.ndarray | int = 0) -> Spans:
+    """Cuts each span at the ends of rows, as if it began in its row at `columns`."""
+    counts = -(-(spans.lengths + columns) // seq_len)
+    nth = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    row_starts = np.repeat(spans.starts - columns, counts) + nth * seq_len
+    starts = np.maximum(row_starts, np.repeat(spans.starts, counts))
+    return Spans(
+        starts, np.minimum(row_starts + seq_len, np.repeat(spans.starts + spans.lengths, counts)) - starts
+    )
+
+
+def _best_fit(spans: Spans, seq_len: int) -> tuple[Spans, np.ndarray]:
+    pieces = _cut(spans, seq_len)
+    order, sizes = [], [np.zeros(1, np.int64)]
+    for block in np.array_split(np.arange(len(pieces.starts)), len(pieces.starts) // _BLOCK_PIECES + 1):
+        rows = pack(pieces.lengths[block], seq_len)
+        order.append(block[np.fromiter(chain.from_iterable(rows), np.int64, len(block))])
+        sizes.append(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return pieces.only(np.concatenate(order)), np.cumsum(np.concatenate(sizes))
+
+
+def _wrapped(spans: Spans, seq_len: int) -> tuple[Spans, np.ndarray]:
+    def columns(spans: Spans) -> np.ndarray:
+        return (np.cumsum(spans.lengths) - spans.lengths) % seq_len
+
+    pieces = _cut(spans, seq_len, columns(spans))
+    return pieces, np.append(np.flatnonzero(columns(pieces) == 0), len(pieces.starts))
+
+
+def _one_a_row(spans: Spans, seq_len: int) -> tuple[Spans, np.ndarray]:
+    pieces = _cut(spans, seq_len)
+    return pieces, np.arange(len(pieces.starts) + 1)
+
+
+_STRATEGIES = {"bfd": _best_fit, "wrapped": _wrapped, "none": _one_a_row}

@@ -1,0 +1,75 @@
+"""Which source gives row `g` of a mix, and how many rows it gave before, by integer arithmetic alone.
+
+The sources are halved again and again. Of any first `n` rows, a half gives its share, rounded. So a source is
+never off by more than half a row for each halving.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+
+class _Phase(NamedTuple):
+    """A stretch of rows in which no source runs out."""
+
+    given: Sequence[int]
+    """Each source's rows before it."""
+
+    sums: list[int]
+    """The running sums of the sources' weights, from 0."""
+
+    def halve(self, rows: int, low: int, high: int) -> int:
+        """Of the first `rows` from the sources `low` to `high`, those that the first half of them gives."""
+        half, both = self.sums[(low + high) // 2] - self.sums[low], self.sums[high] - self.sums[low]
+        return both and (rows * half + both // 2) // both
+
+
+class Schedule:
+    """`totals` has each source's rows, or is None for sources without end."""
+
+    def __init__(self, weights: Sequence[int], totals: Sequence[int] | None) -> None:
+        start = [0] * len(weights)
+        if totals is None:
+            self.rows, self._phases = None, [_Phase(start, [0, *accumulate(weights)])]
+        else:
+            # What all sources have given whenever one runs out. Between two of these, the rows are the weights.
+            ends = [
+                [min(total, last * weight // last_weight) for total, weight in zip(totals, weights)]
+                for last, last_weight in zip(totals, weights)
+            ]
+            ends.sort(key=sum)
+            self.rows = sum(totals)
+            self._phases = [
+                _Phase(before, [0, *accumulate(b - a for a, b in zip(before, after))])
+                for before, after in zip([start, *ends], ends)
+            ]
+        self._firsts = [sum(phase.given) for phase in self._phases]
+
+    def __getitem__(self, row: int) -> tuple[int, int]:
+        """The row's source, and how many rows that source gave before it."""
+        phase, row = self._phase(row)
+        low, high = 0, len(phase.given)
+        while high - low > 1:
+            before = phase.halve(row, low, high)
+            if phase.halve(row + 1, low, high) > before:
+                row, high = before, (low + high) // 2
+            else:
+                row, low = row - before, (low + high) // 2
+        return low, phase.given[low] + row
+
+    def given(self, rows: int) -> list[int]:
+        """How many of the first `rows` each source gives."""
+        phase, rows = self._phase(rows if self.rows is None else min(rows, self.rows))
+
+        def shared(rows: int, low: int, high: int) -> list[int]:
+            if high - low == 1:
+                return [phase.given[low] + rows]
+            first, middle = phase.halve(rows, low, high), (low + high) // 2
+            return shared(first, low, middle) + shared(rows - first, middle, high)
+
+        return shared(rows, 0, len(phase.given))
+
+    def _phase(self, row: int) -> tuple[_Phase, int]:
+        number = bisect_right(self._firsts, row) - 1
+        return self._phases[number], row - self._firsts[number]
