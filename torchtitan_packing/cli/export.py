@@ -1,16 +1,21 @@
 """`torchtitan-packing export`: a checkpoint as a folder that transformers loads."""
 
 import argparse
+import logging
 from pathlib import Path
 
 import torch
 
-from torchtitan_packing.config import parse_config
+from torchtitan_packing.config import JobConfig, parse_config
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError, printable
 from torchtitan_packing.training import build
 from torchtitan_packing.training.checkpoint import folder as files
 from torchtitan_packing.training.checkpoint.load import whole_weights
 from torchtitan_packing.training.export import export_hf
+from torchtitan_packing.training.habits import find_habits
+
+logger = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> int:
@@ -38,11 +43,20 @@ def main(argv: list[str]) -> int:
         spec,
         options.output,
         context_length=state.context_length or spec.context_length or config.training.seq_len,
-        tokenizer_folder=tokenizer.folder,
-        bos_id=tokenizer.bos_id,
-        eos_id=tokenizer.eos_id,
+        tokenizer=tokenizer,
+        habits=state.habits or _habits_of_config(config, tokenizer, spec.vocab_size),
         chat_template=state.chat_template or build.chat_template(config, tokenizer),
         dtype=getattr(torch, config.checkpoint.export_dtype),
     )
     print(printable(f"Exported {checkpoint} to {options.output}."))
     return 0
+
+
+def _habits_of_config(config: JobConfig, tokenizer: HuggingFaceTokenizer, vocab_size: int) -> files.Habits:
+    """For a checkpoint of format 1 or of torchtitan, which does not hold them."""
+    try:
+        recipe = build.build_dataset(config, tokenizer, vocab_size=vocab_size).recipe
+        return find_habits(recipe, build.initial_hf_model(config))
+    except UserError as error:
+        logger.warning("The export stops on EOS alone, and adds BOS as the first tokenizer does: %s", error)
+        return files.Habits()

@@ -3,14 +3,31 @@
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import PathLike, read_json, write_json
 from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.training.checkpoint.folder import Habits
+
+_TEMPLATES = "additional_chat_templates"
+# Keys of the first model's files that tell how it was saved, or that a spec may state under another name.
+_RESTATED = (
+    "_",
+    "transformers_version",
+    "auto_map",
+    "dtype",
+    "torch_dtype",
+    "rope",
+    "layer_types",
+    "sliding_window",
+)
 
 
 def export_hf(
@@ -19,9 +36,8 @@ def export_hf(
     output: PathLike,
     *,
     context_length: int,
-    tokenizer_folder: PathLike | None = None,
-    bos_id: int | None = None,
-    eos_id: int | None = None,
+    tokenizer: HuggingFaceTokenizer | None = None,
+    habits: Habits = Habits(),  # noqa: B008 (it is frozen)
     chat_template: str | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> None:
@@ -29,57 +45,75 @@ def export_hf(
     output = Path(output).resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} already exists and is not an empty folder. Remove it, or choose another.")
-    ids = {"bos_token_id": bos_id, "eos_token_id": eos_id}
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
             folder = Path(scratch, "model")
             folder.mkdir()
             spec.export(weights, folder, context_length, dtype)
-            write_json(folder / "config.json", read_json(folder / "config.json") | ids)
-            write_json(folder / "generation_config.json", ids)
-            if tokenizer_folder is not None:
-                _write_tokenizer(
-                    folder, Path(tokenizer_folder), bos_id, eos_id, chat_template, context_length
-                )
+            if tokenizer is not None:
+                _write_configs(folder, tokenizer, habits)
+                _write_tokenizer(folder, tokenizer, habits.adds_bos, chat_template, context_length)
             folder.rename(output)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error}") from None
 
 
+def _write_configs(folder: Path, tokenizer: HuggingFaceTokenizer, habits: Habits) -> None:
+    """The first model's settings, under those that training has decided."""
+    config, first = read_json(folder / "config.json"), habits.first_model.get("config.json", {})
+    generation = habits.first_model.get("generation_config.json", {})
+    if first.get("model_type") == config.get("model_type"):
+        config = {key: value for key, value in first.items() if not key.startswith(_RESTATED)} | config
+    first_ends = generation.get("eos_token_id", first.get("eos_token_id"))
+    ends = [
+        tokenizer.eos_id,
+        *habits.end_ids,
+        *(first_ends if isinstance(first_ends, list) else [first_ends]),
+    ]
+    ends = [i for i in dict.fromkeys(ends) if i is not None]
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": ends if len(ends) > 1 else ends[0]}
+    write_json(folder / "config.json", config | ids)
+    # Without a padding id, `generate` takes EOS for it and says so at every call.
+    own_pad = tokenizer.markup_tokens.get(tokenizer.named_tokens.get("pad_token", ""))
+    pads = generation.get("pad_token_id"), first.get("pad_token_id"), own_pad, tokenizer.eos_id
+    pad = next(i for i in pads if i is not None and i >= 0)
+    kept = {key: value for key, value in generation.items() if not key.startswith(_RESTATED)}
+    write_json(folder / "generation_config.json", kept | ids | {"pad_token_id": pad})
+
+
 def _write_tokenizer(
-    folder: Path, source: Path, bos_id: int | None, eos_id: int | None, template: str | None, length: int
+    folder: Path, tokenizer: HuggingFaceTokenizer, adds_bos: bool | None, template: str | None, length: int
 ) -> None:
     """The tokenizer as training used it: tokenizer.json decides the ids, and nothing is cut or padded."""
-    file = source / "tokenizer.json"
-    if not file.is_file():
-        raise UserError(f"{source} has no tokenizer.json to export.")
-    tokenizer = Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    settings: dict[str, Any] = {}
+    for file in tokenizer.folder / "special_tokens_map.json", tokenizer.folder / "tokenizer_config.json":
+        settings |= read_json(file) if file.is_file() else {}
+    if adds_bos is None:
+        first = Tokenizer.from_str(tokenizer.file.read_text(encoding="utf-8-sig"))
+        adds_bos = settings.get("add_bos_token") or first.encode("").ids[:1] == [tokenizer.bos_id]
+    repaired = tokenizer.repaired()
+    if adds_bos and tokenizer.bos_token:
+        bos = {"id": "bos", "ids": [tokenizer.bos_id], "tokens": [tokenizer.bos_token]}
+        repaired.post_processor = TemplateProcessing("bos $A", "bos $A bos:1 $B:1", [bos])
+    repaired.save(str(folder / "tokenizer.json"))
 
-    file = source / "tokenizer_config.json"
-    settings = read_json(file) if file.is_file() else {}
-    # Tokens that only this list has were trained under the next free ids, whatever ids it states.
-    for _, token in sorted(settings.pop("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        if tokenizer.token_to_id(token["content"]) is None:
-            add = tokenizer.add_special_tokens if token.get("special") else tokenizer.add_tokens
-            add([token["content"]])
-    for key, token_id in (("bos_token", bos_id), ("eos_token", eos_id)):
-        if token_id is None:
-            continue
-        named = settings.get(key)
-        if tokenizer.id_to_token(token_id) is None and named:
-            tokenizer.add_special_tokens([named["content"] if isinstance(named, dict) else named])
-        settings[key] = tokenizer.id_to_token(token_id)
-        if settings[key] is None:
-            raise UserError(f"The tokenizer in {source} has no token {token_id} to export as its {key}.")
-    tokenizer.save(str(folder / "tokenizer.json"))
-
-    # A class made for one model may rebuild the pipeline in its own way.
-    settings.pop("auto_map", None)
+    # These, and a class made for one model, would rebuild what tokenizer.json says in their own way.
+    for key in "added_tokens_decoder", "add_bos_token", "add_eos_token", "auto_map":
+        settings.pop(key, None)
+    settings |= tokenizer.named_tokens | {"bos_token": tokenizer.bos_token}
     settings.update(tokenizer_class="PreTrainedTokenizerFast", model_max_length=length)
     if template is not None:
+        _write_other_templates(folder, tokenizer.folder, settings.get("chat_template"))
         settings["chat_template"] = template
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     write_json(folder / "tokenizer_config.json", settings)
+
+
+def _write_other_templates(folder: Path, source: Path, listed: Any) -> None:
+    """Those beside the default, such as `tool_use`."""
+    others = {file.stem: file.read_text(encoding="utf-8") for file in source.glob(f"{_TEMPLATES}/*.jinja")}
+    others |= {entry["name"]: entry["template"] for entry in listed} if isinstance(listed, list) else {}
+    for name in others.keys() - {"default"}:
+        (folder / _TEMPLATES).mkdir(exist_ok=True)
+        (folder / _TEMPLATES / f"{Path(name).name}.jinja").write_text(others[name], encoding="utf-8")

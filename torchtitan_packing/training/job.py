@@ -26,6 +26,7 @@ from torchtitan_packing.training.distributed.ranks import Ranks, set_model_timeo
 from torchtitan_packing.training.distributed.stopping import locked
 from torchtitan_packing.training.distributed.tally import BatchSource
 from torchtitan_packing.training.forward import LossFunction, make_loss
+from torchtitan_packing.training.habits import find_habits
 from torchtitan_packing.training.optimizer import build_optimizer, optimizer_tensors
 from torchtitan_packing.training.probe import probe_isolation
 from torchtitan_packing.training.reporting.console import keep_log
@@ -87,6 +88,9 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
             closing(build.build_loader(dataset, rows, micro_batches, config.training.dataloader))
         )
         resume.load_data(start, loader)
+    habits = start.state.habits
+    if config.checkpoint.enable:
+        habits = ranks.from_first(lambda: find_habits(dataset.recipe, build.initial_hf_model(config), habits))
     _warn_of_demo_rate(config)
     global_rows = rows * micro_batches * mesh.dp_size
     seed = _seed(config, ranks, start.state.seed)
@@ -131,6 +135,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
             tokenizer_path=build.tokenizer_path(config),
             tokenizer_fingerprint=tokenizer.fingerprint,
             chat_template=template,
+            habits=habits,
             kept_steps=tuple(sorted({*start.state.kept_steps, *config.checkpoint.keep_steps})),
             excluded=config.checkpoint.exclude_from_loading,
         ),

@@ -93,7 +93,9 @@ def start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
     state = state_of(checkpoint)
     if not is_own and config.checkpoint.initial_load_model_only:
         return Start(
-            checkpoint, frozenset({"model"}), RunState(model_name=state.model_name, model=state.model)
+            checkpoint,
+            frozenset({"model"}),
+            RunState(model_name=state.model_name, model=state.model, habits=state.habits),
         )
     excluded: set[str] = set(config.checkpoint.exclude_from_loading)
     if is_own and (done := excluded & set(state.excluded)):

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.model.reference import lively, logits_of, plain_config, small_config
-from torchtitan_packing import DecoderSpec
+from torchtitan_packing import DecoderSpec, HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder import hf_export
 from torchtitan_packing.model.decoder.config import RoPEScalingArgs
@@ -75,7 +75,8 @@ def test_smollm2_trains_and_goes_back(tmp_path, hub_model):
         optimizer.step()
         optimizer.zero_grad()
     template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
-    extras = {"tokenizer_folder": folder, "bos_id": 1, "eos_id": 2, "chat_template": template}
+    ours = HuggingFaceTokenizer(folder, bos_token="<|im_start|>", eos_token="<|im_end|>")
+    extras = {"tokenizer": ours, "chat_template": template}
     export_hf(model.state_dict(), DecoderSpec(model.config), tmp_path / "out", context_length=4096, **extras)
     after = in_transformers(tmp_path / "out")
     torch.testing.assert_close(logits_of(model, batch), after, atol=1e-3, rtol=0)
@@ -89,7 +90,7 @@ def test_smollm2_trains_and_goes_back(tmp_path, hub_model):
 
 
 def test_torchtitans_tokenizer_keeps_its_ids(tmp_path, shared):
-    export(tmp_path, tokenizer_folder=shared / "torchtitan" / "tokenizer", bos_id=2002, eos_id=2003)
+    export(tmp_path, tokenizer=HuggingFaceTokenizer(shared / "torchtitan" / "tokenizer"))
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert (exported.bos_token_id, exported.eos_token_id, len(exported)) == (2002, 2003, 2004)
 
@@ -164,8 +165,6 @@ def test_recognising_a_model(tmp_path, monkeypatch):
 def test_a_refused_export_writes_nothing(tmp_path):
     with pytest.raises(UserError, match="chunked"):
         export(tmp_path / "out", small_config())
-    with pytest.raises(UserError, match="no tokenizer.json"):
-        export(tmp_path / "out", tokenizer_folder=tmp_path)
     with pytest.raises(UserError, match="tok_embeddings.weight is missing"):
         export_hf({}, DecoderSpec(plain_config()), tmp_path / "out", context_length=8)
     assert not list(tmp_path.iterdir())

@@ -53,7 +53,7 @@ class ChatRenderer:
                         "so the model does not learn to stop. Let the template (data.chat_template) end each "
                         "of the assistant's turns in a special token, such as {{ eos_token }}.",
                     )
-        return [document for document in documents if document.spans]
+        return [Rendered(text + self._template.trailer, spans) for text, spans in documents if spans]
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):

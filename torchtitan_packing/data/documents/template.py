@@ -80,23 +80,23 @@ class Template:
         except jinja2.TemplateError as error:
             raise UserError(f"The chat template (data.chat_template) is not valid Jinja: {error}") from error
         self._words, self._tokenizer = set(re.findall(r"\w+", text)), tokenizer
-        self._in_parts, self._trailer = False, ""
+        self._in_parts, self.trailer = False, ""
         if STAND_IN not in self._trial(PROBE_TURN):  # that of a vision model may read only lists of parts
             self._in_parts = True
             self._in_parts = STAND_IN in self._trial(PROBE_TURN)
-        self._trailer = self._standing_prompt()
+        self.trailer = self._standing_prompt()
 
     def render(self, chat: Conversation, messages: list[Message], prompt: bool = False) -> str:
-        """`messages` with the chat's tools and variables, and with OPEN and CLOSE for generation marks."""
+        """With the tools and variables of `chat`, less the `trailer`. OPEN and CLOSE are generation marks."""
         try:
             text = self._template.render(
-                {"tools": chat.tools or None} | chat.variables,
+                {"tools": chat.tools or None, "documents": None} | chat.variables,
                 messages=[self._as_read(message) for message in messages],
                 add_generation_prompt=prompt,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise BrokenRecord(f"the chat template refuses it: {error}") from None
-        return text if prompt else text.removesuffix(self._trailer)
+        return text if prompt else text.removesuffix(self.trailer)
 
     def text(self, chat: Conversation, messages: list[Message], prompt: bool = False) -> str:
         return unmarked(self.render(chat, messages, prompt))

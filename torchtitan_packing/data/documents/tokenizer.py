@@ -294,7 +294,7 @@ def _find_file(path: str) -> Path:
         from huggingface_hub import snapshot_download
 
         try:
-            patterns = ["tokenizer.json", "chat_template.jinja", *_SIDE_FILES]
+            patterns = ["tokenizer.json", "*.jinja", *_SIDE_FILES]
             local = Path(snapshot_download(path, allow_patterns=patterns))
         except Exception as error:
             raise UserError(

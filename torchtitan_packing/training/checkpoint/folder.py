@@ -8,7 +8,7 @@ import json
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,20 @@ STATE_FILE = "state.json"
 CHECKSUM_FILE = "SHA256SUMS"
 # A tensor that marks a checkpoint as ours even when both of the files above are lost.
 VERSION_KEY = "train_state.format_version"
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What an export needs to make the model behave as it was trained."""
+
+    adds_bos: bool | None = None
+    """Whether documents begin with BOS. None where only a chat template wrote it, as it will at inference."""
+
+    end_ids: tuple[int, ...] = ()
+    """The tokens that end an answer or a tool call."""
+
+    first_model: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The config files of the pretrained model that the run began with, by name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +59,7 @@ class RunState:
     tokenizer_path: str | None = None
     tokenizer_fingerprint: str | None = None
     chat_template: str | None = None
+    habits: Habits | None = None
     skipped: tuple[int, ...] = ()
     """The steps that `training.skip_data_steps` has passed over."""
     kept_steps: tuple[int, ...] = ()
