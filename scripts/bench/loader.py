@@ -81,13 +81,17 @@ def speed(folder: Path, tokenizer_path: str, repeats: int) -> None:
         print(f"| {name} | {statistics.median(values) / 1e6:.2f} | {statistics.median(values) / peer:.2f}× |")
 
 
+def peak_mb() -> float:
+    """Unlike getrusage's, this peak does not start from the parent's."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
 def one_epoch(path: Path, tokenizer_path: str, repeats: int) -> tuple[float, float, float]:
     """Peak MB, the largest state in kB, and milliseconds from a saved state to its first row."""
     tokenizer = HuggingFaceTokenizer(tokenizer_path)
     dataset = HuggingFaceTextDataset(path, None, tokenizer, SEQ_LEN)
     states = [dataset.state_dict() for row, _ in enumerate(dataset) if row % 100 == 0]
-    # Unlike getrusage's, this peak does not start from the parent's.
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+    peak = peak_mb()
     seconds = []
     late = states[len(states) // 4 : -6]
     for state in late[:: len(late) // (2 * repeats)]:
