@@ -62,6 +62,12 @@ def texts(args: argparse.Namespace, name: str = "c4_web") -> list[str]:
     return found
 
 
+def chat_file(args: argparse.Namespace) -> Path | None:
+    """The reference set of conversations, where it is present."""
+    file = args.shared / "data" / "oasst_chat.jsonl.gz"
+    return file if file.exists() else None
+
+
 def tokenizer_folder(args: argparse.Namespace) -> Path:
     """The user's tokenizer, or else torchtitan's test tokenizer, or else the built-in one."""
     reference = args.shared / "torchtitan" / "tokenizer"

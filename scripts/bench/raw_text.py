@@ -26,7 +26,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import REFERENCE_SETS, parser, texts
+from common import REFERENCE_SETS, chat_file, parser, texts, tokenizer_folder
 from gpt2_data import ROW_LENGTHS
 from huggingface_hub import snapshot_download
 from loader import BATCH, count_tokens, peak_mb, step_tokens
@@ -131,9 +131,9 @@ def speed(folder: Path, args: argparse.Namespace) -> None:
 
 
 def chats(folder: Path, args: argparse.Namespace) -> None:
-    data, tokenizer = args.shared / "data/oasst_chat.jsonl.gz", from_hub(SMOLLM2)
-    if not data.exists():
-        return print(f"chats: {data} is absent.")
+    if not (data := chat_file(args)):
+        return print("chats: the reference set is absent.")
+    tokenizer = from_hub(SMOLLM2)
     peers: dict[str, Case] = {
         "engine off": partial(ours, data, tokenizer, 2048, "tokenizers"),
         "apply_chat_template": partial(templated, data, tokenizer),
@@ -173,7 +173,7 @@ def ids(folder: Path, args: argparse.Namespace) -> None:
     documents = [
         text for name in list(REFERENCE_SETS)[: 1 if args.data else None] for text in texts(args, name)
     ]
-    if (file := args.shared / "data/oasst_chat.jsonl.gz").exists():
+    if file := chat_file(args):
         documents += [turn["content"] for chat in read_records(file) for turn in chat["messages"]]
     generator = random.Random(0)
     documents += ["".join(generator.choices(ODD_PARTS, k=generator.randrange(12))) for _ in range(50_000)]
@@ -185,8 +185,7 @@ def ids(folder: Path, args: argparse.Namespace) -> None:
     chosen = tokenizers(folder, args)
     if not args.tokenizer and not args.gpt2_only:
         chosen |= {name: from_hub(name) for name in OTHERS} | {"builtin": ASSETS / "tokenizer"}
-        if (path := args.shared / "torchtitan/tokenizer").exists():
-            chosen["torchtitan's"] = path
+        chosen["the test tokenizer"] = in_new_process(tokenizer_folder, args)
     for name, tokenizer in chosen.items():
         engine, wrong = in_new_process(differences, tokenizer, documents)
         print(f"| {name} | {engine} | {wrong} of {len(documents):,} texts differ |", flush=True)
@@ -206,7 +205,7 @@ def from_hub(name: str) -> Path:
 def tokenizers(folder: Path, args: argparse.Namespace) -> dict[str, Path]:
     """Llama 3's tokenizer is gated, so GPT-2's vocabulary gets its split."""
     if args.tokenizer:
-        return {args.tokenizer: in_new_process(_folder_of, args.tokenizer)}
+        return {args.tokenizer: in_new_process(tokenizer_folder, args)}
     result = {name: folder / name for name in ("GPT-2", "Llama 3's split")[: 1 if args.gpt2_only else None]}
     for name, path in result.items():
         shutil.copytree(
@@ -224,10 +223,6 @@ def tokenizers(folder: Path, args: argparse.Namespace) -> dict[str, Path]:
             )
             core.save(str(path / "tokenizer.json"))
     return result if args.gpt2_only else result | {"SmolLM2": from_hub(SMOLLM2)}
-
-
-def _folder_of(tokenizer: str) -> Path:
-    return HuggingFaceTokenizer(tokenizer).folder
 
 
 def main() -> None:

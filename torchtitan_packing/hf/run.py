@@ -88,7 +88,7 @@ def _keep_apart(trainer: Any, collator: Any, row_length: int, causal: bool) -> N
         elif router_loss_weight(model):
             trainer.data_collator = partial(with_padding_mask, trainer.data_collator)
     with trainer.accelerator.autocast():
-        check_isolation(probed, collator)
+        check_isolation(probed, collator, row_length)
 
 
 def _report(trainer: Any, name: str, metrics: dict[str, float]) -> None:

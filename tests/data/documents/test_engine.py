@@ -85,7 +85,7 @@ def test_the_log_names_the_engine(caplog):
     refused = Engine(reference(normalizer=normalizers.BertNormalizer()), "auto")
     assert refused.name == "tokenizers" and refused.ids(["The"]) == refused.ids(["the"]) != [b""]
     assert "engine: tokenizers, as fastokens refuses this tokenizer (" in caplog.text
-    assert pickle.loads(pickle.dumps(tokenizer())).engine.name == "fastokens"
+    assert pickle.loads(pickle.dumps(tokenizer())).encode("a") == tokenizer().encode("a")
     assert "engine: fastokens" in caplog.text
 
 

@@ -53,18 +53,19 @@ class Engine:
         self._fast: fastokens.Tokenizer | None = None
         self._difference: str | None = None
         self._chars_to_check = float(_CHECK_FIRST_CHARS)
+        self._unlogged: str | None = "checked against tokenizers"
         if choice == "tokenizers":
-            logger.info("Tokenizer engine: tokenizers, as model.tokenizer_engine says.")
+            self._unlogged = "as model.tokenizer_engine says"
             return
         try:
             self._fast = fastokens.Tokenizer.from_json_str(reference.to_str())
         except ValueError as error:
-            logger.info("Tokenizer engine: tokenizers, as fastokens refuses this tokenizer (%s).", error)
+            self._unlogged = f"as fastokens refuses this tokenizer ({error})"
             return
-        texts = _hard_strings(reference)
-        for text, ids in zip(texts, self._fast_ids(texts)):
+        # Only a large batch is spread over the engine's threads.
+        texts = _hard_strings(reference) + _HARD_STRINGS * 256
+        for text, ids in dict.fromkeys(zip(texts, self._fast_ids(texts))):
             self._check(text, ids)
-        logger.info("Tokenizer engine: fastokens, checked against tokenizers.")
 
     def __reduce__(self) -> tuple[type, tuple[Tokenizer, EngineName]]:
         return Engine, (self._reference, self._choice)
@@ -77,6 +78,9 @@ class Engine:
         """Each text's ids as 32-bit integers. Special tokens' strings are encoded as text."""
         if self._difference:  # the sample would not meet it again
             raise UserError(self._difference)
+        if reason := self._unlogged:
+            self._unlogged = None
+            logger.info("Tokenizer engine: %s, %s.", self.name, reason)
         found = self._fast_ids(texts)
         for text, ids in zip(texts, found):
             self._chars_to_check += len(text) / _CHECK_EVERY
