@@ -19,7 +19,7 @@ from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.counts import Counts
 from torchtitan_packing.data.stream.fingerprint import Fingerprint, fingerprint
-from torchtitan_packing.data.stream.resume import _earlier_recipe as earlier_recipe
+from torchtitan_packing.data.stream.lineage import earlier_recipe
 from torchtitan_packing.data.stream.resume import fit, staying
 from torchtitan_packing.data.stream.state import StreamState, to_dict
 from torchtitan_packing.errors import UserError

@@ -18,13 +18,12 @@ from torchtitan_packing.data.documents.encoder import Encoded, Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.indexed.sharing import locked, progress_bar, share_out, writing
 from torchtitan_packing.data.indexed.store_files import LOCK, PARTS, Appender, join_parts, replace_manifest
-from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.prefetch import map_ahead
 from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Mark, Tokens, place
 from torchtitan_packing.data.sources.source import Source, report_broken
 from torchtitan_packing.data.sources.store import MANIFEST, Manifest, read_manifest
 from torchtitan_packing.data.stream.fingerprint import describe_source, tokens_digest
-from torchtitan_packing.data.stream.reading_order import Cursor, read_epoch
+from torchtitan_packing.data.stream.reading_order import Cursor, read_in_order
 from torchtitan_packing.errors import UserError
 
 COMMIT_SECONDS = 1.0
@@ -148,7 +147,7 @@ def _batches(source: Source, file: int, start: Mark, stop: int) -> Iterator[tupl
     """Each batch with the file and mark that follow it."""
     held = None
     cursor = Cursor(files_begun=file + 1, open_files=((file, start),))
-    for before, batch in read_epoch(source.shards[:stop], PackingConfig(shuffle=False), 0, cursor):
+    for before, batch in read_in_order(source.shards[:stop], cursor):
         if held:
             yield before.open_files[0], held
         held = batch

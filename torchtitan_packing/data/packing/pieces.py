@@ -25,6 +25,11 @@ class Pointer(NamedTuple):
     age: int
     nth: int = 0
 
+    @property
+    def place(self) -> tuple[int, int, int, int]:
+        """Tells the documents of one source apart, and sorts them."""
+        return self.epoch, self.file, self.record, self.nth
+
 
 class Piece(NamedTuple):
     """`length` input tokens of a document from `start` on, which has been carried past `age` windows."""

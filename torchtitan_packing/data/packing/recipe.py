@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
@@ -27,6 +29,9 @@ class Recipe:
 
     repeat: int = 0
     """How often the user's own loop has gone through all the rows before, as `set_epoch` says."""
+
+    left: tuple[dict[str, Any], ...] = ()
+    """Notes on the sources that earlier stages read and this one does not."""
 
     def __post_init__(self) -> None:
         for key, value in (("seq_len", self.seq_len), ("epochs", self.epochs), ("data_stage", self.stage)):
@@ -54,7 +59,7 @@ class Recipe:
     def version(self) -> int:
         return self.packing.version or self.default_version
 
-    @property
+    @cached_property
     def shares(self) -> list[float]:
         total = sum(source.config.weight for source in self.sources)
         return [source.config.weight / total for source in self.sources]

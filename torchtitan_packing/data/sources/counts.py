@@ -1,7 +1,8 @@
 """What became of a source's records."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, fields
+from operator import add, attrgetter, sub
 
 
 @dataclass(slots=True)
@@ -27,7 +28,13 @@ class Counts:
     """Input tokens lost to `truncate` and `drop`."""
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*(a + b for a, b in zip(astuple(self), astuple(other))))
+        return Counts(*map(add, as_numbers(self), as_numbers(other)))
+
+    def __sub__(self, other: "Counts") -> "Counts":
+        return Counts(*map(sub, as_numbers(self), as_numbers(other)))
+
+
+as_numbers = attrgetter(*(field.name for field in fields(Counts)))  # without the deep copies of `astuple`
 
 
 def total_counts(ranks: Iterable[Mapping[int, Sequence[Counts]]]) -> list[Counts]:
@@ -35,5 +42,5 @@ def total_counts(ranks: Iterable[Mapping[int, Sequence[Counts]]]) -> list[Counts
     lanes: dict[int, Sequence[Counts]] = {}
     for rank in ranks:
         for lane, counts in rank.items():
-            lanes[lane] = max(lanes.get(lane, counts), counts, key=lambda c: astuple(sum(c, Counts())))
+            lanes[lane] = max(lanes.get(lane, counts), counts, key=lambda c: as_numbers(sum(c, Counts())))
     return [sum(source, Counts()) for source in zip(*lanes.values())]

@@ -14,8 +14,8 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], pool: Executor, de
     """Like `map`, with `depth` calls under way while the consumer works."""
     pending: deque[Future[R]] = deque()
     try:
-        for item in items:
-            pending.append(pool.submit(function, item))
+        for future in _submitted(function, items, pool):
+            pending.append(future)
             if len(pending) > depth:
                 yield pending.popleft().result()
         while pending:
@@ -23,6 +23,16 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], pool: Executor, de
     finally:
         for future in pending:
             future.cancel()
+
+
+def _submitted(function: Callable[[T], R], items: Iterable[T], pool: Executor) -> Iterator[Future[R]]:
+    try:
+        for item in items:
+            yield pool.submit(function, item)
+    except Exception as error:
+        failed: Future[R] = Future()
+        failed.set_exception(error)
+        yield failed
 
 
 def read_ahead(items: Iterator[T], pool: Executor, depth: int, chunk: int = 1) -> Iterator[T]:

@@ -7,9 +7,8 @@ it existed, because an older fingerprint takes the default.
 import base64
 import hashlib
 import json
-import logging
 import zlib
-from dataclasses import asdict
+from collections.abc import Mapping
 from typing import Any
 
 from torchtitan_packing.data.documents.template import template_text
@@ -17,12 +16,13 @@ from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.documents.transforms import behaviour
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import PackingConfig
-from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
-from torchtitan_packing.data.sources.source import Source, open_source
-
-logger = logging.getLogger(__name__)
+from torchtitan_packing.data.sources.files import Facts
+from torchtitan_packing.data.sources.listing import some
+from torchtitan_packing.data.sources.settings import ReadOptions
+from torchtitan_packing.data.sources.source import Source
 
 Fingerprint = dict[str, Any]
+Described = dict[str, Any]  # one of its sources
 
 # These find the data, whose digest stands for them.
 _LOCATION = ("dataset", "dataset_path", "config", "split", "revision")
@@ -54,6 +54,7 @@ def fingerprint(recipe: Recipe) -> Fingerprint:
         "seq_len": recipe.seq_len,
         "epochs": recipe.epochs,
         "repeat": recipe.repeat,
+        "left": recipe.left,
         "packing": {key: getattr(recipe.packing, key) for key in _PACKING} | {"version": recipe.version},
         "sources": [
             describe_source(source, recipe.tokenizer, recipe.packing.seed) | {"share": round(share, 12)}
@@ -62,12 +63,12 @@ def fingerprint(recipe: Recipe) -> Fingerprint:
     }
 
 
-def describe_source(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) -> dict[str, Any]:
+def describe_source(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) -> Described:
     template = None if source.stored else template_text(source.config.chat_template, tokenizer)
     reading = {key: getattr(ReadOptions if source.stored else source.config, key, None) for key in _READING}
     return {
         "name": source.name,
-        "config": asdict(source.config),
+        "config": vars(source.config),
         "reading": reading
         | {"chat_template": template and hashlib.sha256(template.encode()).hexdigest()[:16]}
         # The user's code counts by what it does, under any name.
@@ -77,23 +78,50 @@ def describe_source(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) 
         "commit": source.commit,
         "files": len(source.shards),
         "size": sum(shard.size for shard in source.shards),
-        # Numbered names compress to a few bytes each.
-        "names": base64.b64encode(zlib.compress(json.dumps(source.file_names).encode(), 9)).decode(),
+        "names": _packed(source.file_names),
+        "facts": _packed([shard.facts for shard in source.shards]),
+        "joined": source.joined,
+        "origin": source.origin,
     }
+
+
+def _packed(values: list[Any]) -> str:
+    """Numbered names compress to a few bytes each."""
+    return base64.b64encode(zlib.compress(json.dumps(values).encode(), 9)).decode()
+
+
+def _unpacked(text: str | None) -> list[Any]:
+    return json.loads(zlib.decompress(base64.b64decode(text))) if text else []
+
+
+def names_of(described: Described) -> list[str]:
+    return _unpacked(described["names"])
+
+
+def facts_of(described: Described) -> list[Facts]:
+    """Of each file. A state of format 1 has none."""
+    return [Facts(*facts) for facts in _unpacked(described["facts"])]
+
+
+def location(config: Mapping[str, Any]) -> tuple[str | None, ...]:
+    return tuple(config[key] for key in _LOCATION)
 
 
 def with_defaults(saved: Fingerprint) -> Fingerprint:
     """A fingerprint of any age, with the defaults of the keys that are newer."""
     packing = {key: getattr(PackingConfig, key) for key in _PACKING} | {"version": 1} | saved["packing"]
-    sources = [source | {"reading": _reading(source)} for source in saved["sources"]]
-    return {"repeat": 0} | saved | {"packing": packing, "sources": sources}
+    sources = [
+        {"facts": None, "joined": (), "origin": None} | source | {"reading": _reading(source)}
+        for source in saved["sources"]
+    ]
+    return {"repeat": 0, "left": ()} | saved | {"packing": packing, "sources": sources}
 
 
-def _reading(described: dict[str, Any]) -> dict[str, Any]:
+def _reading(described: Described) -> dict[str, Any]:
     return {key: getattr(ReadOptions, key, None) for key in _READING} | described["reading"]
 
 
-def tokens_digest(described: dict[str, Any]) -> str:
+def tokens_digest(described: Described) -> str:
     """Stands for a source's data and how it is read. A newer key at its default leaves it as it was."""
     reading = {
         key: value
@@ -103,33 +131,40 @@ def tokens_digest(described: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps([described["digest"], reading]).encode()).hexdigest()[:16]
 
 
-def _names(described: dict[str, Any]) -> list[str]:
-    return json.loads(zlib.decompress(base64.b64decode(described["names"])))
+def same_file(a: Facts, b: Facts, same_place: bool) -> bool:
+    """By what is known of both. A copy has another tag."""
+    known = [(a.size, b.size), (a.head, b.head), (a.tail, b.tail), *([(a.tag, b.tag)] if same_place else [])]
+    return all(x == y or None in (x, y) for x, y in known)
 
 
-def reopen(described: dict[str, Any], config: SourceConfig | None = None) -> Source:
-    """Opens a source with the commit and the file list that it had."""
-    config = config or SourceConfig(**described["config"])
-    return open_source(config, described["commit"], _names(described))
+def changed_files(saved: Described, now: Described) -> list[int]:
+    """The numbers of the files that differ, where there are equally many."""
+    if saved["facts"] == now["facts"] or saved["files"] != now["files"]:
+        return []
+    same_place = location(saved["config"]) == location(now["config"])
+    pairs = enumerate(zip(facts_of(saved), facts_of(now)))
+    return [file for file, (a, b) in pairs if not same_file(a, b, same_place)]
 
 
-def pin(source: Source, saved: Fingerprint) -> Source:
-    """`source` as the saved run had it, if the hub or the folder has moved on since."""
-    for described in saved["sources"]:
-        same_place = all(described["config"][key] == getattr(source.config, key) for key in _LOCATION)
-        if same_place and (described["digest"], described["commit"]) != (source.digest, source.commit):
-            pinned = reopen(described, source.config)
-            if (newer := len(source.shards) - len(pinned.shards)) > 0:
-                logger.warning(
-                    "%s has %d files that are newer than this run, and they are not read.", source.name, newer
-                )
-            return pinned
-    return source
+def _same_files(saved: Described, now: Described) -> bool:
+    return saved["digest"] == now["digest"] and not changed_files(saved, now)
 
 
-def same_data(saved: dict[str, Any], now: dict[str, Any]) -> bool:
+def same_data(saved: Described, now: Described) -> bool:
     """A state of version 1 does not say what its sample processor did, so that is not compared."""
-    return saved["digest"] == now["digest"] and saved["reading"].items() <= now["reading"].items()
+    return _same_files(saved, now) and saved["reading"].items() <= now["reading"].items()
+
+
+def _other_data(saved: Described, now: Described) -> str:
+    was, names = names_of(saved), names_of(now)
+    text = (
+        f"the data was {saved['name']} ({saved['files']} files, size {saved['size']:,}) and is {now['name']} "
+        f"({now['files']} files, size {now['size']:,}), with other content"
+    )
+    if saved["name"] == now["name"] and (gone := sorted(set(was) - set(names))):
+        return f"{text}: {some(gone)} are gone (an empty file can stand in for one that was not yet read)"
+    files = changed_files(saved, now) if was == names else []
+    return f"{text} in {some([names[file] for file in files])}" if files else text
 
 
 def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:
@@ -143,14 +178,8 @@ def differences(saved: Fingerprint, now: Fingerprint) -> list[str]:
         before, after = ([source["name"] for source in side["sources"]] for side in (saved, now))
         return [*found, f"the data sources were {before} and are {after}"]
     for a, b in zip(saved["sources"], now["sources"]):
-        if a["digest"] != b["digest"]:
-            gone = sorted(set(_names(a)) - set(_names(b)))[:3] if a["name"] == b["name"] else []
-            found.append(
-                f"the data was {a['name']} ({a['files']} files, size {a['size']:,}) and is {b['name']} "
-                f"({b['files']} files, size {b['size']:,}), with other content"
-                + f"; {gone} are gone"
-                * bool(gone)
-            )
+        if not _same_files(a, b):
+            found.append(_other_data(a, b))
         else:
             found += changed(f"for {b['name']}, data.", a["reading"], b["reading"], a["reading"])
         found += changed(

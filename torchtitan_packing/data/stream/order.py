@@ -126,7 +126,7 @@ def _warn_of_uneven_lanes(source: Source, lanes: int) -> None:
     sizes = [shard.size for shard in source.shards]
     loads = [
         sum(sizes[file] * (part.high - part.low) / part.period for file, part in parts.items())
-        for parts in (lane_parts(len(sizes), lane, lanes) for lane in range(lanes))
+        for parts in (lane_parts(range(len(sizes)), lane, lanes) for lane in range(lanes))
     ]
     if max(loads) > 1.25 * min(loads) >= 0:
         logger.warning(

@@ -2,33 +2,21 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from torchtitan_packing.data.packing.recipe import Recipe
-from torchtitan_packing.data.stream.feed import BATCHES_AHEAD
-from torchtitan_packing.data.stream.fingerprint import (
-    Fingerprint,
-    describe_source,
-    differences,
-    fingerprint,
-    pin,
-    reopen,
-    same_data,
-    with_defaults,
-)
-from torchtitan_packing.data.stream.lanes import rows_before
+from torchtitan_packing.data.sources.listing import some
+from torchtitan_packing.data.stream import lineage
+from torchtitan_packing.data.stream.fingerprint import Fingerprint, differences, fingerprint, with_defaults
+from torchtitan_packing.data.stream.lineage import AFRESH, earlier_recipe
+from torchtitan_packing.data.stream.repairs import repairs
+from torchtitan_packing.data.stream.rules import rules
+from torchtitan_packing.data.stream.stages import next_stage_lane
 from torchtitan_packing.data.stream.state import FeedState, LaneState, StreamState, from_dict
-from torchtitan_packing.data.stream.windows import lane_windows
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-_AFRESH = (
-    "keep the weights and start the data afresh with --checkpoint.exclude_from_loading dataloader (or, in a "
-    "new job.dump_folder, with checkpoint.initial_load_path)"
-)
 
 
 def start_state(recipe: Recipe) -> StreamState:
@@ -36,115 +24,138 @@ def start_state(recipe: Recipe) -> StreamState:
     return StreamState(0, dict.fromkeys(range(recipe.packing.lanes), lane))
 
 
+def read_state(stored: Mapping[str, Any]) -> tuple[StreamState, Fingerprint]:
+    """The state, and its fingerprint with an estimate of the tokens `drawn` from each source."""
+    state, saved = from_dict(stored)
+    saved, lanes = with_defaults(saved), state.lanes.values()
+    # The counts are those at the start of each lane's window.
+    since = max(state.row - sum(lane.first_row for lane in lanes), 0) * saved["seq_len"]
+    for number, source in enumerate(saved["sources"]):
+        source["drawn"] = sum(lane.feeds[number].counts.tokens for lane in lanes) + round(
+            since * source["share"]
+        )
+    return state, saved
+
+
 def fit(recipe: Recipe, stored: Mapping[str, Any]) -> tuple[Recipe, StreamState, Fingerprint, Fingerprint]:
     """The recipe as the state has pinned it, the state, and the fingerprints of both. For either order."""
-    state, saved = from_dict(stored)
-    saved = with_defaults(saved)
-    sources = [pin(source, saved) for source in recipe.sources]
-    recipe = replace(
-        recipe, sources=sources, default_version=saved["packing"]["version"], repeat=saved["repeat"]
-    )
-    now = fingerprint(recipe)
-    found = "; ".join(differences(saved, now))
+    state, saved = read_state(stored)
     if recipe.stage < saved["stage"]:
         raise UserError(f"training.data_stage is {recipe.stage}, and the run is at stage {saved['stage']}.")
+    listed = recipe.sources
+    recipe = replace(recipe, default_version=saved["packing"]["version"], repeat=saved["repeat"])
+    recipe = replace(recipe, sources=lineage.pin(listed, saved, _may_grow(recipe, saved)))
+    now = fingerprint(recipe)
+    saved = lineage.as_if(saved, now, lineage.own_stores(saved, now))
     fixed = all(saved["packing"][key] == now["packing"][key] for key in ("order", "lanes"))
     if saved["tokenizer"] != now["tokenizer"] or not fixed:
-        raise UserError(f"The loader state does not fit this run: {found}. Restore that, or {_AFRESH}.")
-    if found and recipe.stage == saved["stage"]:
+        raise UserError(f"{_misfit(saved, now)} Restore that, or {AFRESH}.")
+
+    possible = repairs(recipe, state, saved, now) if state.lanes else {}
+    taken = {
+        old: repair for old, repair in possible.items() if repair.all_grew or recipe.stage > saved["stage"]
+    }
+    saved = lineage.as_if(saved, now, {old: repair.source for old, repair in taken.items()})
+    if recipe.stage == saved["stage"] and differences(saved, now):
+        next_stage = lineage.as_if(saved, now, {old: repair.source for old, repair in possible.items()})
         raise UserError(
-            f"The loader state does not fit this run: {found}. To go on with this data and keep the weights, "
-            f"set training.data_stage = {saved['stage'] + 1}: sources that stay go on where they were."
+            f"{_misfit(saved, now)} To go on with this data and keep the weights, set training.data_stage = "
+            f"{saved['stage'] + 1}: sources that stay go on where they were."
+            + "".join(f" But {restart}" for restart in lineage.restarts(next_stage, now).values())
         )
-    return recipe, state, saved, now
+    for number, files, _ in taken.values():
+        logger.warning(
+            "%s changed before it was read to its end. The run goes on with it, and repeats nothing.",
+            some([recipe.sources[number].shards[file].name for file in files]),
+        )
+    for source, newer in zip(recipe.sources, lineage.newer_files(listed, recipe.sources)):
+        if newer and not _may_grow(recipe, saved):
+            grows = recipe.packing.order == "stream" and rules(recipe).stages_read_again
+            logger.warning(
+                "%s has %d files that are newer than this run, and they are not read. To train on them, %sraise "
+                "training.data_stage.",
+                *(source.name, len(newer), "" if grows else "add them under [[training.mix]] and "),
+            )
+    return replace(recipe, left=lineage.left_behind(saved, now)), state, saved, now
+
+
+def _may_grow(recipe: Recipe, saved: Fingerprint) -> bool:
+    return (
+        recipe.stage > saved["stage"] and recipe.packing.order == "stream" and rules(recipe).stages_read_again
+    )
+
+
+def _misfit(saved: Fingerprint, now: Fingerprint) -> str:
+    return f"The loader state does not fit this run: {'; '.join(differences(saved, now))}."
+
+
+def staying(recipe: Recipe, saved: Fingerprint, now: Fingerprint) -> dict[int, int]:
+    """From the old number of each source that stays in the new stage to its new one. For either order."""
+    stays, restarts = lineage.matches(saved, now), lineage.restarts(saved, now)
+    for new, source in enumerate(recipe.sources):
+        if new in restarts:
+            logger.warning("Data stage %d: %s", recipe.stage, restarts[new])
+        else:
+            fate = "goes on where it was" if new in stays.values() else "starts at its beginning"
+            logger.info("Data stage %d: %s %s.", recipe.stage, source.name, fate)
+    return stays
 
 
 def resume(recipe: Recipe, stored: Mapping[str, Any], lanes: Iterable[int]) -> tuple[Recipe, StreamState]:
     """The recipe with its sources pinned as the state has them, and the state of `lanes`."""
+    listed = recipe.sources
     recipe, state, saved, now = fit(recipe, stored)
     if missing := [lane for lane in lanes if lane not in state.lanes]:
         raise UserError(
             f"The loader state lacks lane {missing[0]}. Join all ranks' states with merge_states."
         )
-    state = StreamState(state.row, {lane: state.lanes[lane] for lane in lanes})
-    if recipe.stage > saved["stage"]:
-        state = _next_stage(recipe, state, saved, now)
-    return recipe, state
+    if recipe.stage == saved["stage"]:
+        return recipe, StreamState(state.row, {lane: state.lanes[lane] for lane in lanes})
 
-
-def staying(recipe: Recipe, saved: Fingerprint, now: Fingerprint) -> dict[int, int]:
-    """From the old number of each source that stays in the new stage to its new one. For either order."""
-    stays: dict[int, int] = {}
-    for new, source in enumerate(now["sources"]):
-        matches = (i for i, old in enumerate(saved["sources"]) if i not in stays and same_data(old, source))
-        if (old := next(matches, None)) is not None:
-            stays[old] = new
-        twin = next((other for other in saved["sources"] if other["digest"] == source["digest"]), None)
-        if old is None and twin and twin["reading"] != source["reading"]:
-            logger.warning(
-                "Data stage %d: %s is read with another data.%s, so it is a new source and its data comes "
-                "again. If that setting is meant for another source, put it in that [[training.mix]] entry.",
-                recipe.stage,
-                source["name"],
-                next(key for key, value in twin["reading"].items() if source["reading"].get(key) != value),
-            )
-        fate = "starts at its beginning" if old is None else "goes on where it was"
-        logger.info("Data stage %d: %s %s.", recipe.stage, source["name"], fate)
-    return stays
-
-
-def _next_stage(recipe: Recipe, state: StreamState, saved: Fingerprint, now: Fingerprint) -> StreamState:
     stays = staying(recipe, saved, now)
-    if not stays:
+    before = earlier_recipe(recipe, saved, stays) if stays else None
+    if _may_grow(recipe, saved):
+        sources = list(recipe.sources)
+        for new, newer in enumerate(lineage.newer_files(listed, recipe.sources)):
+            if newer:
+                sources[new] = lineage.grown(sources[new], newer)
+                logger.info("Data stage %d: %s gains %s.", recipe.stage, sources[new].name, some(newer))
+        recipe = replace(recipe, sources=sources)
+    if before is None:
         fresh = start_state(recipe).lanes
-        return StreamState(0, {lane: fresh[lane] for lane in state.lanes})
-    for key in ("shuffle", "seed", "shuffle_files"):
-        if saved["packing"][key] != now["packing"][key]:
+        return recipe, StreamState(0, {lane: fresh[lane] for lane in lanes})
+    _check_cursors(before, recipe, stays, state)
+    return recipe, StreamState(
+        0, {lane: next_stage_lane(before, recipe, stays, state, lane) for lane in lanes}
+    )
+
+
+def _check_cursors(before: Recipe, recipe: Recipe, stays: dict[int, int], state: StreamState) -> None:
+    """Refuses settings under which the cursors would name other places, and warns of two that cost data."""
+    epochs = {
+        new: max(lane.feeds[old].cursor.epoch for lane in state.lanes.values()) for old, new in stays.items()
+    }
+    was, now = (vars(r.packing) | {"version": r.version} for r in (before, recipe))
+    # In their first epoch, all versions deal the same records to a lane.
+    may_upgrade = recipe.version > before.version and not (recipe.packing.lanes > 1 and any(epochs.values()))
+    for key in ("shuffle", "seed", "shuffle_files", *(() if may_upgrade else ["version"])):
+        if was[key] != now[key]:
             raise UserError(
                 f"packing.{key} cannot change while a source stays: its cursor is a place in the old order. "
-                f"Set it back to {saved['packing'][key]!r}, or {_AFRESH}."
+                f"Set it back to {was[key]!r}, or {AFRESH}."
             )
-    before = _earlier_recipe(recipe, saved, stays)
-    lanes = {}
-    with ThreadPoolExecutor(BATCHES_AHEAD) as pool:
-        for lane, lane_state in state.lanes.items():
-            # The old window is packed once more to learn which of its pieces have not been drawn.
-            drawn = rows_before(state.row, lane, recipe.packing.lanes)
-            window = next(
-                w for w in lane_windows(before, lane, lane_state, pool) if drawn <= w.end or not w.rows
+    for old, new in stays.items():
+        name, policy = recipe.sources[new].name, before.overflow(before.sources[old])
+        if rules(recipe).stages_read_again:
+            if recipe.epochs is not None and epochs[new] >= recipe.epochs:
+                logger.warning(
+                    "%s has been read into epoch %d. training.epochs counts from the start of the run, so at %d "
+                    "it has little or nothing left to give.",
+                    *(name, epochs[new] + 1, recipe.epochs),
+                )
+        elif policy in ("truncate", "drop"):
+            logger.warning(
+                "Under packing.version 1, up to a window of documents of %s stay as the last stage's overflow "
+                "policy, %s, left them. With packing.version = 2 they come whole.",
+                *(name, policy),
             )
-            undrawn = [
-                piece.pointer() for row in window.rows[drawn - window.state.first_row :] for piece in row
-            ]
-            pending = [*window.after.carried, *undrawn]
-            carried = tuple(p._replace(source=stays[p.source], age=0) for p in pending if p.source in stays)
-            feeds = [FeedState() for _ in recipe.sources]
-            for old, new in stays.items():
-                feed = window.after.feeds[old]
-                taken = sum(p.length for p in carried if p.source == new)
-                feeds[new] = replace(feed, rest=feed.rest and feed.rest._replace(source=new), taken=taken)
-            lanes[lane] = LaneState(tuple(feeds), carried)
-    return StreamState(0, lanes)
-
-
-def _earlier_recipe(recipe: Recipe, saved: Fingerprint, stays: dict[int, int]) -> Recipe:
-    sources = []
-    for old, described in enumerate(saved["sources"]):
-        try:
-            source = recipe.sources[stays[old]] if old in stays else reopen(described)
-            if not same_data(described, describe_source(source, recipe.tokenizer, saved["packing"]["seed"])):
-                raise UserError("Its content has changed.")
-        except UserError as error:
-            raise UserError(
-                f"The change of stage must read {described['name']} once more, to find where the other "
-                f"sources stand. {error} Restore it, or {_AFRESH}."
-            ) from error
-        own = {key: described["config"].get(key) for key in ("weight", "overflow")}
-        sources.append(replace(source, config=replace(source.config, **own)))
-    packing = replace(recipe.packing, **saved["packing"])
-    return replace(
-        recipe,
-        sources=sources,
-        packing=packing,
-        **{key: saved[key] for key in ("seq_len", "epochs", "stage")},
-    )

@@ -34,6 +34,14 @@ class FeedState:
     nth: int = 0
     """The documents already read of the record at the cursor."""
 
+    waiting: tuple[Pointer, ...] = ()
+    """What earlier stages read and did not draw, which comes first. A whole document is not yet counted."""
+
+    begun: tuple[Pointer, ...] = ()
+    """Documents that an earlier stage drew from, though all that this one keeps of them was waiting."""
+
+    ended: bool = False
+
 
 @dataclass(frozen=True)
 class LaneState:
@@ -45,14 +53,20 @@ class LaneState:
     """The rows of this lane that came before the window."""
 
     check: int | None = None
-    """A checksum of the window's piece lengths, once it has been packed."""
+    """A checksum of the window's pieces, once it has been packed."""
 
     outdated: bool = False
     """Saved in version 1. Faults have been corrected since, so the window's documents may have other tokens."""
 
+    @property
+    def pointers(self) -> list[Pointer]:
+        """All that has been read and is in no row yet."""
+        rests = (feed.rest for feed in self.feeds if feed.rest)
+        return [*self.carried, *rests, *(pointer for feed in self.feeds for pointer in feed.waiting)]
+
     @cached_property
     def json(self) -> str:
-        return _LANE.dump_json(self).decode()
+        return _LANE.dump_json(self, exclude_defaults=True).decode()
 
 
 @dataclass(frozen=True)

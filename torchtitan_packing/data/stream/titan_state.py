@@ -12,9 +12,8 @@ from typing import Any
 
 from torchtitan_packing.data.packing.pieces import Pointer
 from torchtitan_packing.data.packing.recipe import Recipe
-from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Mark, Part
-from torchtitan_packing.data.stream.reading_order import Cursor, read_epoch
+from torchtitan_packing.data.stream.reading_order import Cursor, read_in_order
 from torchtitan_packing.data.stream.resume import start_state
 from torchtitan_packing.data.stream.state import FeedState, LaneState, StreamState
 from torchtitan_packing.errors import UserError
@@ -87,7 +86,7 @@ def _place(state: Mapping[str, Any]) -> Cursor:
 
 
 def _batches(recipe: Recipe, cursor: Cursor) -> Iterator[tuple[Cursor, Batch]]:
-    return read_epoch(recipe.sources[0].shards, PackingConfig(shuffle=False), 0, cursor)
+    return read_in_order(recipe.sources[0].shards, cursor)
 
 
 def _cursor_at(recipe: Recipe, place: Cursor) -> Cursor:

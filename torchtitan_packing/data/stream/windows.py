@@ -1,7 +1,7 @@
 """A lane's rows, a window at a time. Each strategy is a function from the mixer to a window's rows.
 
-A stored state names a window by its start, so what a window holds must never change within a version
-of the state format: that binds the constants here, the packer, and the order of rows.
+A stored state names a window by its start, so what a window holds must never change within a
+`packing.version`: that binds the constants here, the packer, and the order of rows.
 """
 
 import zlib
@@ -13,9 +13,10 @@ import numpy as np
 
 from torchtitan_packing.data.packing.cut_answers import warn_of_cut_answers
 from torchtitan_packing.data.packing.packer import pack, pack_window
-from torchtitan_packing.data.packing.pieces import Row, data_changed
+from torchtitan_packing.data.packing.pieces import Pointer, Row, data_changed
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.stream.mixing import Mixer
+from torchtitan_packing.data.stream.rules import rules
 from torchtitan_packing.data.stream.shuffling import order_rows
 from torchtitan_packing.data.stream.state import LaneState
 
@@ -30,6 +31,8 @@ class Window:
     state: LaneState
     rows: list[Row]
     after: LaneState
+    dropped: list[Pointer]
+    """The documents that were read for it, and dropped as too long."""
 
     @property
     def end(self) -> int:
@@ -82,16 +85,30 @@ def _one_a_row(mixer: Mixer, seq_len: int, count: int) -> list[Row]:
 _STRATEGIES = {"bfd": _best_fit, "wrapped": _wrapped, "none": _one_a_row}
 
 
+def _window_rows(recipe: Recipe) -> int:
+    packing = recipe.packing
+    longest = min(recipe.seq_len, rules(recipe).window_seq_len or recipe.seq_len)
+    return max(
+        packing.window_rows * longest // recipe.seq_len, _MIN_RUNS * packing.group_rows // packing.lanes, 1
+    )
+
+
+def _checksum(rows: list[Row], recipe: Recipe) -> int:
+    pieces = [piece for row in rows for piece in row]
+    numbers = [piece.length for piece in pieces]
+    if rules(recipe).check_covers_records:
+        numbers += [piece.document.file << 40 | piece.document.record for piece in pieces]
+    return zlib.crc32(np.array(numbers, "<i8").tobytes())
+
+
 def lane_windows(recipe: Recipe, lane: int, state: LaneState, pool: Executor) -> Iterator[Window]:
     """The windows from `state` on. The last window of finite data has no rows."""
-    packing = recipe.packing
-    count = max(packing.window_rows, _MIN_RUNS * packing.group_rows // packing.lanes)
-    mixer = Mixer(recipe, lane, state, pool)
+    count, mixer = _window_rows(recipe), Mixer(recipe, lane, state, pool)
     while True:
-        rows = _STRATEGIES[packing.strategy](mixer, recipe.seq_len, count)
+        rows = _STRATEGIES[recipe.packing.strategy](mixer, recipe.seq_len, count)
         if not rows and mixer.next_epoch():
             continue
-        check = zlib.crc32(np.array([piece.length for row in rows for piece in row], "<i8").tobytes())
+        check = _checksum(rows, recipe)
         if state.check not in (None, check):
             names = " or ".join(source.name for source in recipe.sources)
             if not state.outdated:
@@ -104,7 +121,8 @@ def lane_windows(recipe: Recipe, lane: int, state: LaneState, pool: Executor) ->
             )
         warn_of_cut_answers(rows, recipe)
         after = mixer.state(state.first_row + len(rows))
-        yield Window(replace(state, check=check), order_rows(rows, recipe, lane, state.first_row), after)
+        ordered = order_rows(rows, recipe, lane, state.first_row)
+        yield Window(replace(state, check=check), ordered, after, mixer.pop_dropped())
         if not rows:
             return
         state = after

@@ -1,0 +1,121 @@
+"""Runs drawn at random, each beside a lone rank that never stops and a count of every target."""
+
+from collections import Counter
+from itertools import count
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.data.streams import (
+    dataset,
+    documents,
+    rows,
+    segments,
+    targets,
+    through_json,
+    unbatched,
+    write_files,
+    write_ids,
+)
+from torchtitan_packing import SourceConfig, merge_states
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.sources.counts import total_counts
+
+BATCH = 6
+LENGTHS = st.lists(st.sampled_from([0, 1, 2, 3, 4, 5, 8, 9, 16, 30]), min_size=3, max_size=30)
+SOURCES = st.lists(st.tuples(LENGTHS, st.integers(1, 4)), min_size=1, max_size=3)
+STAGE = st.fixed_dictionaries(
+    {
+        "seq_len": st.sampled_from([2, 4, 8, 12]),
+        "strategy": st.sampled_from(["bfd", "wrapped", "none"]),
+        "overflow": st.sampled_from(["split", "split", "truncate", "drop"]),
+        "window_rows": st.sampled_from([1, 2, 5, 12]),
+        "weights": st.tuples(*[st.sampled_from([1, 3, 0.01])] * 3),
+        "legs": st.lists(st.sampled_from([1, 2, 3]), max_size=2),  # the ranks that take each step
+        "new_file": st.booleans(),
+    }
+)
+RUN = st.fixed_dictionaries(
+    {
+        "lanes": st.sampled_from([1, 2, 3]),
+        "epochs": st.sampled_from([1, 1, 2]),
+        "shuffle": st.booleans(),
+        "shuffle_files": st.sampled_from([2, 8]),
+    }
+)
+
+
+def steps(ranks, state, most, **options):
+    """The global batches of that many ranks, their state and their counts. It stops at the end of the data."""
+    loaders = [StepLoader(dataset("", rank=r, ranks=ranks, **options), BATCH // ranks) for r in range(ranks)]
+    for loader in loaders if state else ():
+        loader.load_state_dict(through_json(state))
+    batches = []
+    for _ in range(most) if most is not None else count():
+        drawn = [next(loader) for loader in loaders]
+        batches.append([row for step in drawn for row in unbatched(step.batches[0])])
+        if not any(step.rows for step in drawn):
+            break
+    for loader in loaders:
+        loader.close()
+    state = merge_states(loader.state_dict() for loader in loaders)
+    return batches, state, total_counts(loader.counts() for loader in loaders)
+
+
+def kept(length, stage):
+    if length <= stage["seq_len"] or stage["overflow"] == "split":
+        return length
+    return stage["seq_len"] if stage["overflow"] == "truncate" else 0
+
+
+@settings(max_examples=50)
+@given(sources=SOURCES, stages=st.lists(STAGE, min_size=1, max_size=3), run=RUN, last=st.sampled_from([1, 2]))
+def test_the_same_batches_at_any_world_size_and_every_target_once(
+    tmp_path_factory, sources, stages, run, last
+):
+    root, docs = tmp_path_factory.mktemp("run"), []
+    for number, (lengths, files) in enumerate(sources, 1):
+        docs += (own := documents(lengths, 10_000 * number))
+        write_files(root / str(number), own, files)
+
+    state, lone_state, seen = None, None, []
+    for number, stage in enumerate(stages, 1):
+        if stage["new_file"] and run["epochs"] == 1:
+            docs += (new := documents([3, 9, 1, 4], 100_000 * number))
+            write_ids(root / "1" / f"more-{number}.jsonl", new)
+        mix = [
+            SourceConfig(dataset=str(root / str(i + 1)), weight=stage["weights"][i])
+            for i in range(len(sources))
+        ]
+        options = run | {key: stage[key] for key in ("seq_len", "strategy", "overflow", "window_rows")}
+        options |= {"mix": mix, "stage": number}
+        batches, (_, state, _) = [], steps(1, state, 0, **options)
+        for ranks, most in [(ranks, 1) for ranks in stage["legs"]] + [(last, None)] * (number == len(stages)):
+            drawn, state, counts = steps(ranks, state, most, **options)
+            batches += drawn
+
+        lone = dataset("", **options)
+        if lone_state:
+            lone.load_state_dict(lone_state)
+        expected = rows(lone, BATCH * len(batches))
+        lone_state = lone.state_dict()
+        for at, batch in enumerate(batches):
+            assert sorted(segments(batch)) == sorted(segments(expected[BATCH * at : BATCH * (at + 1)]))
+        for inputs, labels in segments(expected):  # ids count up inside a document only
+            assert (
+                inputs == list(range(inputs[0], inputs[0] + len(inputs))) == [label - 1 for label in labels]
+            )
+        seen.append(Counter(targets(expected)))
+
+    total = sum(seen, Counter())
+    assert sum(source.tokens for source in counts) == total.total()
+    for _, *ids in docs:
+        limits = [kept(len(ids), stage) for stage in stages]
+        assert all(total[token] <= run["epochs"] for token in ids)
+        assert all(total[token] == run["epochs"] for token in ids[: min(limits)])
+        assert not any(drawn[token] for drawn, limit in zip(seen, limits) for token in ids[limit:])
+        first = next((at for at, drawn in enumerate(seen) if any(drawn[token] for token in ids)), None)
+        if run["epochs"] == 1 and first is not None:  # the stages before the one that began it do not count
+            assert all(total[token] == 1 for token in ids[: min(limits[first:])])
+        elif first is None:
+            assert 0 in limits
