@@ -54,6 +54,8 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
 def compile_for_each_shape(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """By default a second shape, such as a validation batch's, gets slower kernels that take any shape."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_A_FUNCTION)
+    # transformers' blocks have side effects, such as noting a router's logits, that recomputing need not repeat.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     return torch.compile(function, dynamic=False, **options)
 
 
@@ -71,6 +73,12 @@ def all_to_all(tensor: Tensor, group: Any) -> Tensor:
     from torch.distributed._functional_collectives import all_to_all_single_autograd
 
     return all_to_all_single_autograd(tensor, None, None, group)
+
+
+def reduce_unused_weights(sharded: Any) -> None:
+    """Gives a gradient of zero to a weight that this rank left unused, so that all ranks reduce the same ones."""
+    if hasattr(sharded, "set_reduce_scatter_unused_params"):  # Older releases of torch lack it.
+        sharded.set_reduce_scatter_unused_params(True)
 
 
 def process_groups() -> Iterable[Any]:

@@ -33,6 +33,21 @@ def test_it_equals_the_plain_loss(chunk_tokens, compiled):
         torch.testing.assert_close(chunked_cross_entropy(*inputs(), **options), expected[0])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_bias_and_a_cap(compiled):
+    hidden, weight, labels = inputs()
+    bias = torch.randn(len(weight), requires_grad=True)
+    logits = 1.5 * torch.tanh(F.linear(hidden, weight, bias) / 1.5)
+    right = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    loss_of_chunk = torch.compile(chunk_loss, backend="aot_eager", fullgraph=True) if compiled else chunk_loss
+    ours = chunked_cross_entropy(
+        hidden, weight, labels, bias=bias, cap=1.5, chunk_tokens=25, loss_of_chunk=loss_of_chunk
+    )
+    torch.testing.assert_close(
+        *([x, *torch.autograd.grad(x / 3, (hidden, weight, bias))] for x in (ours, right))
+    )
+
+
 def test_many_chunks_in_bfloat16_lose_no_more_than_the_plain_loss():
     hidden, weight, labels = inputs(torch.bfloat16, tokens=500)
     exact = with_gradients(plain_loss, hidden.float(), weight.float(), labels)

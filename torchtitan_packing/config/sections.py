@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torchtitan_packing.data.documents.engine import EngineName
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
+from torchtitan_packing.model.spec import LoRASettings
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -36,11 +37,11 @@ class Model:
     """The model and its tokenizer. Any field of `DecoderConfig` overrides the flavor's."""
 
     name: str = "llama3"
-    """`llama3`, or a name that was given to `register_model`."""
+    """`llama3`, `transformers`, or a name that was given to `register_model`."""
     flavor: str = "debugmodel"
     """A named size, such as `tiny`, `debugmodel`, `1B` or `8B`."""
     hf_assets_path: str = "builtin"
-    """The tokenizer: a folder, a `tokenizer.json`, a hub id, or `builtin`."""
+    """The tokenizer: a folder, a `tokenizer.json`, a hub id, or `builtin`. Also a fresh model's config.json."""
     tokenizer_path: str | None = None
     """torchtitan's older name for `hf_assets_path`. It wins where both are set."""
     bos_token: str | None = None
@@ -327,6 +328,7 @@ class JobConfig:
 
     job: Job = Job()
     model: Model = field(default_factory=Model)
+    lora: LoRASettings = LoRASettings()
     training: Training = Training()
     data: ReadOptions = ReadOptions()
     packing: PackingConfig = PackingConfig()

@@ -14,6 +14,7 @@ from torchtitan_packing.errors import UserError
 
 PathLike = str | os.PathLike[str]
 INDEX = "model.safetensors.index.json"
+SHARD_BYTES = 5 * 10**9
 
 
 def is_hf_model(path: PathLike) -> bool:

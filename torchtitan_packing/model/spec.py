@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
@@ -16,6 +17,20 @@ from torchtitan_packing.model.shards import local_rows
 
 Attend = Callable[..., Tensor]
 """Attention proper: `(q_BTHD, k_BTHD, v_BTHD, ...)` to `[B, T, H, D]`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoRASettings:
+    """Low-rank adapters, through peft. They alone are trained, and `export` merges them into the weights."""
+
+    rank: NonNegativeInt = 0
+    """The adapters' rank. 0 is off."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by `alpha / rank`. Unset means twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The dropout of an adapter's input."""
+    targets: tuple[str, ...] = ()
+    """The linear layers that get one, such as `q_proj`. Empty means all in the blocks, bar routers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +49,14 @@ class ModelSettings:
 
     pretrained: str | None = None
     """The Hugging Face model that the run starts from."""
+
+    continued: dict[str, Any] | None = None
+    """The description in the checkpoint that the run starts from, if that holds a transformers model."""
+
+    lora: LoRASettings | None = None
+
+    one_document_a_row: bool = False
+    """Whether `packing.strategy` is "none"."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +77,7 @@ class ModelSpec(ABC):
     The module that it builds has `get_attention_masks(seq_lens)`, and a
     `forward(tokens, attention_masks, positions, head)` that ends in `head(hidden, output_matrix)`.
     A loss of the model's own, as a mean over the batch, goes to the head as `aux_loss=`.
+    A `forward` that has a parameter `labels` gets those of the rows.
     """
 
     attn_type: str = "auto"
@@ -70,6 +94,9 @@ class ModelSpec(ABC):
 
     attention_chunk: int | None = None
     """The size of the chunks in which a layer attends, whose edges could hide a leak from the probe."""
+
+    one_document_a_row: bool = False
+    """If so, a row is one document and its padding, and the model need not keep documents apart."""
 
     aux_loss_weight: float = 1.0
 
@@ -126,6 +153,9 @@ class ModelSpec(ABC):
         """The module whose first argument is the positions. If there is one, the probe reads them there."""
         return None
 
+    def check_compiles(self, model: nn.Module) -> None:  # noqa: B027
+        """Raises a `UserError` if the blocks cannot be compiled whole."""
+
     def split_rows(self, model: nn.Module, split: RowSplit) -> None:
         """Makes `model` take whole rows, with their positions and masks, and give this rank's part."""
         raise self._lacks("run with parallelism.context_parallel_degree above 1", "split_rows")
@@ -141,6 +171,10 @@ class ModelSpec(ABC):
     ) -> None:
         """Writes a checkpoint's whole `weights`, and a config.json, into the empty `folder`."""
         raise self._lacks("be exported", "export")
+
+    def export_adapter(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+        """Writes only the adapters among these weights, as peft loads them."""
+        raise UserError("--adapter needs a run with lora.rank, and this checkpoint has no adapters.")
 
     @cached_property
     def _weight_count(self) -> int:

@@ -1,6 +1,7 @@
 """The tokenizer, model and datasets that a `JobConfig` describes. No process group is needed."""
 
 import importlib
+import logging
 import os
 import sys
 from dataclasses import asdict, replace
@@ -16,12 +17,17 @@ from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.sources.registry import DATASETS
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.decoder.hf_config import BeyondDecoder
 from torchtitan_packing.model.decoder.spec import DecoderSpec
 from torchtitan_packing.model.hf_files import is_hf_model
 from torchtitan_packing.model.spec import MODELS, ModelSettings, ModelSpec, unknown_model
-from torchtitan_packing.training.checkpoint.folder import RunState
+from torchtitan_packing.model.transformers.spec import TransformersSpec
+from torchtitan_packing.training.checkpoint.folder import RunState, read_state
+
+logger = logging.getLogger(__name__)
 
 MODELS.setdefault("llama3", DecoderSpec)
+MODELS.setdefault("transformers", TransformersSpec)
 
 
 def import_custom(config: JobConfig) -> None:
@@ -48,14 +54,34 @@ def initial_hf_model(config: JobConfig) -> str | None:
     return path if path and is_hf_model(path) else None
 
 
+def _continued_run(config: JobConfig) -> RunState | None:
+    """The state at `checkpoint.initial_load_path`, if that is a checkpoint of a transformers model."""
+    path = config.checkpoint.initial_load_path
+    try:
+        state = read_state(Path(path)) if path else None
+    except (ValueError, KeyError):  # Loading it says what is wrong.
+        return None
+    return state if state and state.model_name == "transformers" else None
+
+
 def tokenizer_path(config: JobConfig) -> str:
     """A pretrained model's own tokenizer stands in for the built-in one, whose ids mean nothing to it."""
     path = config.model.tokenizer_path or config.model.hf_assets_path
+    if path != "builtin":
+        is_architecture = config.model.name == "transformers" and not config.model.tokenizer_path
+        return "builtin" if is_architecture and _is_bare_config(Path(path)) else path
+    if continued := _continued_run(config):
+        return continued.tokenizer_path or path
     pretrained = initial_hf_model(config)
-    if path != "builtin" or pretrained is None:
+    if pretrained is None:
         return path
     lacks_tokenizer = Path(pretrained).is_dir() and not Path(pretrained, "tokenizer.json").is_file()
     return path if lacks_tokenizer else pretrained
+
+
+def _is_bare_config(path: Path) -> bool:
+    """Whether it is a config.json, or a folder with nothing else."""
+    return [file.name for file in (path.iterdir() if path.is_dir() else [path])] == ["config.json"]
 
 
 def build_tokenizer(config: JobConfig) -> HuggingFaceTokenizer:
@@ -99,19 +125,40 @@ def saved_spec(state: RunState) -> ModelSpec | None:
 
 
 def model_spec(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> ModelSpec:
-    model = config.model
+    model, continued = config.model, _continued_run(config)
     settings = ModelSettings(
         flavor=model.flavor,
         vocab_size=tokenizer.vocab_size,
         overrides=model.overrides,
         assets=model.hf_assets_path,
         pretrained=initial_hf_model(config),
+        continued=continued.model if continued else None,
+        lora=config.lora if config.lora.rank else None,
+        one_document_a_row=config.packing.strategy == "none",
     )
-    spec = spec_class(model.name).from_settings(settings)
+    spec = _choose_spec(spec_class(model.name), settings)
     check_seq_len(spec, "training", config.training.seq_len)
     if config.validation.enable:
         check_seq_len(spec, "validation", config.validation.seq_len)
     return spec
+
+
+def _choose_spec(named: type[ModelSpec], settings: ModelSettings) -> ModelSpec:
+    """The default, the Decoder, gives way to transformers for a model that it cannot hold, and for LoRA."""
+    if named is DecoderSpec and (settings.continued or (settings.pretrained and settings.lora)):
+        named = TransformersSpec
+    if settings.lora and not issubclass(named, TransformersSpec):
+        raise UserError(
+            "lora.rank needs a transformers model. Name a pretrained one, or an export, in "
+            "checkpoint.initial_load_path."
+        )
+    try:
+        return named.from_settings(settings)
+    except BeyondDecoder as reason:
+        if named is not DecoderSpec:
+            raise
+        logger.info("%s transformers builds it.", reason)
+        return TransformersSpec.from_settings(settings)
 
 
 def check_seq_len(spec: ModelSpec, section: str, seq_len: int) -> None:

@@ -1,5 +1,6 @@
 """From a batch of rows to this rank's loss."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ LossFunction = Callable[[Mapping[str, Any], Tensor], Loss]
 
 def make_loss(model: nn.Module, mesh: Mesh, compile_backend: str | None = None) -> LossFunction:
     """The ranks of a context-parallel group pass the same rows, and each gets the loss of its part."""
+    takes_labels = "labels" in inspect.signature(model.forward).parameters
     loss_of_chunk = chunk_loss
     if compile_backend is not None:
         loss_of_chunk = compat.compile_for_each_shape(chunk_loss, backend=compile_backend, fullgraph=True)
@@ -52,6 +54,8 @@ def make_loss(model: nn.Module, mesh: Mesh, compile_backend: str | None = None) 
         inputs, labels, extra_inputs, extra_kwargs = post_dataloading_process(
             input_dict, labels, model, device=mesh.device
         )
+        if takes_labels:
+            extra_inputs["labels"] = labels
         result = model(inputs, **extra_inputs, **extra_kwargs, head=partial(head, cut(labels, mesh)))
         if not result.total.requires_grad:
             reshard(model)

@@ -11,12 +11,16 @@ from torchtitan_packing.segments import IGNORE_INDEX
 
 CHUNK_TOKENS = 1024
 
-ChunkLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+ChunkLoss = Callable[[Tensor, Tensor, bool, float | None], tuple[Tensor, Tensor | None]]
 
 
-def chunk_loss(logits_NV: Tensor, labels_N: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+def chunk_loss(
+    logits_NV: Tensor, labels_N: Tensor, with_gradient: bool, cap: float | None = None
+) -> tuple[Tensor, Tensor | None]:
     """Each token's loss in float32, and the sum's gradient by the logits, which is junk off the targets."""
-    log_p_NV = logits_NV.log_softmax(-1, dtype=torch.promote_types(logits_NV.dtype, torch.float32))
+    wide = torch.promote_types(logits_NV.dtype, torch.float32)
+    capped_NV = logits_NV if cap is None else (logits_NV.to(wide) / cap).tanh_().mul_(cap)
+    log_p_NV = capped_NV.log_softmax(-1, dtype=wide)
     loss = F.nll_loss(log_p_NV, labels_N, ignore_index=IGNORE_INDEX, reduction="none")
     if not with_gradient:
         return loss, None
@@ -27,6 +31,8 @@ def chunk_loss(logits_NV: Tensor, labels_N: Tensor, with_gradient: bool) -> tupl
         gradient_NV = log_p_NV.exp() - is_label_NV.to(log_p_NV.dtype)
     else:
         gradient_NV = log_p_NV.exp_().scatter_add_(1, labels_N1, log_p_NV.new_full(labels_N1.shape, -1))
+    if cap is not None:
+        gradient_NV.addcmul_(gradient_NV, capped_NV.square_(), value=-(cap**-2))
     return loss, gradient_NV.to(logits_NV.dtype)
 
 
@@ -35,18 +41,24 @@ def chunked_cross_entropy(
     weight_VC: Tensor,
     labels: Tensor,
     *,
+    bias: Tensor | None = None,
+    cap: float | None = None,
     chunk_tokens: int = CHUNK_TOKENS,
     loss_of_chunk: ChunkLoss = chunk_loss,
     token_losses: Tensor | None = None,
 ) -> Tensor:
-    """The float32 sum of the targets' losses, maybe of none, under the logits `hidden @ weight_VC.T`.
+    """The float32 sum of the targets' losses, maybe of none, under the logits `hidden @ weight_VC.T + bias`.
 
+    With a `cap`, they become `cap * tanh(logits / cap)`.
     `token_losses`, of the shape of `labels`, is filled with the terms of that sum.
     """
-    with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight_VC.requires_grad)
+    inputs = (hidden, weight_VC, bias)
+    with_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     return _ChunkedCrossEntropy.apply(
         hidden.flatten(0, -2),
         weight_VC,
+        bias,
+        cap,
         labels.flatten().long(),
         chunk_tokens,
         loss_of_chunk,
@@ -63,6 +75,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden_NC: Tensor,
         weight_VC: Tensor,
+        bias_V: Tensor | None,
+        cap: float | None,
         labels_N: Tensor,
         chunk_tokens: int,
         loss_of_chunk: ChunkLoss,
@@ -75,10 +89,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             grad_hidden_NC = torch.empty_like(hidden_NC)
             # Chunks add up in float32: in bfloat16 each would round the sum again.
             grad_weight_VC = torch.zeros_like(weight_VC, dtype=wide) if ctx.needs_input_grad[1] else None
-            ctx.save_for_backward(grad_hidden_NC, grad_weight_VC)
+            grad_bias_V = weight_VC.new_zeros(len(weight_VC), dtype=wide) if ctx.needs_input_grad[2] else None
+            ctx.save_for_backward(grad_hidden_NC, grad_weight_VC, grad_bias_V)
         for start in range(0, len(labels_N), chunk_tokens):
             chunk = slice(start, start + chunk_tokens)
-            loss, grad_logits = loss_of_chunk(hidden_NC[chunk] @ weight_VC.T, labels_N[chunk], with_gradient)
+            loss, grad_logits = loss_of_chunk(
+                F.linear(hidden_NC[chunk], weight_VC, bias_V), labels_N[chunk], with_gradient, cap
+            )
             total += loss.sum()
             if token_losses is not None:
                 token_losses.view(-1)[chunk] = loss
@@ -90,15 +107,18 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 grad_weight_VC.addmm_(grad_logits.T, hidden_NC[chunk] * is_target)
             elif grad_weight_VC is not None:
                 grad_weight_VC += grad_logits.T @ (hidden_NC[chunk] * is_target)
+            if grad_bias_V is not None:
+                grad_bias_V += is_target[:, 0].to(grad_logits.dtype) @ grad_logits
             del grad_logits
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden_NC, grad_weight_VC = ctx.saved_tensors
+        grad_hidden_NC, grad_weight_VC, grad_bias_V = ctx.saved_tensors
         scaled_VC = None
         if grad_weight_VC is not None:
             scaled_VC = torch.empty_like(grad_weight_VC, dtype=grad_hidden_NC.dtype)
             torch.mul(grad_weight_VC, grad, out=scaled_VC)
+        scaled_V = None if grad_bias_V is None else (grad_bias_V * grad).to(grad_hidden_NC.dtype)
         # A 0-dim factor would be rounded to bfloat16 first, which biases every gradient alike.
-        return (grad_hidden_NC * grad[None]).to(grad_hidden_NC.dtype), scaled_VC, None, None, None, None, None
+        return (grad_hidden_NC * grad[None]).to(grad_hidden_NC.dtype), scaled_VC, scaled_V, *[None] * 6

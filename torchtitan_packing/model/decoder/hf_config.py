@@ -28,13 +28,15 @@ _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 _LAYER_TYPES: dict[str, LayerKind] = {"full_attention": "full", "sliding_attention": "sliding"}
 
 
+class BeyondDecoder(UserError):
+    """A pretrained model has something that the Decoder lacks."""
+
+
 def from_hf_config(hf: dict[str, Any], source: str) -> DecoderConfig:
     """The Decoder that computes what `hf` describes. Anything that it lacks is refused by name."""
 
     def refuse(what: str) -> UserError:
-        return UserError(
-            f"{source} has {what}, which the Decoder lacks. Train it with torchtitan_packing.hf."
-        )
+        return BeyondDecoder(f"{source} has {what}, which the Decoder lacks.")
 
     model_type, classes = hf.get("model_type"), hf.get("architectures") or []
     if model_type not in _ARCHITECTURES or not set(classes) <= set(_ARCHITECTURES.values()):

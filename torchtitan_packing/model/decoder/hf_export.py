@@ -13,9 +13,7 @@ from torchtitan_packing.model.decoder.config import DecoderConfig
 from torchtitan_packing.model.decoder.hf_config import to_hf_config
 from torchtitan_packing.model.decoder.hf_weights import hf_name, is_rotated
 from torchtitan_packing.model.decoder.model import Decoder
-from torchtitan_packing.model.hf_files import INDEX, write_json
-
-SHARD_BYTES = 5 * 10**9
+from torchtitan_packing.model.hf_files import INDEX, SHARD_BYTES, write_json
 
 
 def write_hf_model(

@@ -56,6 +56,7 @@ def build_model(
         spec.split_rows(model, row_split(mesh))
     apply_activation_checkpointing(spec.blocks(model), ac_mode, ac_option)
     if compile_backend is not None:
+        spec.check_compiles(model)
         compile_blocks(spec.blocks(model), compile_backend)
     # Casting a block's inputs would round RoPE's cosines and sines. Its activations need no cast.
     precision = MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False)
@@ -99,6 +100,7 @@ def _shard(
         # The loss is already divided by the targets of all ranks.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+        compat.reduce_unused_weights(sharded)
 
 
 def reshard(model: nn.Module) -> None:
