@@ -10,7 +10,7 @@ has_modules() {
 }
 
 NEEDED=(torch torchdata datasets tokenizers fastokens jinja2 pydantic rich safetensors tensorboard tomli tqdm)
-[ -z "${EXTRAS:-}" ] || NEEDED+=(accelerate hypothesis matplotlib mypy pytest ruff transformers trl tyro xdist)
+[ -z "${EXTRAS:-}" ] || NEEDED+=(accelerate hypothesis matplotlib mypy peft pytest ruff transformers trl tyro xdist)
 if ! has_modules "${NEEDED[@]}"; then
     echo "Installing torchtitan_packing into $ENVIRONMENT" >&2
     has_modules torch || python -m pip install --quiet "${TORCH:-torch==2.13.0}"
