@@ -26,6 +26,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--step", type=int, metavar="N", help="the step (default: the newest whole one)")
+    parser.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, for peft")
     options, trainer_flags = parser.parse_known_args(argv)
     config = parse_config(trainer_flags)
 
@@ -47,6 +48,7 @@ def main(argv: list[str]) -> int:
         habits=state.habits or _habits_of_config(config, tokenizer, spec.vocab_size),
         chat_template=state.chat_template or build.chat_template(config, tokenizer),
         dtype=getattr(torch, config.checkpoint.export_dtype),
+        adapter=options.adapter,
     )
     print(printable(f"Exported {checkpoint} to {options.output}."))
     return 0

@@ -40,6 +40,7 @@ def export_hf(
     habits: Habits = Habits(),  # noqa: B008 (it is frozen)
     chat_template: str | None = None,
     dtype: torch.dtype = torch.float32,
+    adapter: bool = False,
 ) -> None:
     """Writes the new or empty folder `output`: under another name first, and renamed when it is whole."""
     output = Path(output).resolve()
@@ -50,7 +51,10 @@ def export_hf(
         with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
             folder = Path(scratch, "model")
             folder.mkdir()
-            spec.export(weights, folder, context_length, dtype)
+            if adapter:
+                spec.export_adapter(weights, folder, dtype)
+            else:
+                spec.export(weights, folder, context_length, dtype)
             if tokenizer is not None:
                 _write_configs(folder, tokenizer, habits)
                 _write_tokenizer(folder, tokenizer, habits.adds_bos, chat_template, context_length)

@@ -94,5 +94,5 @@ def _run_head(lm: Any, outputs_V: Tensor) -> tuple[Tensor, float]:
         for module in lm.modules():
             if isinstance(module, PreTrainedModel) and module.get_output_embeddings() is None:
                 stubs.enter_context(replacing_forward(module, lambda *_, **__: hidden))
-        result = lm(input_ids=tokens, labels=tokens)
+        result = lm(input_ids=tokens, labels=tokens, output_router_logits=False)
     return result.logits[0, 0].double(), result.loss.item()

@@ -72,7 +72,7 @@ class TransformersSpec(ModelSpec):
         attn_type = overrides.pop("attn_type", "auto")
         if "max_seq_len" in overrides:
             overrides["max_position_embeddings"] = overrides.pop("max_seq_len")
-        return cls(
+        spec = cls(
             overridden(start["config"], overrides),
             processors=start["processors"],
             pretrained=start["pretrained"],
@@ -80,6 +80,10 @@ class TransformersSpec(ModelSpec):
             attn_type=attn_type,
             one_document_a_row=settings.one_document_a_row,
         )
+        # In a config.json this is off for the sake of inference, so only an override is heeded.
+        if overrides.get("output_router_logits") is False:
+            spec.aux_loss_weight = 0.0
+        return spec
 
     def describe(self) -> dict[str, Any]:
         lora = self.lora and asdict(self.lora)
