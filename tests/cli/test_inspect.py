@@ -1,6 +1,8 @@
 import json
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.data.streams import documents, write_ids, write_jsonl
@@ -75,7 +77,8 @@ def test_users_text_stays_text_and_targets_are_coloured(tmp_path, capsys, monkey
     path = write_jsonl(tmp_path / "[blink]$x^$\x1b[5m.jsonl", [record])
     assert main(["inspect", "--training.dataset", str(path), "--data.chat_template", "none", *step]) == 0
     out = capsys.readouterr().out
-    assert "\x1b[2m<|bos|>[/red] :smile: \\x1b[2J\\x9b\\u202e\x1b[0m\x1b[32m[bold]yes<|eos|>" in out
+    assert "\x1b[2m⟦<|bos|>⟧\x1b[0m\x1b[2m[/red] :smile: \\x1b[2J\\x9b\\u202e\x1b[0m" in out
+    assert "\x1b[32m[bold]yes\x1b[0m\x1b[32m⟦<|eos|>⟧" in out
     assert "[blink]$x^$\\x1b[5m.jsonl, line 1" in out and "\x1b[5m" not in out
 
 
@@ -131,3 +134,25 @@ def test_a_step_of_another_stage_is_refused(tmp_path, capsys):
     for step, flags in [(2, second), (3, "")]:
         assert main(["inspect", *launch.flags_for(tmp_path, [flags]), "--step", str(step)]) == 1
         assert f"Step {step} is not of training.data_stage" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("file", ["a.jsonl", "a.parquet"])
+def test_special_tokens_and_what_is_not_used_are_shown(tmp_path, capsys, file):
+    messages = [{"role": "user", "content": "⟦<|eos|>", "name": "Ann"}, {"role": "assistant", "content": "b"}]
+    write_jsonl(tmp_path / "a.jsonl", records := [{"id": 1, "messages": messages}])
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    assert main(["inspect", "--training.dataset", str(tmp_path / file)]) == 0
+    out = capsys.readouterr().out
+    assert "\\u27e6<|eos|>⟦<|eos|>⟧" in out and "id, user.name" in out
+
+
+def test_answers_without_their_start_are_counted_and_warned_of(tmp_path, capsys):
+    masks = [0] * 5 + [1] * 8, [0, 0, 1, 1, 1]  # 4 of the 11 targets lie beyond a row of 8
+    records = [{"input_ids": list(range(9, 9 + len(mask))), "completion_mask": mask} for mask in masks]
+    flags = ["inspect", "--training.dataset", str(write_jsonl(tmp_path / "a.jsonl", records))]
+    assert main([*flags, "--training.seq_len", "8"]) == 0
+    out, err = capsys.readouterr()
+    assert "4 targets (36.4%)" in out and "36.4% of the targets" in err
+    assert main([*flags, "--training.seq_len", "13"]) == 0  # only `wrapped` would cut one
+    out, err = capsys.readouterr()
+    assert "0 targets (0.0%)" in out and "Warning" not in err

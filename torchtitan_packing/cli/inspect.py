@@ -11,7 +11,7 @@ from rich.text import Text
 
 from torchtitan_packing.cli import plot, report
 from torchtitan_packing.cli.step_documents import describe, rows_of_step
-from torchtitan_packing.cli.survey import compare_strategies, count_targets, figures, survey
+from torchtitan_packing.cli.survey import compare_strategies, figures, survey
 from torchtitan_packing.cli.terminal import command_parser, console, positive, progress_bar, spellings, text
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
@@ -80,9 +80,9 @@ def _step(
 ) -> Result:
     rows = rows_of_step(config, dataset, options.step, options.ranks, progress)
     pieces = [{"row": n, **describe(piece, dataset.recipe)} for n, row in enumerate(rows, 1) for piece in row]
-    targets = sum(count_targets(piece) for row in rows for piece in row)
+    targets = sum(piece.targets for row in rows for piece in row)
     skipped = options.step in config.training.skip_data_steps
-    title = f"Step {options.step}{' (skipped)' * skipped}: {len(rows)} rows, {targets:,} targets"
+    title = f"Step {options.step}{' (skipped)' if skipped else ''}: {len(rows)} rows, {targets:,} targets"
     result = {
         "step": options.step,
         "skipped": skipped,

@@ -30,8 +30,9 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
             "longer than a row",
             f"{f['split']:,} split, {f['truncated']:,} truncated, {f['dropped']:,} dropped",
         ),
+        ("answers cut from their start", _share(f["cut_targets"], f["targets"])),
         ("tokens lost", f"{f['lost_tokens']:,}"),
-        ("records skipped", f"{f['empty']:,} empty or with no target, {f['broken']:,} broken"),
+        ("records skipped", f"{f['empty']:,} empty, filtered out or with no target, {f['broken']:,} broken"),
     ]
     overview = table(scope, ["", ""], lines, numbers=False)
     overview.show_header = False
@@ -44,12 +45,14 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
             for s in f["sources"]
         ),
     )
+    if left_out := [(s["name"], ", ".join(s["unused"])) for s in f["sources"] if s["unused"]]:
+        yield table("Not used", ["source", "columns and fields"], left_out, numbers=False)
     yield table(
-        "Strategies" + ", on the sample" * f["sampled"],
+        "Strategies, on the sample" if f["sampled"] else "Strategies",
         ["strategy", "rows", "fill", "cuts in documents", "attention cost"],
         (
             [
-                name + " (in use)" * (name == f["strategy"]),
+                f"{name} (in use)" if name == f["strategy"] else name,
                 f"{s['rows']:,}",
                 f"{s['fill']:.3%}",
                 f"{s['cuts']:,}",
@@ -60,13 +63,19 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
     )
 
 
+def _share(cut: int, targets: int) -> str:
+    return f"{cut:,} targets ({cut / max(targets, 1):.1%})"
+
+
 def _epochs(epochs: float | None) -> str:
     return "unknown" if epochs is None else f"{epochs:.3g}"
 
 
 def decoded_rows(rows: list[Row], recipe: Recipe, characters: int) -> Iterator[RenderableType]:
     """Each segment under a line that names it. Users' lines are indented, so none can pass for such a line."""
-    yield text("Targets are coloured, and other tokens dim.", "italic")
+    yield text(
+        "Targets are coloured, and other tokens dim. ⟦…⟧ is a special token, and not its string.", "italic"
+    )
     for number, row in enumerate(rows, 1):
         padding = recipe.seq_len - sum(piece.length for piece in row)
         out = Text().append(f"Row {number}: {len(row)} segments, {padding} tokens of padding", "bold")
@@ -80,22 +89,36 @@ def _origin(piece: Piece, recipe: Recipe) -> str:
     document, start, length, _ = piece
     source = recipe.sources[document.source]
     file = source.shards[document.file].name
-    where = place(file, document.record, document.line) + f" (record {document.record + 1})" * bool(
-        document.line
-    )
+    where = place(file, document.record, document.line)
+    where += f" (record {document.record + 1})" if document.line else ""
+    where += f", document {document.nth + 1}" if document.nth else ""
     where = where if file.endswith(source.name) else f"{source.name}: {where}"
     return f"{where}, tokens {start}-{start + length - 1} of {len(document.ids) - 1}".replace("\n", "\\n")
 
 
 def _decoded(piece: Piece, recipe: Recipe, colour: str, characters: int) -> Text:
     document, start, length, _ = piece
-    ids, labels = (array[start : start + length + 1].tolist() for array in document[:2])
-    out = Text()
-    # The first token is only an input, and the last only a label.
-    for is_target, run in groupby(range(len(ids)), lambda i: i > 0 and labels[i] != IGNORE_INDEX):
-        words = recipe.tokenizer.decode((ids[i] for i in run), skip_special_tokens=False)
+    ids, labels = (array[start : start + length + 1].tolist() for array in (document.ids, document.labels))
+    out, special = Text(), recipe.tokenizer.special_ids
+
+    def kind(at: int) -> tuple[bool, bool]:
+        """The first token is only an input, and the last only a label."""
+        return at > 0 and labels[at] != IGNORE_INDEX, ids[at] in special
+
+    before: list[int] = []
+    for (is_target, is_special), places in groupby(range(len(ids)), kind):
+        run = [ids[at] for at in places]
+        words = "".join(f"⟦{special[i]}⟧" for i in run) if is_special else _words(run, before, recipe)
         out.append_text(text(words.replace("\n", "\n    "), colour if is_target else "dim"))
+        before = run[-4:]
     if len(out) <= characters:
         return out
     half = characters // 2
     return out[:half] + Text(f" … {len(out) - 2 * half:,} characters … ", "italic") + out[len(out) - half :]
+
+
+def _words(ids: list[int], before: list[int], recipe: Recipe) -> str:
+    """Decoded after the tokens before them, since some tokenizers drop the space at the start of a text."""
+    head, both, alone = (recipe.tokenizer.decode(part, False) for part in (before, before + ids, ids))
+    words = both[len(head) :] if both.startswith(head) else alone
+    return words.replace("⟦", "\\u27e6")

@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from torchtitan_packing.cli.survey import count_targets
 from torchtitan_packing.config import JobConfig
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.loader import StepLoader
@@ -56,7 +55,7 @@ def rows_of_step(
         rows = [order.row(row) for row in range(first, first + batch)]
     if not any(rows):
         raise UserError(f"The data ends before step {step}.")
-    targets = sum(count_targets(piece) for row in rows for piece in row)
+    targets = sum(piece.targets for row in rows for piece in row)
     if logged.get("step") == step and logged.get("targets", targets) != targets:
         raise UserError(
             f"metrics.jsonl has {logged['targets']} targets at step {step}, and this config gives {targets}. "
@@ -98,6 +97,7 @@ def _logged(metrics: Path, step: int) -> dict[str, Any]:
 def describe(piece: Piece, recipe: Recipe) -> dict[str, Any]:
     document, start, length, _ = piece
     source = recipe.sources[document.source]
+    ids = document.ids[start : start + length + 1].tolist()
     return {
         "source": source.name,
         "file": source.shards[document.file].name,
@@ -107,6 +107,7 @@ def describe(piece: Piece, recipe: Recipe) -> dict[str, Any]:
         "first_token": start,
         "tokens": length,
         "document_tokens": len(document.ids) - 1,
-        "targets": count_targets(piece),
-        "text": recipe.tokenizer.decode(document.ids[start : start + length + 1], skip_special_tokens=False),
+        "targets": piece.targets,
+        "special_tokens": [at for at, i in enumerate(ids) if i in recipe.tokenizer.special_ids],
+        "text": recipe.tokenizer.decode(ids, skip_special_tokens=False),
     }

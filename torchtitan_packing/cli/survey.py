@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from typing import Any, cast, get_args
 
 import numpy as np
@@ -12,21 +13,19 @@ from torchtitan_packing.data.indexed.corpus import Corpus
 from torchtitan_packing.data.indexed.layout import kept_spans, layout_of
 from torchtitan_packing.data.order import start_order
 from torchtitan_packing.data.packing.balance import attention_cost
-from torchtitan_packing.data.packing.pieces import Piece, Row
+from torchtitan_packing.data.packing.cut_answers import cut_targets
+from torchtitan_packing.data.packing.pieces import Row
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import Strategy
 from torchtitan_packing.data.sources.counts import Counts, total_counts
 from torchtitan_packing.data.sources.mapped import MappedShard
-from torchtitan_packing.segments import IGNORE_INDEX
+from torchtitan_packing.data.sources.notes import Notes
+from torchtitan_packing.data.sources.records import Mark, Part
+from torchtitan_packing.data.sources.shards import FileShard
+from torchtitan_packing.data.sources.source import Source
+from torchtitan_packing.errors import UserError
 
 KEPT_ROWS = 32
-
-
-def count_targets(piece: Piece) -> int:
-    document, start, length, _ = piece
-    if not document.has_labels:
-        return length
-    return int((document.labels[start + 1 : start + length + 1] != IGNORE_INDEX).sum())
 
 
 @dataclass
@@ -34,11 +33,12 @@ class Survey:
     recipe: Recipe
     sampled: bool = False
     rows: int = 0
-    targets: int = 0
     pieces: int = 0
     cost: int = 0
     counts: list[Counts] = field(default_factory=list)
     source_tokens: Counter[int] = field(default_factory=Counter)
+    source_targets: Counter[int] = field(default_factory=Counter)
+    cut_targets: Counter[int] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)
     """Of the documents, in input tokens, before any is split or truncated."""
 
@@ -61,7 +61,8 @@ class Survey:
         for piece in row:
             document, start, length, _ = piece
             self.source_tokens[document.source] += length
-            self.targets += count_targets(piece)
+            self.source_targets[document.source] += piece.targets
+            self.cut_targets[document.source] += cut_targets(piece)
             if start == 0:
                 self.lengths[len(document.ids) - 1] += 1
 
@@ -94,7 +95,9 @@ def survey(recipe: Recipe, most_tokens: int, progress: Callable[[int], None]) ->
 
 def compare_strategies(found: Survey, progress: Callable[[int], None]) -> dict[str, Survey]:
     """Only a sample that is all of the data is worth a row index for each strategy."""
-    recipe = found.recipe
+    # What would go wrong under a strategy that is not in use is no warning.
+    sources = [replace(source, notes=Notes(silent=True)) for source in found.recipe.sources]
+    recipe = replace(found.recipe, sources=sources)
     packing = replace(recipe.packing, order="stream") if found.sampled else recipe.packing
     most_tokens = found.tokens if found.sampled else found.tokens + 1
     return {
@@ -116,6 +119,19 @@ def epoch_tokens(found: Survey, number: int) -> int | None:
     return sum(kept_spans(corpus.bounds(part), layout)[1].tokens for part in corpus.parts())
 
 
+def unused(source: Source, recipe: Recipe) -> list[str]:
+    """The columns and fields that reach no token, in the records read so far and in the very first ones.
+
+    Training may read tokens from a cache, and only some columns of a table, so those are read once more.
+    """
+    shard = source.shards[0]
+    if isinstance(shard, FileShard) and shard.format in ("parquet", "arrow"):
+        shard = replace(shard, all_columns=True)
+    with suppress(UserError):  # a column that training does not read may be too large
+        recipe.encoder(source).encode([(0, record) for record in islice(shard.records(Mark(), Part()), 64)])
+    return sorted(source.notes.unused)
+
+
 def figures(found: Survey, strategies: dict[str, Survey], steps: int, batch_rows: int) -> dict[str, Any]:
     """What `--json` prints."""
     recipe, packing = found.recipe, found.packing_figures()
@@ -128,15 +144,21 @@ def figures(found: Survey, strategies: dict[str, Survey], steps: int, batch_rows
             "epoch_tokens": tokens,
             "epochs": planned_tokens * share / tokens if tokens else None,
             **asdict(counts),
+            "targets": found.source_targets[number],
+            "cut_targets": found.cut_targets[number],
+            "unused": unused(source, recipe),
         }
-        for source, share, counts, tokens in zip(recipe.sources, recipe.shares, found.counts, totals)
+        for number, (source, share, counts, tokens) in enumerate(
+            zip(recipe.sources, recipe.shares, found.counts, totals)
+        )
     ]
     lengths = np.repeat(list(found.lengths), list(found.lengths.values())) if found.lengths else [0]
     percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest").tolist()
     return {
         **asdict(sum(found.counts, Counts())),
         "tokens": found.tokens,
-        "targets": found.targets,
+        "targets": found.source_targets.total(),
+        "cut_targets": found.cut_targets.total(),
         **packing,
         "sampled": found.sampled,
         "order": recipe.packing.order,

@@ -1,6 +1,7 @@
 """The stateful dataset of packed rows."""
 
 import copy
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
@@ -23,8 +24,9 @@ from torchtitan_packing.errors import UserError
 class HuggingFaceTextDataset(IterableDataset):
     """Rows `({"input": [T], "seq_lens": [T]}, labels [T])`; rank r of W gets rows r, r + W, … of one stream.
 
-    Iterating goes on from the current state. Once an iteration has reached the end of finite data, the
-    next one starts from the beginning. Where accelerate shares out the rows, it is given those of all ranks.
+    Iterating goes on from the current state. Once an iteration has reached the end of finite data, the next
+    one starts from the beginning, also after its state is loaded. Where accelerate shares out the rows, it is
+    given those of all ranks.
 
     Args:
         dataset_name: a registered name, a file, folder, glob or URL, a token store, a hub id, or a dataset
@@ -105,7 +107,10 @@ class HuggingFaceTextDataset(IterableDataset):
         return self._rows(self.dp_rank, self.dp_world_size, 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.order.state_dict()
+        state = self.order.state_dict()
+        if self._ended:  # the keys are fixed, so the fingerprint carries it
+            state["fingerprint"] = json.dumps(json.loads(state["fingerprint"]) | {"ended": True})
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes a state of any rank at any world size, or that of torchtitan's dataset on one rank."""
@@ -113,6 +118,8 @@ class HuggingFaceTextDataset(IterableDataset):
             self.load_torchtitan_state([state_dict])
         else:
             self.load_lanes(state_dict, self._order.parts(0, 1))
+            saved = json.loads(state_dict["fingerprint"])
+            self._ended = saved.get("ended", False) and saved["stage"] == self.recipe.stage
 
     def load_lanes(self, state_dict: Mapping[str, Any], lanes: Iterable[int]) -> None:
         """Loads only some parts of a state, for a loader that will read no others."""

@@ -63,4 +63,4 @@ def _last_targets(document: Tokens, tokenizer: HuggingFaceTokenizer) -> list[int
     """The special tokens in which its runs of targets end: all that is known of chats tokenized elsewhere."""
     is_target = document.labels != IGNORE_INDEX
     last = document.labels[is_target & ~np.append(is_target[1:], False)]
-    return [i for i in last.tolist() if i in tokenizer.special_tokens.values()]
+    return [i for i in last.tolist() if i in tokenizer.special_ids]

@@ -62,7 +62,7 @@ def test_a_chain_of_resumes_at_every_row(tmp_path, small_batches, strategy, shap
         assert data.state_dict() == state
         assert rows(data, 1) == expected[at : at + 1]
         state = data.state_dict()
-    assert rows(resumed(state, folder, **options)) == []
+    assert rows(resumed(state, folder, **options)) == rows(data) == expected  # that pass had ended
 
 
 @settings(max_examples=80)

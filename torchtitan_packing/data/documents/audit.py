@@ -82,12 +82,13 @@ class Audit:
             return False
 
     def _report(self, role: str, lost: dict[str, Any]) -> None:
-        self._notes.unused.update(f"{role}.{path}" for path in lost)
-        parts = sorted(path for path in lost if path not in _LINKS and (role, path) != ("tool", "name"))
+        new = sorted(path for path in lost if f"{role}.{path}" not in self._notes.unused)
+        self._notes.unused.update(f"{role}.{path}" for path in new)
+        parts = [path for path in new if path not in _LINKS and (role, path) != ("tool", "name")]
         if parts:
             examples = ", ".join(f"{path} {str(lost[path]).replace(ESCAPE, '')[:60]!r}" for path in parts[:8])
             self._warn(
-                f"{role} {parts[0]} {parts[-1]}",
+                f"{role} {parts[0].partition('.')[0]}",
                 f"the chat template leaves out some or all of a message of the role {role!r}: its {examples}. "
                 "It may do so to others, too. See data.chat_template.",
             )

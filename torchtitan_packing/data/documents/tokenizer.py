@@ -106,11 +106,16 @@ class HuggingFaceTokenizer:
         return [_arrays(next(short)) if len(text) <= _PART_CHARS else encode_long(text) for text in texts]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        return self._plain.decode([int(i) for i in ids], skip_special_tokens=skip_special_tokens)
+        skipped = self.special_ids if skip_special_tokens else {}  # the library misses normalized ones
+        return self._plain.decode([i for i in map(int, ids) if i not in skipped], skip_special_tokens=False)
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
         return {t.content: i for i, t in self._plain.get_added_tokens_decoder().items() if t.special}
+
+    @cached_property
+    def special_ids(self) -> dict[int, str]:
+        return {i: name for name, i in self.special_tokens.items()}
 
     @cached_property
     def markup_tokens(self) -> dict[str, int]:

@@ -12,8 +12,10 @@ class Notes:
 
     warnings: dict[str, str] = field(default_factory=dict)
     unused: set[str] = field(default_factory=set)
-    """Columns, and fields inside them such as `messages.name`, that were seen and reach no token."""
+    """Columns, and fields inside them such as `user.name`, that were seen and reach no token."""
+
+    silent: bool = False
 
     def warn(self, topic: str, message: str) -> None:
-        if self.warnings.setdefault(topic, message) is message:
+        if self.warnings.setdefault(topic, message) is message and not self.silent:
             logger.warning("%s", message)

@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 _BOM = "\xef\xbb\xbf"
 _SPACE = " \t\r\n"
 _BETWEEN_ITEMS = re.compile(r"[ \t\r\n,]*")
+# The start of an array of objects, or of objects that are indented, as jq prints them.
+_SPANS_LINES = re.compile(rf"({_BOM})?\s*((?P<array>\[)(?=\s*(\{{|\]\s*$))|(?=\{{[ \t]*[\r\n]))")
 _HEADER_LINES = 30
 _NO_DELIMITER = "\u0100"  # not in Latin-1
 
@@ -71,10 +73,9 @@ def _decoded(fields: dict[str, str]) -> dict[str, str] | BrokenRecord:
 def read_json(file: DataFile, start: Mark, options: ReadOptions, all_columns: bool) -> Iterator[Record]:
     with DataFile(file.url, file.size).open() as stream:  # unpinned: a resume does not depend on the start
         head = stream.read(4096).decode("latin-1")
-    if re.match(rf"({_BOM})?\s*\[\s*(\{{|\]\s*$)", head):
-        bracket = head.index("[")
-        first = Mark(0, bracket + 1, head.count("\n", 0, bracket) + 1)
-        yield from _read_json_array(file, start if start.offset else first, options)
+    if found := _SPANS_LINES.match(head):
+        first = Mark(0, found.end(), head.count("\n", 0, found.end()) + 1)
+        yield from _read_json_items(file, start if start.offset else first, options, bool(found["array"]))
         return
     lines, record = _Lines(file, start, options), start.record
     for line in lines:
@@ -84,7 +85,7 @@ def read_json(file: DataFile, start: Mark, options: ReadOptions, all_columns: bo
         lines.begin_record()
 
 
-def _read_json_array(file: DataFile, start: Mark, options: ReadOptions) -> Iterator[Record]:
+def _read_json_items(file: DataFile, start: Mark, options: ReadOptions, in_array: bool) -> Iterator[Record]:
     record, offset, line = start  # of buffer[at]
     buffer, at, decoder = "", 0, json.JSONDecoder()
     with file.open(offset) as stream:
@@ -106,9 +107,12 @@ def _read_json_array(file: DataFile, start: Mark, options: ReadOptions) -> Itera
                     raise too_large(place(file.name, 0, line), options.max_record_mb) from None
                 cut_off = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
                 if not cut_off or not (more := stream.read(max(held, 1 << 18))):
+                    if not (held or in_array):
+                        return
                     where = place(file.name, 0, line + buffer.count("\n", at, error.pos))
+                    what = "array" if in_array else "object"
                     raise UserError(
-                        f"{where}: the JSON array is broken or cut short ({error.msg})."
+                        f"{where}: the JSON {what} is broken or cut short ({error.msg})."
                     ) from None
                 buffer, at = buffer[at:] + more.decode("latin-1"), 0
                 continue
