@@ -6,9 +6,8 @@ import torch
 
 from torchtitan_packing import Decoder
 from torchtitan_packing.cli.main import main
-from torchtitan_packing.data import dataset
 from torchtitan_packing.data.packing import rows
-from torchtitan_packing.data.stream import windows
+from torchtitan_packing.data.stream import order, windows
 
 FLAGS = "--packing.window_rows 8 --training.seq_len 128 --ranks 2"
 
@@ -64,13 +63,13 @@ def labels_unshifted(patch):
 
 
 def row_skipped_on_resume(patch):
-    resume = dataset.resume
+    resume = order.resume
 
     def faulty(*args):
         recipe, state = resume(*args)
         return recipe, replace(state, row=state.row + 1)
 
-    patch.setattr(dataset, "resume", faulty)
+    patch.setattr(order, "resume", faulty)
 
 
 ALONE = ["packed equals alone: varlen", "packed equals alone: sdpa"]

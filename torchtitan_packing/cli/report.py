@@ -13,12 +13,16 @@ from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.sources.records import place
 from torchtitan_packing.segments import IGNORE_INDEX
 
+_SAMPLES = {
+    "stream": "A sample from the start of the data (see --max-tokens)",
+    "global": "One epoch's documents, and a sample of its rows (see --max-tokens)",
+}
 _COLOURS = ("green", "cyan")
 
 
 def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
     f = figures
-    scope = "A sample from the start of the data (see --max-tokens)" if f["sampled"] else "One epoch"
+    scope = _SAMPLES[f["order"]] if f["sampled"] else "One epoch"
     lengths = ", ".join(f"{name} {value:,}" for name, value in f["lengths"].items())
     lines = [
         ("documents", f"{f['documents']:,} (tokens in one: {lengths})"),
@@ -39,9 +43,15 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
     yield overview
     yield table(
         f"Over {f['steps']:,} steps of {f['global_batch_size']:,} rows",
-        ["source", "share", "documents", "tokens", "epochs"],
+        ["source", "share", "documents read", "tokens an epoch", "epochs"],
         (
-            [s["name"], f"{s['share']:.1%}", f"{s['documents']:,}", f"{s['tokens']:,}", _epochs(s["epochs"])]
+            [
+                s["name"],
+                f"{s['share']:.1%}",
+                f"{s['documents']:,}",
+                _known(s["epoch_tokens"], ","),
+                _known(s["epochs"], ".3g"),
+            ]
             for s in f["sources"]
         ),
     )
@@ -67,8 +77,8 @@ def _share(cut: int, targets: int) -> str:
     return f"{cut:,} targets ({cut / max(targets, 1):.1%})"
 
 
-def _epochs(epochs: float | None) -> str:
-    return "unknown" if epochs is None else f"{epochs:.3g}"
+def _known(figure: float | None, form: str) -> str:
+    return "unknown" if figure is None else format(figure, form)
 
 
 def decoded_rows(rows: list[Row], recipe: Recipe, characters: int) -> Iterator[RenderableType]:

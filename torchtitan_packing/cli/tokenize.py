@@ -4,7 +4,6 @@ from torchtitan_packing.cli.terminal import command_parser, console, text
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.data.indexed.sharing import is_first_rank
 from torchtitan_packing.data.indexed.store_writer import write_store
-from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.locations import local_folder
 from torchtitan_packing.training import build
 
@@ -20,7 +19,7 @@ def main(argv: list[str]) -> int:
     options, trainer_flags = parser.parse_known_args(argv)
     output, config = local_folder(options.output, "--output"), parse_config(trainer_flags)
     tokenizer = build.build_tokenizer(config)
-    recipe = build.build_dataset(config, tokenizer, packing=PackingConfig()).recipe
+    recipe = build.build_unprepared_dataset(config, tokenizer).recipe
     vocab_size = max(recipe.vocab_size or 0, tokenizer.vocab_size)
     for number, source in enumerate(recipe.sources, 1):
         folder = output / str(number) if len(recipe.sources) > 1 else output

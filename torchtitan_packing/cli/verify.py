@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
     tokenizer = build.build_tokenizer(config)
     spec = build.model_spec(config, tokenizer)
     most_tokens = options.max_tokens or 2 * config.packing.window_rows * config.training.seq_len
-    sample = take_sample(build.build_dataset(config, tokenizer), most_tokens)
+    sample = take_sample(build.build_unprepared_dataset(config, tokenizer), config.packing, most_tokens)
 
     with connect(local_device(), config.comm.init_timeout_seconds) as ranks:
         if ranks.size > 1:

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from math import ceil
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.packing.rows import Tensors
+from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.files import Facts
+from torchtitan_packing.data.sources.mapped import MappedShard
 from torchtitan_packing.data.sources.records import BrokenRecord, Mark, Part, Record, Shard
 from torchtitan_packing.segments import IGNORE_INDEX
 
@@ -30,6 +34,7 @@ class _Head:
     count: int
     name: str
     size: int
+    facts: Facts
 
     def records(self, start: Mark, part: Part) -> Iterator[Record]:
         return takewhile(lambda record: record[0] < self.count, self.shard.records(start, part))
@@ -43,8 +48,12 @@ class Sample:
     pairs: np.ndarray
     """Every (input, label) that it should give, from a plain reading of the records."""
 
+    cache: TemporaryDirectory[str]
+    """For the global order, as a sample must not pass for the whole. It goes with the sample."""
 
-def take_sample(dataset: HuggingFaceTextDataset, most_tokens: int) -> Sample:
+
+def take_sample(dataset: HuggingFaceTextDataset, packing: PackingConfig, most_tokens: int) -> Sample:
+    cache = TemporaryDirectory(prefix="verify-")
     recipe, sources, pairs = dataset.recipe, [], [np.empty(0, np.int64)]
     for source, share in zip(recipe.sources, recipe.shares):
         shards, encoder = source.shards[:_FILES], recipe.encoder(source)
@@ -57,9 +66,16 @@ def take_sample(dataset: HuggingFaceTextDataset, most_tokens: int) -> Sample:
                     for ids, labels in () if isinstance(result, BrokenRecord) else result:
                         pairs.append(_kept_pairs(ids, labels, recipe.seq_len, recipe.overflow(source)))
                         room -= len(ids)
-            heads.append(_Head(shard, count, shard.name, shard.size))
-        sources.append(replace(source, shards=heads))
-    return Sample(dataset.variant(replace(recipe, sources=sources, epochs=1)), np.sort(np.concatenate(pairs)))
+            heads.append(_head(shard, count))
+        sources.append(replace(source, shards=heads, config=replace(source.config, cache_dir=cache.name)))
+    sampled = dataset.variant(replace(recipe, sources=sources, packing=packing, epochs=1))
+    return Sample(sampled, np.sort(np.concatenate(pairs)), cache)
+
+
+def _head(shard: Shard, count: int) -> Shard:
+    if isinstance(shard, MappedShard):
+        return replace(shard, count=count)
+    return _Head(shard, count, shard.name, shard.size, shard.facts)
 
 
 def _kept_pairs(ids: np.ndarray, labels: np.ndarray, seq_len: int, overflow: str) -> np.ndarray:

@@ -4,14 +4,16 @@ import copy
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from torchtitan_packing.callers import rows_shared_out
 from torchtitan_packing.data.given import as_tokenizer, open_given
-from torchtitan_packing.data.order import RowOrder, start_order
+from torchtitan_packing.data.order import RowOrder, start_order, suggest_global_order
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.rows import Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import PackingConfig
@@ -38,6 +40,7 @@ class HuggingFaceTextDataset(IterableDataset):
         epochs: the passes over each source, unless `infinite`.
         stage: a state of a lower stage loads although the mix, `seq_len` or packing has changed.
         vocab_size: token ids at or beyond it are refused.
+        advise: warn of settings that suit the data badly.
         read_options: the keys of `[data]`, such as `text_column` or `split`.
     """
 
@@ -56,6 +59,7 @@ class HuggingFaceTextDataset(IterableDataset):
         epochs: int = 1,
         stage: int = 1,
         vocab_size: int | None = None,
+        advise: bool = True,
         **read_options: Any,
     ) -> None:
         if not 0 <= dp_rank < dp_world_size:
@@ -66,10 +70,16 @@ class HuggingFaceTextDataset(IterableDataset):
         if not mix:
             path = os.fspath(dataset_path) if dataset_path else None
             mix = [SourceConfig(dataset=dataset_name, dataset_path=path, **read_options)]
+        mix = [replace(entry, cache_dir=entry.cache_dir or read_options.get("cache_dir")) for entry in mix]
         sources, tokenizer = open_given(mix), as_tokenizer(tokenizer)
         recipe = Recipe(sources, tokenizer, seq_len, packing, None if infinite else epochs, stage, vocab_size)
         self._set(start_order(recipe))
-        self._order.advise()
+        self._epoch_calls: torch.Tensor | None = None
+        """The number of calls of `set_epoch`, and the last one's epoch. Persistent workers share its memory."""
+        self._calls_heeded = 0
+        if advise:
+            self._order.advise()
+            suggest_global_order(recipe)
 
     @property
     def recipe(self) -> Recipe:
@@ -92,12 +102,31 @@ class HuggingFaceTextDataset(IterableDataset):
     def state(self) -> StreamState:
         return self.order.state
 
+    @property
+    def epoch(self) -> int:
+        """That of `set_epoch`, or of the state that was loaded."""
+        return self.recipe.repeat
+
+    def set_epoch(self, epoch: int) -> None:
+        """Starts a pass in that epoch's own order. For the epoch in hand it does nothing, so a resume is exact.
+
+        It may come before or after `load_state_dict`, and holds in both cases if the state's epoch is earlier.
+        """
+        if epoch < 0:
+            raise UserError(f"set_epoch was given {epoch}; epochs count from 0.")
+        if self._epoch_calls is None:
+            self._epoch_calls = torch.zeros(2, dtype=torch.int64)
+        self._epoch_calls.share_memory_().copy_(torch.tensor([self._epoch_calls[0] + 1, epoch]))
+        self._go_to_epoch(int(epoch))
+
     def __iter__(self) -> Iterator[Tensors]:
         # Every worker would have to tokenize the same stream, and the batches would depend on how many
         # there are. So the first does it all.
         worker = get_worker_info()
         if worker is not None and worker.id > 0:
             return iter(())
+        if (epoch := self._new_epoch()) is not None:
+            self._go_to_epoch(epoch)
         if self._ended:
             self._set(start_order(self.recipe))
         elif self._process != os.getpid():  # the order's threads did not survive the fork
@@ -120,6 +149,7 @@ class HuggingFaceTextDataset(IterableDataset):
             self.load_lanes(state_dict, self._order.parts(0, 1))
             saved = json.loads(state_dict["fingerprint"])
             self._ended = saved.get("ended", False) and saved["stage"] == self.recipe.stage
+        self._go_to_epoch(max(self._new_epoch() or 0, self.epoch))
 
     def load_lanes(self, state_dict: Mapping[str, Any], lanes: Iterable[int]) -> None:
         """Loads only some parts of a state, for a loader that will read no others."""
@@ -132,13 +162,14 @@ class HuggingFaceTextDataset(IterableDataset):
         self._set(self._order.after_torchtitan(states))
 
     def counts(self) -> list[Counts]:
-        """What became of each source's records, as far as this rank has read ahead."""
+        """What became of each source's records, as far as this rank has read ahead; in global order, of all."""
         return total_counts([self._order.counts()]) or [Counts() for _ in self.recipe.sources]
 
     def variant(self, recipe: Recipe, dp_rank: int = 0, dp_world_size: int = 1) -> "HuggingFaceTextDataset":
         """Another dataset at its start, made without opening the sources again."""
         other = copy.copy(self)
         other.dp_rank, other.dp_world_size = dp_rank, dp_world_size
+        other._epoch_calls, other._calls_heeded = None, 0
         other._set(start_order(recipe))
         return other
 
@@ -152,6 +183,17 @@ class HuggingFaceTextDataset(IterableDataset):
     def _set(self, order: RowOrder) -> None:
         self._order, self._row = order, order.state.row
         self._process, self._ended = os.getpid(), False
+
+    def _new_epoch(self) -> int | None:
+        """That of a `set_epoch` since the last pass or load began, in this process or its parent."""
+        calls, epoch = (0, 0) if self._epoch_calls is None else self._epoch_calls.tolist()
+        is_new, self._calls_heeded = calls > self._calls_heeded, calls
+        return epoch if is_new else None
+
+    def _go_to_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self._order.close()
+            self._set(start_order(replace(self.recipe, repeat=epoch)))
 
     def _rows(self, rank: int, ranks: int, multiple: int) -> Iterator[Tensors]:
         """Empty rows bring their number to a multiple of `multiple`: accelerate would repeat the first ones."""

@@ -1,5 +1,6 @@
 """What the dataset, the loader and the commands need of a row order: row `g`, and the state there."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -7,8 +8,14 @@ from torchtitan_packing.data.indexed.order import GlobalOrder
 from torchtitan_packing.data.packing.pieces import Row
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.sources.counts import Counts
+from torchtitan_packing.data.sources.listing import some
 from torchtitan_packing.data.stream.order import StreamOrder
 from torchtitan_packing.data.stream.state import StreamState
+
+logger = logging.getLogger(__name__)
+
+_BYTES_A_TOKEN = 4
+_LARGE_TOKENS = 1 << 18
 
 
 class RowOrder(Protocol):
@@ -69,3 +76,21 @@ class RowOrder(Protocol):
 
 def start_order(recipe: Recipe) -> RowOrder:
     return (GlobalOrder if recipe.packing.order == "global" else StreamOrder).start(recipe)
+
+
+def suggest_global_order(recipe: Recipe) -> None:
+    """Names the large sources that have too few files for the stream to shuffle, or need only an index."""
+    packing = recipe.packing
+    large = max(2 * packing.window_rows * recipe.seq_len, _LARGE_TOKENS)
+    names = [
+        source.name
+        for source in recipe.sources
+        if sum(shard.size for shard in source.shards) > large * (1 if source.stored else _BYTES_A_TOKEN)
+        and (source.stored or len(source.shards) <= packing.shuffle_files)
+    ]
+    if names and packing.shuffle and packing.order == "stream":
+        logger.warning(
+            "%s: the stream reads each file from start to end and shuffles only %d rows at a time, so sorted data "
+            'stays sorted. For a new run, packing.order = "global" shuffles all rows (docs/global-order.md).',
+            *(some(names), packing.window_rows),
+        )

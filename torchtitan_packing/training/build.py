@@ -198,6 +198,11 @@ def build_dataset(
     return HuggingFaceTextDataset(tokenizer=tokenizer, dp_rank=dp_rank, dp_world_size=dp_size, **arguments)
 
 
+def build_unprepared_dataset(config: JobConfig, tokenizer: HuggingFaceTokenizer) -> HuggingFaceTextDataset:
+    """The training data in stream order, for a command that needs its sources and no cache."""
+    return build_dataset(config, tokenizer, packing=replace(config.packing, order="stream"), advise=False)
+
+
 def validation_sets(config: JobConfig) -> tuple[ValidationSet, ...]:
     validation = config.validation
     return validation.sets or (
@@ -227,7 +232,8 @@ def build_validation_dataset(
         dataset_path=entry.dataset_path,
         seq_len=validation.seq_len,
         infinite=False,
-        packing=replace(config.packing, lanes=1, group_rows=0, balance=False),
+        packing=replace(config.packing, order="stream", lanes=1, group_rows=0, balance=False),
+        advise=False,
         mix=(),
         epochs=1,
         stage=1,
