@@ -116,9 +116,12 @@ def report_shuffle(store: Path) -> None:
     )
 
 
-def report_ranks(store: Path, title: str, steps: int = 128, **options: int) -> None:
+def report_ranks(store: Path, title: str, steps: int = 64, grouped: bool = False, **options: int) -> None:
     """Each turn reads the same rows again, so the disk, which costs all ranks the same, hides nothing."""
-    datasets = {ranks: open_data(store, ranks - 1, ranks, **options) for ranks in (1, 4096)}
+    datasets = {
+        ranks: open_data(store, ranks - 1, ranks, group_rows=grouped * ranks * ROWS_A_RANK, **options)
+        for ranks in (1, 4096)
+    }
 
     def read(ranks: int) -> None:
         with closing(StepLoader(datasets[ranks], ROWS_A_RANK)) as loader:
@@ -148,7 +151,7 @@ def report_steps(store: Path, batch: int = 64) -> None:
 
     for title, action in ("resuming", resume), ("inspect --step", inspect):
         runs = {str(step): lambda _, step=step, action=action: action(step) for step in (10, 1_000_000)}
-        early, late = medians(seconds_by_turns(runs, 25)).values()
+        early, late = medians(seconds_by_turns(runs, 15)).values()
         print(
             f"{title}: {early * 1e3:.1f} ms at step 10, "
             f"{late * 1e3:.1f} ms at step 1,000,000 ({late / early:.2f}×)"
@@ -185,6 +188,7 @@ def main() -> None:
         report_ranks(large, "one source")
         report_ranks(large, "one source, no balance", balance=False)
         report_ranks(large, "a mix of 16", sources=16)
+        report_ranks(large, "group_rows", grouped=True)
         report_steps(large)
         report_stage(tenth)
 

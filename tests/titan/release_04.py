@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -87,14 +88,17 @@ def test_its_llama_gives_per_document_logits(file):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_checkpoint_resumes_at_another_degree(file, tmp_path):
+@pytest.mark.parametrize("order", ["stream", "global"])
+def test_a_checkpoint_resumes_at_another_degree(file, tmp_path, order):
+    make = partial(build, file, packing=PackingConfig(order=order))
+
     def rows(loader, count):
         return [row.tolist() for batch in islice(loader, count) for row in batch.input.view(-1, 32)]
 
-    first, unbroken = build(file, tokens=128), rows(build(file, tokens=128), 3)
+    first, unbroken = make(tokens=128), rows(make(tokens=128), 3)
     rows(first, 2)
     dcp.save({"dataloader": first}, checkpoint_id=tmp_path / "step-2")
-    resumed = [build(file, rank, 2) for rank in range(2)]
+    resumed = [make(rank, 2) for rank in range(2)]
     for loader in resumed:
         dcp.load({"dataloader": loader}, checkpoint_id=tmp_path / "step-2")
     assert sorted(rows(resumed[0], 1) + rows(resumed[1], 1)) == sorted(unbroken[8:])

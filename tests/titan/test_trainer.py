@@ -98,7 +98,9 @@ def runs(folder):
         return path + " --checkpoint.no_initial_load_model_only" * everything
 
     packed, resumed = f"{PACKED} {start()}", f"{PACKED} {start('fsdp', everything=True)}"
+    shuffled = f"{PACKED} --packing.order global --data.cache_dir {folder}/cache"
     two = {
+        "global": f"{shuffled} {start()}",
         "fsdp": packed,
         "resumed": resumed,
         "varlen": f"{packed} --model.attn_type varlen --activation_checkpoint.mode full",
@@ -108,7 +110,8 @@ def runs(folder):
         "switched": f"--experimental.custom_import torchtitan_packing.titan {text} {start(everything=True)}",
     }
     stock = {"stock": f"{text} --training.steps 2"}  # before the plug-in is imported
-    return run_jobs(folder, (2, stock), (2, two), (1, {"one": packed, "resumed_on_one": resumed}))
+    one = {"one": packed, "resumed_on_one": resumed, "global_on_one": f"{shuffled} {start('global', True)}"}
+    return run_jobs(folder, (2, stock), (2, two), (1, one))
 
 
 def stock_model(checkpoint):
@@ -162,6 +165,11 @@ def test_a_run_with_lanes_resumes_exactly_and_on_fewer_ranks(runs):
     assert len(runs["fsdp"]["loss"]) == 4
     assert runs["resumed"]["loss"] == runs["fsdp"]["loss"][2:]
     assert runs["resumed_on_one"]["loss"] == pytest.approx(runs["fsdp"]["loss"][2:], abs=1e-4)
+
+
+def test_a_run_in_global_order_resumes_on_fewer_ranks(folder, runs):
+    assert runs["global"]["loss"] != runs["fsdp"]["loss"] and list(folder.glob("cache/*/rows-*/index.json"))
+    assert runs["global_on_one"]["loss"] == pytest.approx(runs["global"]["loss"][2:], abs=1e-4)
 
 
 def test_finite_data_ends_on_all_ranks_after_its_last_row(folder, runs):

@@ -90,7 +90,7 @@ def suggest_global_order(recipe: Recipe) -> None:
     ]
     if names and packing.shuffle and packing.order == "stream":
         logger.warning(
-            "%s: the stream reads each file from start to end and shuffles only %d rows at a time, so sorted data "
-            'stays sorted. For a new run, packing.order = "global" shuffles all rows (docs/global-order.md).',
+            "%s: the stream reads each file from start to end and shuffles only %d rows at a time, so "
+            'sorted data stays sorted. For a new run, packing.order = "global" shuffles all rows.',
             *(some(names), packing.window_rows),
         )

@@ -25,7 +25,7 @@ from tests.data.streams import (
     write_jsonl,
 )
 from torchtitan_packing import SourceConfig, UserError, merge_states
-from torchtitan_packing.data.indexed import corpus, layout
+from torchtitan_packing.data.indexed import corpus, global_rows, layout
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.sources.registry import register_transform
 
@@ -43,6 +43,7 @@ def some_documents(count, first=10, seed=0):
 def small_parts(monkeypatch):
     monkeypatch.setattr(corpus, "_PART_RECORDS", 150)
     monkeypatch.setattr(layout, "_BLOCK_PIECES", 100)
+    monkeypatch.setattr(global_rows, "_STRIP_ROWS", 2)
 
 
 DOCS = some_documents(200)
@@ -167,14 +168,14 @@ def test_group_rows_gives_steps_of_like_cost(folder):
         costs = list(map(cost, rows(shuffled(folder, 16, group_rows=group_rows), 64)))
         return np.ptp(np.reshape(costs, (-1, 4)), axis=1).mean()
 
-    assert spread(4) < spread(0) / 5
+    assert spread(4) < spread(0) / 4
 
 
 STAGE = st.fixed_dictionaries(
     {
         "seq_len": st.sampled_from([5, 8, 32]),
         "strategy": st.sampled_from(["bfd", "wrapped", "none"]),
-        "group_rows": st.sampled_from([0, 0, 2]),
+        "group_rows": st.sampled_from([0, 0, 3]),
         "seed": st.integers(0, 1),
         "shuffle": st.sampled_from([True, True, False]),
     }

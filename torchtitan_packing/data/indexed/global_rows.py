@@ -1,6 +1,5 @@
 """Row `g` of the global order: the mix names a source and its turn, and a permutation the row of its index."""
 
-import logging
 from collections.abc import Sequence
 
 from torchtitan_packing.data.indexed.epochs import Epochs, Start
@@ -11,9 +10,8 @@ from torchtitan_packing.data.packing.pieces import Row
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 _RUNS = 16  # runs of `group_rows` that are sorted by cost together; fewer would not be alike
+_STRIP_ROWS = 64  # wider runs are sorted in strips, so that a rank looks up no more costs for a row
 
 
 class GlobalRows:
@@ -41,7 +39,7 @@ class GlobalRows:
             for share, epochs in zip(recipe.shares, self.sources)
         ]
         self._schedule = Schedule(weights, None if recipe.epochs is None else [e.turns for e in self.sources])
-        self._grouped: tuple[range, list[int]] = range(0), []
+        self._slots: tuple[range, dict[int, int]] = range(0), {}
 
     def __contains__(self, number: int) -> bool:
         return self._schedule.rows is None or number < self._schedule.rows
@@ -73,17 +71,26 @@ class GlobalRows:
         return index.cost(row)
 
     def _slot(self, number: int) -> int:
-        if not (run_rows := self._recipe.packing.group_rows):
+        if not self._recipe.packing.group_rows:
             return number
-        group, slots = self._grouped
+        group, slots = self._slots
         if number not in group:
-            group = self._group(number)
-            ranks = Permutation(_RUNS, f"{self._recipe.shuffle_seed}/{self._recipe.stage}/runs/{group.start}")
-            rank_of_run = [ranks[run] for run in range(_RUNS)]
-            numbers = sorted(group, key=lambda row: rank_of_run[row // run_rows % _RUNS])
-            slots = [slot for _, slot in sorted(zip(numbers, sorted(group, key=self._slot_cost)))]
-            self._grouped = group, slots
-        return slots[number - group.start]
+            self._slots = group, slots = self._group(number), {}
+        if number not in slots:
+            slots |= self._sorted_strip(group, number)
+        return slots[number]
+
+    def _sorted_strip(self, group: range, number: int) -> dict[int, int]:
+        """The slots of the rows that lie where `number` does in their runs. A run gets neighbours in cost."""
+        recipe, run_rows = self._recipe, self._recipe.packing.group_rows
+        strips = -(-run_rows // _STRIP_ROWS)
+        strip = number % run_rows * strips // run_rows
+        columns = range(-(-strip * run_rows // strips), -(-(strip + 1) * run_rows // strips))
+        runs = Permutation(_RUNS, f"{recipe.shuffle_seed}/{recipe.stage}/runs/{group.start}")
+        first = number - number % (_RUNS * run_rows)
+        rows = [first + runs[rank] * run_rows + column for rank in range(_RUNS) for column in columns]
+        rows = [row for row in rows if row in group]
+        return dict(zip(rows, sorted(rows, key=self._slot_cost)))
 
     def _group(self, number: int) -> range:
         """The rows that are sorted by cost together. A lone source's epoch ends before its next begins."""
