@@ -18,7 +18,7 @@ def passes(data, epochs, loader=None):
     found = []
     for epoch in epochs:
         data.set_epoch(epoch)
-        found.append(rows(loader or data))
+        found.append(rows(data if loader is None else loader))
     return found
 
 
