@@ -176,18 +176,18 @@ def main() -> None:
     parser.add_argument("--tokens", type=float, default=1e10, help="in the large store")
     args = parser.parse_args()
     lengths = np.array([len(ids) for ids in gpt2_documents(args, "c4_web")])
-    gc.disable()  # as in the trainers
     with tempfile.TemporaryDirectory() as folder:
         small, tenth, large = (
             write_store(Path(folder, name), lengths, round(args.tokens * share))
             for name, share in [("small", 0.005), ("tenth", 0.1), ("large", 1)]
         )
-        report_shuffle(small)
         report_index(tenth, lengths)
         report_index(large, lengths)
+        report_shuffle(small)
+        gc.disable()  # as in the trainers, from step 1 on
         report_ranks(large, "one source")
         report_ranks(large, "one source, no balance", balance=False)
-        report_ranks(large, "a mix of 16", sources=16)
+        report_ranks(large, "a mix of 50", sources=50)
         report_ranks(large, "group_rows", grouped=True)
         report_steps(large)
         report_stage(tenth)

@@ -84,7 +84,7 @@ def test_the_pieces_and_counts_are_those_of_the_stream(tmp_path, overflow, caplo
     records = [{"input_ids": ids, "labels": [-100, -100, *ids[2:]][: len(ids)]} for ids in DOCS]
     path = write_jsonl(tmp_path / "a.jsonl", [*records, {"text": 1}, {"text": "Some words."}])
     ours = shuffled(path, overflow=overflow, on_broken_record="skip")
-    assert ("tokens are lost in each epoch" in caplog.text) == (overflow != "split")
+    assert ("tokens are lost an epoch" in caplog.text) == (overflow != "split")
     stream = dataset(path, overflow=overflow, on_broken_record="skip")
     assert sorted(segments(rows(ours))) == sorted(segments(rows(stream)))
     assert ours.counts() == stream.counts()

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -124,6 +125,20 @@ def test_a_whole_cache_is_only_read_and_a_missing_part_is_built_again(text, tmp_
     next(tmp_path.glob("cache/*/rows-*/1.bin")).write_bytes(b"")
     with pytest.raises(UserError, match="1.bin is cut short"):
         read()
+
+
+def test_a_run_from_the_cache_gives_the_warnings_of_tokenizing_and_of_cut_answers(tmp_path, caplog):
+    record = {"input_ids": [1] * 20, "labels": [-100] * 4 + [1] * 16, "loss_weights": [1] * 20}
+    path = write_jsonl(tmp_path / "a.jsonl", [record])
+    stream = dataset(path)
+    rows(stream)
+    expected = stream.recipe.sources[0].notes
+    assert "cut" in expected.warnings and expected.unused
+    for _ in range(2):
+        assert dataset(path, order="global", cache_dir="cache").recipe.sources[0].notes == expected
+    next(Path("cache").glob("*/store/tokens.bin")).write_bytes(b"")
+    with pytest.raises(UserError, match="is damaged. Delete cache/"):
+        dataset(path, order="global", cache_dir="cache")
 
 
 def test_a_stale_cache_is_not_used(tmp_path):

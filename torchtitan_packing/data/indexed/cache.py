@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from torchtitan_packing.data.indexed.corpus import Bounds, Corpus
 from torchtitan_packing.data.indexed.layout import Layout, Spans, kept_spans, lay_out, without
@@ -29,12 +30,15 @@ from torchtitan_packing.data.indexed.store_writer import token_dtype, write_stor
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.sources.locations import local_folder
 from torchtitan_packing.data.sources.mapped import MappedShard
+from torchtitan_packing.data.sources.notes import Notes
 from torchtitan_packing.data.sources.records import Shard
 from torchtitan_packing.data.sources.shards import LoaderShard
 from torchtitan_packing.data.sources.source import Source
-from torchtitan_packing.data.sources.store import open_store
+from torchtitan_packing.data.sources.store import Manifest, open_store
 from torchtitan_packing.data.stream.fingerprint import describe_source, tokens_digest
 from torchtitan_packing.errors import UserError
+
+_NOTES = TypeAdapter(Notes)
 
 
 @dataclass(frozen=True)
@@ -55,16 +59,35 @@ class SourceCache:
         setting = source.config.cache_dir or os.environ.get("TORCHTITAN_PACKING_CACHE")
         root = local_folder(setting or "~/.cache/torchtitan_packing", "data.cache_dir")
         self.folder = root / _digest(_origin(source, recipe))
-        shards = cast(list[MappedShard], source.shards)
-        if not source.stored:
-            store, seed = self.folder / "store", recipe.packing.seed
-            manifest = write_store(source, recipe.tokenizer, store, _vocab_size(recipe), seed=seed)
-            self._broken = manifest.counts.broken
-            shards = [
-                replace(stored, name=text.name)
-                for stored, text in zip(open_store(str(store))[0], source.shards)
-            ]
-        self._corpus = Corpus(shards)
+        self._corpus = Corpus(
+            cast(list[MappedShard], source.shards) if source.stored else self._stored(recipe)
+        )
+
+    def _stored(self, recipe: Recipe) -> list[MappedShard]:
+        """The warnings of tokenizing are kept, for the other ranks and for later runs to give as well."""
+        source, store, file = self._source, self.folder / "store", self.folder / "notes.jsonl"
+        kept = Notes()
+
+        def keep_notes(_: Manifest) -> None:
+            nonlocal kept
+            if source.notes != kept:
+                kept = Notes(source.notes.warnings.copy(), source.notes.unused.copy())
+                with locked(file), file.open("ab") as lines:
+                    lines.write(_NOTES.dump_json(kept) + b"\n")
+
+        manifest = write_store(
+            source, recipe.tokenizer, store, _vocab_size(recipe), keep_notes, recipe.packing.seed
+        )
+        self._broken = manifest.counts.broken
+        try:
+            for notes in map(_NOTES.validate_json, file.read_bytes().splitlines() if file.exists() else ()):
+                source.notes.unused |= notes.unused
+                for topic, message in notes.warnings.items():
+                    source.notes.warn(topic, message)
+            shards, _, _ = open_store(str(store))
+        except ValueError as error:
+            raise UserError(f"The cache of {source.name} is damaged. Delete {self.folder}.") from error
+        return [replace(stored, name=text.name) for stored, text in zip(shards, source.shards)]
 
     def index(self, layout: Layout, drawn: tuple[Drawn, ...] = ()) -> RowIndex:
         """The rows of all that earlier stages have not `drawn`."""

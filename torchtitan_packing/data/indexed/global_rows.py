@@ -30,8 +30,8 @@ class GlobalRows:
             if counts.lost_tokens:
                 source.notes.warn(
                     "overflow",
-                    f"{counts.truncated + counts.dropped:,} documents are longer than a row, and overflow is "
-                    f"{recipe.overflow(source)}: {counts.lost_tokens:,} tokens are lost in each epoch.",
+                    f"{source.name}: {counts.truncated + counts.dropped:,} documents are longer than a row, and "
+                    f"overflow is {recipe.overflow(source)}: {counts.lost_tokens:,} tokens are lost an epoch.",
                 )
         # Shares are of tokens, so a source whose rows are emptier gives more of them.
         weights = [

@@ -14,6 +14,7 @@ from torchtitan_packing.data.indexed.global_rows import GlobalRows
 from torchtitan_packing.data.indexed.layout import layout_of
 from torchtitan_packing.data.indexed.row_index import VERSION
 from torchtitan_packing.data.packing.balance import deal
+from torchtitan_packing.data.packing.cut_answers import warn_of_cut_answers
 from torchtitan_packing.data.packing.pieces import Row, data_changed
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import PackingConfig
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _BALANCED_RANKS = 8  # a rank looks up the cost of each row that they share, so more would slow large jobs
 _STRETCH_ROWS = 512
+_ADVISING_ROWS = 128
 _STREAM_ONLY = {key: getattr(PackingConfig, key) for key in ("lanes", "window_rows", "shuffle_files")}
 _STARTS = TypeAdapter(list[Start])
 
@@ -134,6 +136,7 @@ class GlobalOrder:
         """Nothing is held open."""
 
     def advise(self) -> None:
+        warn_of_cut_answers(map(self.row, range(_ADVISING_ROWS)), self.recipe)
         for source, epochs in zip(self.recipe.sources, self.rows.sources):
             logger.info(
                 "%s has %s rows an epoch, indexed in %s.",

@@ -19,10 +19,13 @@ class _Phase(NamedTuple):
     sums: list[int]
     """The running sums of the sources' weights, from 0."""
 
-    def halve(self, rows: int, low: int, high: int) -> int:
-        """Of the first `rows` from the sources `low` to `high`, those that the first half of them gives."""
-        half, both = self.sums[(low + high) // 2] - self.sums[low], self.sums[high] - self.sums[low]
-        return both and (rows * half + both // 2) // both
+
+def _halve(sums: list[int], rows: int, low: int, high: int) -> tuple[int, int, bool]:
+    """The middle of some sources, how many of their first `rows` lie below it, and whether the next does."""
+    middle = (low + high) // 2
+    half, both = sums[middle] - sums[low], sums[high] - sums[low] or 1
+    below, rest = divmod(rows * half + both // 2, both)
+    return middle, below, rest + half >= both
 
 
 class Schedule:
@@ -51,11 +54,11 @@ class Schedule:
         phase, row = self._phase(row)
         low, high = 0, len(phase.given)
         while high - low > 1:
-            before = phase.halve(row, low, high)
-            if phase.halve(row + 1, low, high) > before:
-                row, high = before, (low + high) // 2
+            middle, below, is_below = _halve(phase.sums, row, low, high)
+            if is_below:
+                row, high = below, middle
             else:
-                row, low = row - before, (low + high) // 2
+                row, low = row - below, middle
         return low, phase.given[low] + row
 
     def given(self, rows: int) -> list[int]:
@@ -65,8 +68,8 @@ class Schedule:
         def shared(rows: int, low: int, high: int) -> list[int]:
             if high - low == 1:
                 return [phase.given[low] + rows]
-            first, middle = phase.halve(rows, low, high), (low + high) // 2
-            return shared(first, low, middle) + shared(rows - first, middle, high)
+            middle, below, _ = _halve(phase.sums, rows, low, high)
+            return shared(below, low, middle) + shared(rows - below, middle, high)
 
         return shared(rows, 0, len(phase.given))
 
