@@ -1,0 +1,233 @@
+"""Does a packed document give its own logits? Tried on a tiny random model of every type in transformers.
+
+Each type runs in a process of its own, with limits on time and memory. Results are kept in --results, and a
+type is run again only if it is named. The task `causal` compares three ways to pack, and --write puts its table
+in docs/models.md. `masked` tries the encoders' collator, and `left` tries derive_positions_from_mask.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tiny_models import BOS, EOS, PAD, tiny_model
+from tokenizers import Tokenizer, models
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers.models.auto import modeling_auto
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+from torchtitan_packing import hf
+from torchtitan_packing.errors import UserError
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "models.md"
+TABLE_HEADING = "## Every type\n"
+
+# As in real models, windows and other thresholds lie inside the row, and beyond a short probe.
+THRESHOLD, LAYOUTS = 144, [[31, 177, 4, 44], [153, 11, 66]]
+WORDS = 200
+TOLERANCE = 1e-3  # of any one token's logits, and of the gradient
+CPU_SECONDS, BYTES = 120, 8 << 30
+
+
+def random_documents() -> list[Tensor]:
+    lengths = [length for layout in LAYOUTS for length in layout]
+    return [torch.tensor([BOS, *torch.randint(5, WORDS, (length - 2,)).tolist(), EOS]) for length in lengths]
+
+
+def packed_rows(documents: list[Tensor]) -> list[dict[str, Any]]:
+    rows = torch.cat(documents).split([sum(layout) for layout in LAYOUTS])
+    return [{"input_ids": ids.tolist(), "seq_lengths": layout} for ids, layout in zip(rows, LAYOUTS)]
+
+
+def logits_alone(model: Any, documents: list[Tensor]) -> Tensor:
+    logits = torch.cat([model(input_ids=ids[None], use_cache=False).logits[0] for ids in documents])
+    if not logits.isfinite().all():
+        raise ValueError("Its logits are not finite.")
+    return logits
+
+
+def logits_of(model: Any, batch: dict[str, Any], lengths: list[int]) -> Tensor:
+    """Of the real tokens. `lengths` counts them in each row of a batch that is padded on the right."""
+    logits = model(**{name: value for name, value in batch.items() if name != "labels"}).logits
+    return torch.cat([row[:length] for row, length in zip(logits, lengths, strict=True)])
+
+
+def close(found: Tensor, right: Tensor) -> bool:
+    return bool(((found - right).norm(dim=-1) <= TOLERANCE * right.norm(dim=-1)).all())
+
+
+def gradient(model: Any, logits: Tensor) -> Tensor:
+    """Of a fixed random loss, for all weights in one vector."""
+    model.zero_grad()
+    logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)))
+    return torch.cat([(w.grad if w.grad is not None else 0 * w).flatten() for w in model.parameters()])
+
+
+def verdict(is_right: Callable[[], bool], check: Callable[[], object] = lambda: None) -> str:
+    try:
+        check()
+        return "right" if is_right() else "wrong"
+    except UserError as refusal:
+        return f"refused: {refusal}"
+    except Exception as error:
+        return f"crash: {type(error).__name__}: {str(error)[:200]}"
+
+
+def causal(model: Any, documents: list[Tensor]) -> dict[str, str]:
+    rows, widths = packed_rows(documents), [sum(layout) for layout in LAYOUTS]
+    collator = hf.PackedCausalLMCollator(PAD)
+    check = partial(hf.check_isolation, model, collator)
+    with torch.no_grad():
+        alone = logits_alone(model, documents)
+        # SFTTrainer adds use_cache=False to what its collator gives.
+        flat = DataCollatorForLanguageModeling(PAD, padding_free=True)(rows) | {"use_cache": False}
+        trl = verdict(lambda: close(logits_of(model, flat, [sum(widths)]), alone))
+        plain = verdict(lambda: close(logits_of(model, collator(rows), widths), alone), check)
+    trains = model.config.model_type != "reformer"  # whose backward pass refuses to run in eval() mode
+    right = gradient(model, logits_alone(model, documents)) if trains else None
+    handle = hf.isolate(model)
+
+    def is_right() -> bool:
+        logits = logits_of(model, collator(rows), widths)
+        return close(logits, alone) and (right is None or close(gradient(model, logits), right))
+
+    how = "whole" if handle.whole_model_per_segment else handle.beyond_plain_attention or ""
+    return {"TRL": trl, "collator": plain, "isolate": verdict(is_right, check), "how": how}
+
+
+@torch.no_grad()
+def masked(model: Any, documents: list[Tensor]) -> dict[str, str]:
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(WORDS)}, "4"))
+    roles = {"cls_token": str(BOS), "pad_token": str(PAD), "sep_token": str(EOS), "mask_token": "3"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, **roles)
+    collator, alone = hf.PackedMLMCollator(tokenizer, model.config, "auto", 0), logits_alone(model, documents)
+    lengths = list(map(len, documents) if collator.mode == "unpad" else map(sum, LAYOUTS))
+
+    def is_right() -> bool:
+        return close(logits_of(model, collator(packed_rows(documents)), lengths), alone)
+
+    return {
+        "unchecked": verdict(is_right),
+        "checked": verdict(is_right, partial(hf.check_isolation, model, collator)),
+    }
+
+
+@torch.no_grad()
+def left(model: Any, documents: list[Tensor]) -> dict[str, str]:
+    ids, alone = pad_sequence(documents, True, PAD, "left"), logits_alone(model, documents)
+
+    def is_right() -> bool:
+        return close(model(input_ids=ids, attention_mask=(ids != PAD).long()).logits[ids != PAD], alone)
+
+    return {
+        "transformers": verdict(is_right),
+        "derived": verdict(is_right, partial(hf.derive_positions_from_mask, model)),
+    }
+
+
+TASKS = {"causal": causal, "masked": masked, "left": left}
+
+
+def run_type(task: str, model_type: str, file: Path) -> None:
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
+    try:
+        model = tiny_model(model_type, THRESHOLD, causal=task != "masked")
+        documents = random_documents()
+        with torch.no_grad():
+            logits_alone(model, documents[:1])
+    except Exception as error:
+        result = {"unbuilt": f"{type(error).__name__}: {str(error)[:200]}"}
+    else:
+        result = TASKS[task](model, documents)
+    file.write_text(json.dumps(result))
+
+
+def result_of(task: str, model_type: str, folder: Path, again: bool) -> dict[str, str]:
+    file = folder / f"{model_type}.json"
+    if again or not file.exists():
+        file.write_text(json.dumps({"process": "crash: it ended with no result"}))
+        process = multiprocessing.get_context("fork").Process(target=run_type, args=(task, model_type, file))
+        process.start()
+        process.join()
+    return json.loads(file.read_text())
+
+
+def outcome(text: str) -> str:
+    return text.partition(":")[0]
+
+
+def counts(results: dict[str, dict[str, str]]) -> dict[str, Counter]:
+    """For each way of the task, how many types had each outcome."""
+    found: dict[str, Counter] = {}
+    for result in results.values():
+        for way in result.keys() - {"how", "unbuilt"}:
+            found.setdefault(way, Counter())[outcome(result[way])] += 1
+    return dict(sorted(found.items()))
+
+
+def write_page(results: dict[str, dict[str, str]]) -> None:
+    ways = {"isolate": "`isolate`", "collator": "the collator alone", "TRL": "TRL"}
+    outcomes, totals = ("right", "refused", "wrong", "crash"), counts(results)
+    built = {name: result for name, result in results.items() if "unbuilt" not in result}
+    lines = [f"| of {len(built)} types | {' | '.join(outcomes)} |", "|---" * 5 + "|"]
+    lines += [
+        f"| {label} | {' | '.join(str(totals[way][o]) for o in outcomes)} |" for way, label in ways.items()
+    ]
+    lines += ["", f"| type | {' | '.join(ways.values())} | beyond plain attention |", "|---" * 5 + "|"]
+    for name, result in built.items():
+        cells = [outcome(result[way]).replace("wrong", "**wrong**") for way in ways]
+        how = "the whole model runs once a segment" if result["how"] == "whole" else result["how"]
+        lines.append(f"| `{name}` | {' | '.join(cells)} | {how if cells[0] == 'right' else ''} |")
+    unbuilt = ", ".join(f"`{name}`" for name in results if name not in built)
+    lines += ["", f"No tiny text model can be built of {unbuilt}, so these are untried."]
+    head = PAGE.read_text().partition(TABLE_HEADING)[0]
+    PAGE.write_text(f"{head}{TABLE_HEADING}\n" + "\n".join(lines) + "\n")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("types", nargs="*", help="run these, even if they have a result; by default, all")
+    parser.add_argument("--task", choices=TASKS, default="causal")
+    parser.add_argument("--results", type=Path, default=Path("outputs/zoo"))
+    parser.add_argument("--write", action="store_true", help="rewrite the table in docs/models.md")
+    args = parser.parse_args()
+    names = (
+        "MODEL_FOR_MASKED_LM_MAPPING_NAMES" if args.task == "masked" else "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
+    )
+    if unknown := set(args.types) - set(getattr(modeling_auto, names)):
+        parser.error(f"transformers has no such type for this task: {', '.join(sorted(unknown))}")
+    if args.write and (args.types or args.task != "causal"):
+        parser.error("--write takes all types of the task causal")
+    folder = args.results / transformers.__version__ / args.task
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    causal(tiny_model("llama"), random_documents())  # so that the forks find every lazy import done
+
+    results = {}
+    for name in args.types or getattr(modeling_auto, names):
+        results[name] = result_of(args.task, name, folder, again=bool(args.types))
+        shown = (
+            f"{way} {text if args.types else outcome(text)}" for way, text in results[name].items() if text
+        )
+        print(f"{name}: {', '.join(shown)}", flush=True)
+    totals = counts(results)
+    for way, count in totals.items():
+        print(f"{way}: {', '.join(f'{n} {name}' for name, n in count.most_common())}")
+    if args.write:
+        write_page(results)
+    ours = totals.keys() - {"TRL", "transformers", "unchecked"}
+    return int(any(totals[way]["wrong"] or totals[way]["crash"] for way in ours))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
