@@ -1,13 +1,14 @@
 """Does a packed document give its own logits? Tried on a tiny random model of every type in transformers.
 
-Each type runs in a process of its own, with limits on time and memory. Results are kept in --results, and a
-type is run again only if it is named. The task `causal` compares three ways to pack, and --write puts its table
-in docs/models.md. `masked` tries the encoders' collator, and `left` tries derive_positions_from_mask.
+Each type runs in a process of its own, with limits on time and memory. Its result, with any message, is kept in
+--results, and it runs again only if it is named. The task `causal` compares three ways to pack, and --write puts
+its table in docs/models.md. `masked` tries the encoders' collator, and `left` tries derive_positions_from_mask.
 """
 
 import argparse
+import gc
 import json
-import multiprocessing
+import multiprocessing.connection
 import resource
 from collections import Counter
 from collections.abc import Callable
@@ -151,14 +152,26 @@ def run_type(task: str, model_type: str, file: Path) -> None:
     file.write_text(json.dumps(result))
 
 
-def result_of(task: str, model_type: str, folder: Path, again: bool) -> dict[str, str]:
-    file = folder / f"{model_type}.json"
-    if again or not file.exists():
-        file.write_text(json.dumps({"process": "crash: it ended with no result"}))
-        process = multiprocessing.get_context("fork").Process(target=run_type, args=(task, model_type, file))
-        process.start()
-        process.join()
-    return json.loads(file.read_text())
+def run_types(task: str, files: list[Path], jobs: int) -> None:
+    """Each file is named after its type."""
+    gc.freeze()  # or each fork's collector would touch, and so copy, all that has been imported
+    waiting, running = files[::-1], {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            file = waiting.pop()
+            file.unlink(missing_ok=True)
+            process = multiprocessing.get_context("fork").Process(
+                target=run_type, args=(task, file.stem, file)
+            )
+            process.start()
+            running[process.sentinel] = file
+        for file in map(running.pop, multiprocessing.connection.wait(list(running))):  # type: ignore[arg-type]
+            if not file.exists():
+                file.write_text(json.dumps({"process": "crash: it ended with no result"}))
+            result = json.loads(file.read_text())
+            print(
+                f"{file.stem}: {', '.join(f'{way} {outcome(text)}' for way, text in result.items() if text)}"
+            )
 
 
 def outcome(text: str) -> str:
@@ -198,6 +211,7 @@ def main() -> int:
     parser.add_argument("types", nargs="*", help="run these, even if they have a result; by default, all")
     parser.add_argument("--task", choices=TASKS, default="causal")
     parser.add_argument("--results", type=Path, default=Path("outputs/zoo"))
+    parser.add_argument("--jobs", type=int, default=2, help="how many types run at once")
     parser.add_argument("--write", action="store_true", help="rewrite the table in docs/models.md")
     args = parser.parse_args()
     names = (
@@ -213,13 +227,9 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     causal(tiny_model("llama"), random_documents())  # so that the forks find every lazy import done
 
-    results = {}
-    for name in args.types or getattr(modeling_auto, names):
-        results[name] = result_of(args.task, name, folder, again=bool(args.types))
-        shown = (
-            f"{way} {text if args.types else outcome(text)}" for way, text in results[name].items() if text
-        )
-        print(f"{name}: {', '.join(shown)}", flush=True)
+    files = [folder / f"{name}.json" for name in args.types or getattr(modeling_auto, names)]
+    run_types(args.task, [file for file in files if args.types or not file.exists()], args.jobs)
+    results = {file.stem: json.loads(file.read_text()) for file in files}
     totals = counts(results)
     for way, count in totals.items():
         print(f"{way}: {', '.join(f'{n} {name}' for name, n in count.most_common())}")

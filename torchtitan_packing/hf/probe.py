@@ -15,7 +15,8 @@ from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf.collators import PackedMLMCollator, longest_document
 from torchtitan_packing.model.spec import evaluating
 from torchtitan_packing.model.transformers import anatomy
-from torchtitan_packing.model.transformers.isolate import is_isolated
+from torchtitan_packing.model.transformers.attention import own_attention
+from torchtitan_packing.model.transformers.isolate import handle_of
 
 Collator = Callable[[Any], dict[str, Any]]
 
@@ -40,11 +41,11 @@ def check_isolation(model: Any, collator: Collator, seq_len: int | None = None) 
         if fault is None:
             return
         advice = ["Try another attention implementation or transformers version."]
-        if subject.causal and not is_isolated(model):
+        if subject.causal and not handle_of(model):
             advice.insert(0, "hf.isolate(model) mends most models.")
         if subject.causal and _survives_padding(subject, length):
             advice.append('Or train without packing (packing.strategy = "none"), which is right for it.')
-    attention = model.config._attn_implementation.removeprefix("packed_")
+    attention = own_attention(model.config)
     raise UserError(
         f"{type(model).__name__} with {attention} attention in transformers {transformers.__version__} "
         f"does not keep packed documents apart: {fault}. {' '.join(advice)}"
@@ -69,7 +70,7 @@ def _fault(subject: isolation.Subject, length: int) -> str | None:
         raise
     except _CRASHES as error:
         return f"it fails on a packed batch with {type(error).__name__}: {error}"
-    counter = None if is_isolated(model) else anatomy.column_counter(model, length)
+    counter = None if handle_of(model) else anatomy.column_counter(model, length)
     if counter and errors.low_precision:  # whose rounding would hide this fault
         return errors.fault() or f"its {counter} follows the positions of the row, not of the document"
     return errors.fault()

@@ -92,9 +92,6 @@ class ModelSpec(ABC):
     context_length: int | None = None
     """The context that an export declares. None means the run's `seq_len`."""
 
-    attention_chunk: int | None = None
-    """The size of the chunks in which a layer attends, whose edges could hide a leak from the probe."""
-
     one_document_a_row: bool = False
     """If so, a row is one document and its padding, and the model need not keep documents apart."""
 

@@ -40,12 +40,11 @@ def probe_isolation(
         with observing(model, with_graph):
             return _measure(spec, model, mesh, (batch_size if compiled else 1, seq_len), width, padded)
 
-    padded = getattr(spec, "one_document_a_row", False)
-    errors, fault = measure(padded)
+    errors, fault = measure(padded=spec.one_document_a_row)
     if fault is None:
         return max(errors.leak, errors.alone)
     advice = "Try another model.attn_type, and check any get_attention_masks of your own."
-    if not padded and measure(padded=True)[1] is None:
+    if not spec.one_document_a_row and measure(padded=True)[1] is None:
         advice += ' Or set packing.strategy = "none", which is right for this model.'
     raise UserError(
         f"The start-up probe found that a packed document is not isolated: {fault}. This is with "

@@ -4,10 +4,12 @@ from itertools import pairwise
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 transformers = pytest.importorskip("transformers")
 
 from scripts.bench.tiny_models import PAD, tiny_model  # noqa: E402
+from tests.training.one_rank import one_rank  # noqa: E402
 from torchtitan_packing.errors import UserError  # noqa: E402
 from torchtitan_packing.hf import PackedCausalLMCollator, check_isolation, isolate  # noqa: E402
 from torchtitan_packing.model.transformers import anatomy  # noqa: E402
@@ -69,10 +71,11 @@ def test_a_packed_document_has_its_own_logits_and_gradients(model_type):
     check_isolation(model, COLLATOR, 40)
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 @pytest.mark.parametrize(("model_type", "reentrant"), [("lfm2", True), ("mamba", False), ("gemma2", False)])
 def test_checkpointed_blocks_see_their_own_batch(model_type, reentrant):
     """Three calls wait for one backward pass, and a fourth comes between."""
-    model = tiny_model(model_type, num_hidden_layers=4).train()
+    model = tiny_model(model_type, **{"num_hidden_layers": 1} if model_type == "mamba" else {}).train()
     whole = rows_of(LAYOUTS)[0]["input_ids"].expand(2, -1)
 
     def logits(way):
@@ -90,17 +93,40 @@ def test_checkpointed_blocks_see_their_own_batch(model_type, reentrant):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_plain_attention_runs_on_our_back_end_with_no_dense_mask(attention, monkeypatch):
-    model, masks = tiny_model("qwen3"), []
+    model, masks = tiny_model("qwen3", layer_types=["full_attention", "sliding_attention"] * 2), []
     model.set_attn_implementation(attention)
     right, handle = alone(model), isolate(model)
     attend = handle.attend
     handle.attend = lambda *arguments: masks.append(arguments[-1]) or attend(*arguments)
     monkeypatch.setattr(transformers.masking_utils, "_non_vmap_expansion_sdpa", None)
     assert error(packed(model), right) < 1e-4
-    assert [mask.window for mask in masks] == [None, None, 16, 16]
+    assert [mask.window for mask in masks] == [None, 16, None, 16]
     assert handle.beyond_plain_attention is None
     isolate(model, "sdpa")
     assert error(packed(model), right) < 1e-4 and len(masks) == 4
+
+
+@torch.no_grad()
+def test_a_shared_config_or_a_later_choice_of_attention_opens_no_leak():
+    model = tiny_model("llama")
+    right, twin = alone(model), type(model)(model.config)
+    isolate(model)
+    handle = isolate(twin)
+    packed(twin)
+    handle.remove()
+    assert error(packed(model), right) < 1e-4
+    model.set_attn_implementation("eager")
+    assert error(packed(model), right) < 1e-4
+
+
+def test_a_mask_follows_its_layer_to_another_device():
+    model, masks = tiny_model("llama"), []
+    isolate(model)
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, __, kwargs: masks.append(kwargs["attention_mask"].to("meta")), with_kwargs=True
+    )
+    packed(model)
+    assert masks[0].ours.shape == (2, 1, 37, 37) and masks[0].ours.is_meta
 
 
 def test_what_is_not_plain_is_named():
@@ -188,6 +214,16 @@ def test_every_form_of_boundaries():
         model(**batch, pixel_values=torch.zeros(1))
     with pytest.raises(UserError, match="not Linear"):
         isolate(model.lm_head)
+
+
+def test_sharded_blocks_that_would_hang_are_refused(monkeypatch):
+    model = tiny_model("bloom")
+    isolate(model)
+    with one_rank():
+        fully_shard(model.transformer.h[0])
+        monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+        with pytest.raises(UserError, match="BloomModel runs once for each document.*without packing"):
+            packed(model)
 
 
 @torch.no_grad()

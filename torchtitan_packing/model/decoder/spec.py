@@ -25,7 +25,7 @@ class DecoderSpec(ModelSpec):
     def __init__(self, config: DecoderConfig, context_length: int | None = None) -> None:
         self.config, self.context_length = config, context_length
         self.vocab_size, self.max_seq_len = config.vocab_size, config.max_seq_len
-        self.attn_type, self.attention_chunk = config.attn_type, config.attention_chunk
+        self.attn_type = config.attn_type
         self.head_size = config.head_size
 
     @classmethod

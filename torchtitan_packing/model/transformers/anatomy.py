@@ -115,13 +115,13 @@ def counts_positions_itself(stack: nn.Module) -> bool:
     return "position_ids" not in inspect.signature(stack.forward).parameters
 
 
-def takes_boundaries(stack: nn.Module) -> bool:
+def takes_boundaries(stack: Any) -> bool:
     """Whether every place where this stack mixes tokens is a mixer, or attention that boundaries reach."""
     attention = list(filter(is_attention, stack.modules()))
     if not attention:
         return any(map(_convolves, mixers(stack)))
-    if counts_positions_itself(stack):
-        return False
+    if counts_positions_itself(stack) or not hasattr(stack.config, "num_hidden_layers"):
+        return False  # The second is a stack of stacks, which may regroup its tokens on the way.
     if any(map(is_sparse, stack.modules())):
         source = inspect.getsource(type(stack).forward)
         return bool(re.search(r"create_compression_mask\([^)]*\*\*kwargs", source))

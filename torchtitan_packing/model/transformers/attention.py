@@ -15,49 +15,63 @@ from torch import Tensor, nn
 from torchtitan_packing.model.attention.backends import prepare_mask
 from torchtitan_packing.model.attention.choice import resolve_attn_type, under_autocast
 from torchtitan_packing.model.transformers.layout import RUNNING, Layout, PackedMask, once_a_segment
-from torchtitan_packing.segments import mask_from_seq_lens
+from torchtitan_packing.segments import Mask, mask_from_seq_lens, seq_lens_to
+
+_PREFIX = "packed_"
 
 # Arguments that make attention more than a scaled softmax under a mask.
 _EXTRAS = ("softcap", "s_aux", "sinks", "position_bias")
 
 
-def register_stand_in(own: str) -> str:
-    """The name of the implementation that stands in for transformers' `own`, such as "sdpa"."""
+def own_attention(config: Any) -> str:
+    """The implementation that the user chose, such as "sdpa"."""
+    return config._attn_implementation.removeprefix(_PREFIX)
+
+
+def use_stand_in(config: Any, use: bool) -> None:
+    name = _registered(own_attention(config)) if use else own_attention(config)
+    if config._attn_implementation != name:
+        config._attn_implementation_internal = name  # The public setter would reach a vision tower's too.
+
+
+@cache
+def _registered(own: str) -> str:
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    name = f"packed_{own}"
-    AttentionInterface.register(name, partial(_attention, AttentionInterface().get(own)))
-    AttentionMaskInterface.register(name, partial(_mask, AttentionMaskInterface()[own]))
-    return name
+    AttentionInterface.register(_PREFIX + own, partial(_attention, AttentionInterface().get(own)))
+    AttentionMaskInterface.register(_PREFIX + own, partial(_mask, AttentionMaskInterface()[own]))
+    return _PREFIX + own
 
 
 def _mask(own: Any, **request: Any) -> Any:
     layout = RUNNING.get()
     if layout is None:
         return own(**request)
+    return _packed_mask(own, layout, request, layout.segments.device)
 
+
+def _packed_mask(own: Any, layout: Layout, request: dict[str, Any], device: torch.device) -> PackedMask:
     @cache
     def alone(length: int) -> Any:
         shape = {"batch_size": 1, "q_length": length, "kv_length": length}
-        return own(**request | shape | {"attention_mask": None})
+        mask = own(**request | shape | {"attention_mask": None})
+        return mask if mask is None else mask.to(device)
 
     # transformers allows this skip only where it has laid nothing over a causal mask.
-    return PackedMask(
-        layout, alone, _our_mask(layout, request) if request.get("allow_is_causal_skip") else None
-    )
+    ours = _our_mask(layout, request, device) if request.get("allow_is_causal_skip") else None
+    return PackedMask(layout, ours, alone, cache(partial(_packed_mask, own, layout, request)))
 
 
-def _our_mask(layout: Layout, request: dict[str, Any]) -> Any:
-    size, reach = request.get("local_size"), {}
+def _our_mask(layout: Layout, request: dict[str, Any], device: torch.device) -> Mask:
+    size, window, chunk = request.get("local_size"), None, None
     if size is not None:
         # The token after the first `size` sees its neighbour in a window, but begins a new chunk.
         sees = request["mask_function"](*map(torch.tensor, (0, 0, size, size - 1)))
-        reach = {"window" if sees else "chunk": size}
-    device = layout.segments.device
+        window, chunk = (size, None) if sees else (None, size)
     dtype = under_autocast(request["dtype"], device.type)
     attn_type = resolve_attn_type(layout.attn_type, device.type, dtype, False, layout.head_size)
-    mask = mask_from_seq_lens(layout.seq_lens, attn_type, **reach)  # type: ignore[arg-type]
-    activations = torch.empty(0, dtype=request["dtype"], device=device, requires_grad=torch.is_grad_enabled())
+    mask = mask_from_seq_lens(seq_lens_to(layout.seq_lens, device), attn_type, window=window, chunk=chunk)
+    activations = torch.empty(0, dtype=dtype, device=device, requires_grad=torch.is_grad_enabled())
     return prepare_mask(mask, attn_type, torch.Size(layout.segments.shape), activations)
 
 

@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from torchtitan_packing.segments import mask_from_seq_lens
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.segments import Mask, mask_from_seq_lens
 from torchtitan_packing.segments.lengths import Segments, upload
 
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -46,12 +47,52 @@ RUNNING: ContextVar[Layout | None] = ContextVar("layout", default=None)
 
 
 class PackedMask:
-    """Stands where transformers would put a dense mask. `alone(n)` is the mask of a document of n tokens."""
+    """Stands where transformers would put a dense mask."""
 
-    def __init__(self, layout: Layout, alone: Callable[[int], Any], ours: Any) -> None:
-        self.layout, self.alone = layout, alone
+    def __init__(
+        self, layout: Layout, ours: Mask | None, alone: Callable[[int], Any], on: Callable[..., "PackedMask"]
+    ) -> None:
+        self.layout, self._on = layout, on
         self.ours = ours
         """The mask for our back end, or None if it is more than causal with a window or chunks."""
+        self.alone = alone
+        """From a document's length to the mask that transformers gives it."""
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackedMask":
+        """accelerate calls this for layers that a `device_map` has put elsewhere."""
+        return self._on(torch.device(device))
+
+
+def seq_lens_of(given: dict[str, Any], shape: torch.Size) -> Tensor | None:
+    """The boundaries of a call, in whichever form it has them."""
+    if given.get("seq_lens") is not None:
+        return given["seq_lens"]
+    rows, width = shape
+    row_edges = torch.arange(rows + 1) * width
+    if given.get("cu_seq_lens_q") is not None:
+        edges = given["cu_seq_lens_q"].cpu().long().unique()
+    elif (starts := _restarts(given, shape)) is not None:
+        edges = torch.cat([starts, row_edges]).unique()
+    else:
+        return None
+    if edges[-1] != rows * width or not torch.isin(row_edges, edges).all():
+        raise UserError(
+            f"cu_seq_lens_q ends at {int(edges[-1])}, and does not fit this batch of {rows} rows of {width} "
+            "tokens. It must cover every token, and have a boundary where each row starts."
+        )
+    counts = torch.searchsorted(edges, row_edges).diff().tolist()
+    return nn.utils.rnn.pad_sequence(list(edges.diff().split(counts)), batch_first=True)
+
+
+def _restarts(given: dict[str, Any], shape: torch.Size) -> Tensor | None:
+    """Where positions are 0, in a call that transformers itself would take for packed."""
+    positions = given.get("position_ids")
+    if any(given.get(name) is not None for name in ("attention_mask", "cache", "past_key_values")):
+        return None
+    if given.get("use_cache") or positions is None or positions.shape != shape:
+        return None
+    starts = positions.cpu() == 0
+    return starts.flatten().nonzero()[:, 0] if starts[:, 1:].any() else None
 
 
 @torch.compiler.disable

@@ -1,4 +1,4 @@
-"""Changes to a model's objects that can be undone."""
+"""Wrappers of modules' forward passes that can be undone."""
 
 import itertools
 from collections.abc import Callable
@@ -14,10 +14,6 @@ _numbers = itertools.count()
 class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
-
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo.append(partial(_restore, owner, name, vars(owner).get(name)))
-        setattr(owner, name, value)
 
     def wrap_forward(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
         """Makes `module.forward(...)` call `wrapper(its old forward, ...)`.
@@ -40,16 +36,11 @@ class Patches:
             self._undo.pop()()
 
 
-def _restore(owner: Any, name: str, value: Any) -> None:
-    if value is None:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, value)
-
-
 def _unwrap(module: nn.Module, name: str, ours: Callable[..., Any], before: Any) -> None:
     if getattr(module.forward, "__func__", None) is ours:
-        _restore(module, "forward", before)
+        del module.forward
         delattr(module, name)
+        if before is not None:
+            module.forward = before
     else:  # another's wrapper lies on top, and stays
         setattr(module, name, getattr(module, name).args[0])
