@@ -45,6 +45,8 @@ class StreamMixin(Trainer):
             )
         # SFTTrainer takes only datasets of the datasets library, and would tokenize and cut their rows.
         stand_in = datasets.Dataset.from_dict({"input_ids": [[0, 0]]})
+        if hasattr(args, "dataset_kwargs"):
+            args.dataset_kwargs = {"skip_prepare_dataset": True}
         super().__init__(
             model, args, data_collator or PackedCausalLMCollator(0), stand_in, stand_in, *more, **options
         )

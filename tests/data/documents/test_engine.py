@@ -101,7 +101,7 @@ def test_a_wrong_engine_is_caught_at_start_up_and_can_be_turned_off(monkeypatch)
 
 def test_an_engine_that_goes_wrong_late_in_the_data_stops_the_stream_for_good(monkeypatch, tmp_path):
     plant(monkeypatch, lambda text: text.replace("zebu", "zebra"))
-    texts = ["The old barge left at dawn. " * 4] * 1000 + ["The old zebu left at dawn. " * 4] * 1000
+    texts = ["The old barge left at dawn. " * 4] * 1000 + ["The old zebu left at dawn. " * 4] * 2000
     tok = HuggingFaceTokenizer("builtin")
     data = dataset(write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts]), 256, tok=tok)
     with pytest.raises(UserError, match="different ids for the text that starts 'The old zebu"):

@@ -16,9 +16,9 @@ logger = logging.getLogger(__name__)
 
 EngineName = Literal["auto", "tokenizers"]
 
-# The reference is 25 times as slow, so checking one character in 500 costs 5%.
-_CHECK_EVERY = 500
-_CHECK_FIRST_CHARS = 1 << 13
+# The reference is some 50 times as slow, so checking one character in 1,000 costs 5%.
+_CHECK_EVERY = 1000
+_CHECK_FIRST_CHARS = 1 << 12
 _VOCABULARY_SAMPLE = 256
 # The Mongolian vowel separator is white space to fastokens' regex library, and not to the reference's.
 _KNOWN_DIFFERENCE = "\u180e"

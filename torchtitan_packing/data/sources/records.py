@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from pydantic_core import from_json
 
 from torchtitan_packing.data.sources.files import Facts
 from torchtitan_packing.errors import UserError
 
 MAX_NESTING = 100
+_NESTED = {dict, list}
 
 
 class Mark(NamedTuple):
@@ -88,13 +90,15 @@ def parse(payload: Any) -> dict[str, Any]:
 def _parse_json(data: bytes) -> Any:
     too_deep = f"it is nested deeper than the limit of {MAX_NESTING} levels"
     try:
-        value = json.loads(data.removeprefix(BOM_UTF8).decode())
+        value = _loads(data)
     except UnicodeDecodeError as error:
         raise BrokenRecord(not_utf8(error)) from None
     except ValueError as error:
         raise BrokenRecord(f"it is not valid JSON ({error}); JSON Lines hold one object a line") from None
     except RecursionError:
         raise BrokenRecord(too_deep) from None
+    if type(value) is dict and _NESTED.isdisjoint(map(type, value.values())):
+        return value
     level = [value]
     for _ in range(MAX_NESTING + 1):
         level = [item for item in level if isinstance(item, dict | list) and not _is_flat(item)]
@@ -106,7 +110,14 @@ def _parse_json(data: bytes) -> Any:
 
 def _is_flat(item: dict[str, Any] | list[Any]) -> bool:
     """Spares the walk over long lists of token ids."""
-    return isinstance(item, list) and len(item) > MAX_NESTING and {dict, list}.isdisjoint(map(type, item))
+    return isinstance(item, list) and len(item) > MAX_NESTING and _NESTED.isdisjoint(map(type, item))
+
+
+def _loads(data: bytes) -> Any:
+    try:
+        return from_json(data, cache_strings="keys")  # three times as fast
+    except ValueError:  # json takes more, such as half a surrogate pair in a column that is not used
+        return json.loads(data.removeprefix(BOM_UTF8).decode())
 
 
 def not_utf8(error: UnicodeDecodeError) -> str:
