@@ -21,7 +21,8 @@ from torchtitan_packing.hf.collators import (
 from torchtitan_packing.hf.corpus import load_rows
 from torchtitan_packing.hf.probe import check_isolation
 from torchtitan_packing.hf.stand_in import stand_in
-from torchtitan_packing.hf.trainer import TargetWeightedTrainer, router_loss_weight
+from torchtitan_packing.hf.trainer import TargetWeightedTrainer
+from torchtitan_packing.model.transformers.head import router_loss_weight
 from torchtitan_packing.model.transformers.isolate import isolate
 
 logger = logging.getLogger(__name__)

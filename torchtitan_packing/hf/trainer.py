@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Trainer
 
+from torchtitan_packing.model.transformers.head import router_loss_weight
 from torchtitan_packing.segments import IGNORE_INDEX
 
 
@@ -26,14 +27,6 @@ def _loss(causal: bool, outputs: Any, labels: Tensor, num_items_in_batch: Any = 
     logits = outputs["logits"].flatten(0, 1).float()
     total = F.cross_entropy(logits, _targets(labels, causal).flatten().to(logits.device), reduction="sum")
     return total / torch.as_tensor(num_items_in_batch).to(total).clamp(min=1)
-
-
-def router_loss_weight(model: Any) -> float:
-    owners = (model, model.config.get_text_config())
-    weights = (
-        getattr(owner, name, 0) for owner in owners for name in ("router_aux_loss_coef", "aux_loss_coef")
-    )
-    return next(filter(None, weights), 0.0)
 
 
 def _loss_with_router(
