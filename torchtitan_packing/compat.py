@@ -54,7 +54,7 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
 def compile_for_each_shape(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """By default a second shape, such as a validation batch's, gets slower kernels that take any shape."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_A_FUNCTION)
-    # transformers' blocks have side effects, such as noting a router's logits, that recomputing need not repeat.
+    # transformers' blocks have side effects, such as noting their kernels, that recomputing need not repeat.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     return torch.compile(function, dynamic=False, **options)
 

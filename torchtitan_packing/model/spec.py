@@ -150,8 +150,9 @@ class ModelSpec(ABC):
         """The module whose first argument is the positions. If there is one, the probe reads them there."""
         return None
 
-    def check_compiles(self, model: nn.Module) -> None:  # noqa: B027
-        """Raises a `UserError` if the blocks cannot be compiled whole."""
+    def compiles_whole(self, model: nn.Module) -> bool:
+        """Whether a block compiles to one graph. Raises `UserError` if it should not be compiled at all."""
+        return True
 
     def split_rows(self, model: nn.Module, split: RowSplit) -> None:
         """Makes `model` take whole rows, with their positions and masks, and give this rank's part."""

@@ -149,8 +149,9 @@ class TransformersSpec(ModelSpec):
     def position_encoder(self, model: Any) -> nn.Module | None:
         return model.rope_positions
 
-    def check_compiles(self, model: Any) -> None:
+    def compiles_whole(self, model: Any) -> bool:
         self._require_plain_attention(model, "compile.components has 'model'")
+        return not model.with_router_loss  # The hooks that collect a router's logits break the graph.
 
     def split_rows(self, model: Any, split: RowSplit) -> None:
         setting = f"parallelism.context_parallel_degree is {split.ranks}"

@@ -54,10 +54,15 @@ def build_model(
         weight.data = weight.data.to(dtype)
     if mesh.cp_size > 1:
         spec.split_rows(model, row_split(mesh))
-    apply_activation_checkpointing(spec.blocks(model), ac_mode, ac_option)
-    if compile_backend is not None:
-        spec.check_compiles(model)
-        compile_blocks(spec.blocks(model), compile_backend)
+    blocks = spec.blocks(model)
+    if compile_backend is None:
+        apply_activation_checkpointing(blocks, ac_mode, ac_option)
+    elif spec.compiles_whole(model):
+        apply_activation_checkpointing(blocks, ac_mode, ac_option)
+        compile_blocks(blocks, compile_backend)
+    else:  # One graph break inside a checkpoint would leave all of its block uncompiled.
+        compile_blocks(blocks, compile_backend, fullgraph=False)
+        apply_activation_checkpointing(blocks, ac_mode, ac_option)
     # Casting a block's inputs would round RoPE's cosines and sines. Its activations need no cast.
     precision = MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False)
     offload = CPUOffloadPolicy() if cpu_offload and device.type != "cpu" else OffloadPolicy()
@@ -72,11 +77,11 @@ def check_compile_backend(backend: str) -> None:
         raise UserError(f"compile.backend = {backend!r} is not a back end of torch.compile. Try 'inductor'.")
 
 
-def compile_blocks(blocks: list[nn.Module], backend: str) -> None:
-    """Compiles each block whole. Shapes are static, bar the number of segments."""
+def compile_blocks(blocks: list[nn.Module], backend: str, fullgraph: bool = True) -> None:
+    """Compiles each block. Shapes are static, bar the number of segments."""
     check_compile_backend(backend)
     for block in blocks:
-        block.forward = compat.compile_for_each_shape(block.forward, backend=backend, fullgraph=True)
+        block.forward = compat.compile_for_each_shape(block.forward, backend=backend, fullgraph=fullgraph)
 
 
 def _shard(
