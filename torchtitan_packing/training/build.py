@@ -80,8 +80,9 @@ def tokenizer_path(config: JobConfig) -> str:
 
 
 def _is_bare_config(path: Path) -> bool:
-    """Whether it is a config.json, or a folder with nothing else."""
-    return [file.name for file in (path.iterdir() if path.is_dir() else [path])] == ["config.json"]
+    """Whether it is a config.json, or a folder that has one and no tokenizer."""
+    names = [file.name for file in (path.iterdir() if path.is_dir() else [path])]
+    return "config.json" in names and not any(name.startswith(("tokenizer", "vocab")) for name in names)
 
 
 def build_tokenizer(config: JobConfig) -> HuggingFaceTokenizer:

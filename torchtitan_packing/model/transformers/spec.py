@@ -191,6 +191,9 @@ class TransformersSpec(ModelSpec):
             adapted.merge_and_unload()
         for weight in lm.parameters():  # Buffers, such as a router's balancing bias, keep their precision.
             weight.data = weight.data.to(dtype)
+        for name in lm.config.sub_configs:
+            if part := getattr(lm.config, name):
+                part.dtype = dtype
         lm.save_pretrained(folder, max_shard_size=SHARD_BYTES)
         for name, content in self.processors.items():
             write_json(folder / name, content)
