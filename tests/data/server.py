@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlparse
 
 
 class Files(BaseHTTPRequestHandler):
-    """`server.files` maps paths to bytes. Each request uses up one of `server.faults`: a status, or "drop"."""
+    """`server.files` maps paths to bytes. A download uses up one of `faults`: a status, "drop" or "quota"."""
 
     def log_message(self, *args):
         pass
@@ -18,8 +18,14 @@ class Files(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_file(self.server.files.get(urlparse(self.path).path))
 
+    def parse_request(self):
+        self.server.requests.append(self.raw_requestline.decode().split()[1])
+        return super().parse_request()
+
     def send_file(self, body, **headers):
         fault = self.server.faults.pop(0) if self.server.faults else None
+        if fault == "quota":
+            return self.reply(429, b"", {"RateLimit": '"api";r=9;t=20, "resolvers";r=0;t=240'})
         if body is None or isinstance(fault, int):
             return self.reply(fault or 404, b"", {"Retry-After": "7"} if fault == 429 else headers)
         status, wanted = 200, re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
@@ -85,6 +91,7 @@ class Hub(Files):
 def serve(files, handler=Files, ranges=True):
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     server.files, server.faults, server.ranges = files, [], ranges
+    server.requests = []
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.handle_error = lambda *args: None  # a reader may hang up early
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

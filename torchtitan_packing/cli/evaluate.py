@@ -10,6 +10,7 @@ from torchtitan_packing.cli.terminal import command_parser, console, table, text
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.config.sections import ActivationCheckpoint
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.sources.source import listing_once
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training import build, job, resume
@@ -62,7 +63,7 @@ def _evaluate(config: JobConfig, ranks: Ranks, step: int | None) -> tuple[str, d
     settings = config.validation
     with ranks.together():
         start = _find_weights(config, ranks, step)
-    with ranks.together():
+    with ranks.together(), listing_once(ranks.from_first):
         # The run's other degrees change no result, and need not fit these ranks.
         context = math.gcd(config.parallelism.context_parallel_degree, ranks.size)
         mesh = build_mesh(ranks.device.type, context=context)

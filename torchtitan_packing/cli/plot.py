@@ -7,7 +7,7 @@ import numpy as np
 
 from torchtitan_packing.cli.survey import Survey
 from torchtitan_packing.data.packing.rows import row_tensors
-from torchtitan_packing.errors import UserError
+from torchtitan_packing.errors import UserError, writing
 from torchtitan_packing.segments import positions_from_seq_lens
 
 _MASK_PIXELS = 512
@@ -58,4 +58,5 @@ def draw(figure: Any, found: Survey, path: Path) -> None:
     mask = (starts[:, None] <= tokens) & (tokens <= tokens[:, None])
     axes["mask"].imshow(mask, cmap="Blues", vmax=1.3, extent=(0, seq_len, seq_len, 0), aspect="auto")
     axes["mask"].set(xlabel="key", ylabel="query", title=f"Mask of row {number + 1}")
-    figure.savefig(path, dpi=80)
+    with writing(path):
+        figure.savefig(path, dpi=80)

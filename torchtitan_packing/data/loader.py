@@ -83,6 +83,9 @@ class StepLoader:
         self.state_groups = self._parts.step
         """Ranks that are equal modulo this number have the same state."""
 
+        self.speaks_for_group = dataset.dp_rank >= dataset.dp_world_size - self.state_groups
+        """True on one rank of each such group: the last, whose rows lie furthest on."""
+
         self._running: tuple[RowOrder, ThreadPoolExecutor, Iterator[_Lookahead]] | None = None
         self._place: RowOrder
         self._counts: dict[int, list[Counts]]

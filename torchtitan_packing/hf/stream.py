@@ -11,7 +11,7 @@ import torch
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.stream.state import merge_states
-from torchtitan_packing.errors import UserError
+from torchtitan_packing.errors import UserError, writing
 from torchtitan_packing.hf.collators import PackedCausalLMCollator
 
 if TYPE_CHECKING:
@@ -93,7 +93,8 @@ class StreamMixin(Trainer):
         super()._save_rng_state(output_dir)
         state = merge_states(gather_object([self._loader.state_dict()]))
         if self.args.should_save:
-            Path(output_dir, STATE_FILE).write_text(json.dumps(state))
+            with writing(path := Path(output_dir, STATE_FILE)):
+                path.write_text(json.dumps(state))
 
     def _load_rng_state(self, checkpoint: str) -> None:
         super()._load_rng_state(checkpoint)

@@ -19,7 +19,7 @@ from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import positions_from_seq_lens
-from torchtitan_packing.titan.microbatches import Microbatches
+from torchtitan_packing.titan.microbatches import Microbatches, listing_on_first_rank
 from torchtitan_packing.training.build import build_dataset
 
 
@@ -79,18 +79,19 @@ class PackedDataLoader(Microbatches, BaseDataLoader):
             data_stage=config.data_stage,
             seq_len=seq_len,
         )
-        dataset = build_dataset(
-            JobConfig(training=training, packing=config.packing, data=config.data),
-            HuggingFaceTokenizer(
-                tokenizer.tokenizer_path,
-                bos_token=config.bos_token,
-                eos_token=config.eos_token,
-                engine=config.tokenizer_engine,
-            ),
-            dp_rank,
-            dp_world_size,
-            vocab_size=None,  # torchtitan does not tell its loader
-        )
+        with listing_on_first_rank(dp_world_size):
+            dataset = build_dataset(
+                JobConfig(training=training, packing=config.packing, data=config.data),
+                HuggingFaceTokenizer(
+                    tokenizer.tokenizer_path,
+                    bos_token=config.bos_token,
+                    eos_token=config.eos_token,
+                    engine=config.tokenizer_engine,
+                ),
+                dp_rank,
+                dp_world_size,
+                vocab_size=None,  # torchtitan does not tell its loader
+            )
         super().__init__(StepLoader(dataset, num_tokens_per_microbatch // seq_len))
         self.max_num_documents, self._mtp_layers = config.max_num_documents, config.num_mtp_layers
 

@@ -4,6 +4,7 @@ import logging
 import pickle
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,9 +13,11 @@ import torch.distributed as dist
 
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.packing.rows import Tensors
-from torchtitan_packing.data.stream.state import merge_states
+from torchtitan_packing.data.sources.source import listing_once
+from torchtitan_packing.data.stream.state import with_lanes
 from torchtitan_packing.data.stream.titan_state import dataset_states
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.training.distributed.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +33,7 @@ class Microbatches:
         self._steps = steps
         self._pending: deque[Tensors] = deque()
         self._ranks = steps.dataset.dp_world_size
-        # The fake back end of a dry run has no other process to ask.
-        shared = self._ranks > 1 and dist.is_initialized() and dist.get_backend() != "fake"
-        self._group = _host_group(dist.group.WORLD) if shared else None
+        self._group = _group_of(self._ranks)
 
     def __iter__(self) -> Iterator[Any]:
         """Ends on all ranks at once. A step with no target is passed over: torchtitan would divide by 0."""
@@ -55,12 +56,12 @@ class Microbatches:
         """The same on every rank, and with every part, so it loads at any data-parallel degree."""
         if self._pending:
             raise UserError("The loader's state can be taken between steps, not between their micro-batches.")
-        state, dataset = self._steps.state_dict(), self._steps.dataset
-        groups = self._steps.state_groups
-        if groups > 1 and self._group is not None:
-            states: list[Any] = [None] * self._group.size()
-            dist.all_gather_object(states, state if dataset.dp_rank < groups else None, self._group)
-            state = merge_states(filter(None, states))
+        state = self._steps.state_dict()
+        if self._steps.state_groups > 1 and self._group is not None:
+            parts: list[Any] = [None] * self._group.size()
+            own = (self._steps.dataset.dp_rank, state["lanes"]) if self._steps.speaks_for_group else None
+            dist.all_gather_object(parts, own, self._group)
+            state = with_lanes(state, dict(filter(None, parts)).values())  # ranks may share a dp_rank
         return {_STATE: pickle.dumps({"dataset_state": state}), _RANKS: self._ranks}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -76,6 +77,19 @@ class Microbatches:
 
     def close(self) -> None:
         self._steps.close()
+
+
+def listing_on_first_rank(dp_world_size: int) -> AbstractContextManager[None]:
+    """For the making of a dataset, which all ranks do together."""
+    if (group := _group_of(dp_world_size)) is None:
+        return nullcontext()
+    return listing_once(Ranks(group.rank(), group.size(), torch.device("cpu"), group).from_first)
+
+
+def _group_of(dp_world_size: int) -> Any:
+    # The fake back end of a dry run has no other process to ask.
+    shared = dp_world_size > 1 and dist.is_initialized() and dist.get_backend() != "fake"
+    return _host_group(dist.group.WORLD) if shared else None
 
 
 @cache

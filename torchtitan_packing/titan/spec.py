@@ -14,7 +14,7 @@ from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.sources.registry import DATASETS, register_dataset
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.titan.config import data_config
-from torchtitan_packing.titan.microbatches import Microbatches
+from torchtitan_packing.titan.microbatches import Microbatches, listing_on_first_rank
 from torchtitan_packing.titan.model import PackedArgs, PackedLlama
 from torchtitan_packing.titan.validator import PackedValidator
 from torchtitan_packing.training import build
@@ -64,14 +64,16 @@ def build_dataloader(
     config = _config(job_config)
     rows = config.training.local_batch_size
     micro_batches = build.global_batch_size(config, dp_world_size) // (rows * dp_world_size)
-    dataset = build.build_dataset(config, tokenizer, dp_rank, dp_world_size)
+    with listing_on_first_rank(dp_world_size):
+        dataset = build.build_dataset(config, tokenizer, dp_rank, dp_world_size)
     return PackedLoader(build.build_loader(dataset, rows, micro_batches, job_config.training.dataloader))
 
 
 def build_validator(
     job_config: Any, dp_world_size: int, dp_rank: int, tokenizer: HuggingFaceTokenizer, **trainer_parts: Any
 ) -> PackedValidator:
-    dataset = build.build_validation_dataset(_config(job_config), tokenizer, dp_rank, dp_world_size)
+    with listing_on_first_rank(dp_world_size):
+        dataset = build.build_validation_dataset(_config(job_config), tokenizer, dp_rank, dp_world_size)
     return PackedValidator(job_config, dataset, **trainer_parts)
 
 

@@ -14,6 +14,8 @@ from torch import nn
 
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.sources.source import listing_once
+from torchtitan_packing.errors import writing
 from torchtitan_packing.model.attention.choice import resolve_attn_type
 from torchtitan_packing.model.attention.kernels import use_fastest_kernel
 from torchtitan_packing.model.spec import ModelSpec
@@ -57,7 +59,7 @@ class Job:
 def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
     """Each `together` block ends before the next collective, so that none waits for a rank that failed."""
     degrees = config.parallelism
-    with ranks.together():
+    with ranks.together(), listing_once(ranks.from_first):
         mesh = build_mesh(
             ranks.device.type,
             degrees.data_parallel_replicate_degree,
@@ -81,7 +83,7 @@ def set_up(config: JobConfig, ranks: Ranks, stack: ExitStack) -> Job:
         )
     ranks.from_first(lambda: _claim_folders(config, stack))
 
-    with ranks.together():
+    with ranks.together(), listing_once(ranks.from_first):
         start = resume.find_start(config, ranks)
         rows, micro_batches = resume.batch_shape(config, mesh.dp_size, start.state.global_batch_size)
         loader = stack.enter_context(
@@ -166,7 +168,8 @@ def _claim_folders(config: JobConfig, stack: ExitStack) -> None:
     if config.job.save_config_file:
         file = dump / config.job.save_config_file
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(settings + "\n", encoding="utf-8")
+        with writing(file):
+            file.write_text(settings + "\n", encoding="utf-8")
 
 
 def _warn_of_demo_rate(config: JobConfig) -> None:

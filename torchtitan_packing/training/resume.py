@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 
 from torchtitan_packing.config.sections import CheckpointPart, JobConfig
 from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.sources.listing import some
+from torchtitan_packing.data.stream.resume import with_drawn
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.shards import local_rows
 from torchtitan_packing.model.spec import ModelSpec, saved_tensors
@@ -119,6 +122,12 @@ def start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
     if "lr_scheduler" in excluded:
         state = replace(state, schedule_step=0)
     if "dataloader" in excluded:
+        with suppress(UserError):  # a state that cannot be read may be the very reason
+            sources = with_drawn(state.data or {})[1]["sources"]
+            logger.warning(
+                "The data starts afresh, so what it still holds of these tokens comes again: about %s.",
+                some([f"{source['drawn']:,} of {source['name']}" for source in sources]),
+            )
         state = replace(state, data=None, global_batch_size=None)
     if late := [n for n in config.training.skip_data_steps if n <= state.step and n not in state.skipped]:
         logger.warning(

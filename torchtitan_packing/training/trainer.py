@@ -14,8 +14,6 @@ import torch
 
 from torchtitan_packing.config import JobConfig
 from torchtitan_packing.data.loader import Step
-from torchtitan_packing.data.sources.counts import Counts, total_counts
-from torchtitan_packing.data.stream.state import merge_states
 from torchtitan_packing.model.spec import saved_tensors
 from torchtitan_packing.training.distributed.parallelize import clip_gradients, sum_over_replicas
 from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, set_model_timeout
@@ -74,7 +72,7 @@ class Trainer:
         if job.saver:
             job.saver.wait()
         self.ranks.raise_first(job.reporter.error)
-        job.reporter.report_data(self._counts())
+        job.reporter.report_data(job.batch_source.counts(job.loader))
         logger.info(
             "%s%s",
             ending,
@@ -124,7 +122,7 @@ class Trainer:
         reporter.add(tally, time.perf_counter() - started)
         if reporter.is_due(step):
             figures |= {"lr": lr, "tokens_seen": self.state.tokens_seen}
-            reporter.report_step(step, figures, self._counts())
+            reporter.report_step(step, figures, self.job.batch_source.counts(self.job.loader))
 
     def _after_step(self, step: int) -> None:
         job, settings = self.job, self.config.checkpoint
@@ -157,12 +155,9 @@ class Trainer:
             weights |= {name: weights[name].to(dtype) for name, _ in job.model.named_parameters()}
             job.saver.save(weights, replace(self.state, data=None))
         else:
-            data = merge_states(self.ranks.gather(self.data_state))
+            data = job.batch_source.whole_state(job.loader, self.data_state)
             tensors = weights | optimizer_tensors(job.optimizer, job.model)
             job.saver.save(tensors, replace(self.state, data=data))
-
-    def _counts(self) -> list[Counts]:
-        return total_counts(self.ranks.gather(self.job.loader.counts()))
 
     def _tighten_timeouts(self) -> None:
         patient = [self.ranks, self.job.saver.ranks] if self.job.saver else [self.ranks]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.data.server import Hub, serve
+from tests.data.server import Files, Hub, serve
 from tests.data.sources.test_formats import FORMS, TEXTS, jsonl
 from tests.data.streams import dataset, rows
 from torchtitan_packing import UserError
@@ -86,6 +86,13 @@ print(json.dumps(seen | {"resumed": texts(later)}))
 """
 
 
+def hub_user(program, server, home):
+    env = {"HF_ENDPOINT": server.url, "HF_HOME": str(home), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", program], env=os.environ | env, **pipes)
+
+
 def test_a_hub_dataset_by_config_split_and_pinned_revision(tmp_path):
     old, new = "a" * 40, "b" * 40
     files = {
@@ -97,10 +104,7 @@ def test_a_hub_dataset_by_config_split_and_pinned_revision(tmp_path):
     files = {name: jsonl(texts) for name, texts in files.items()} | {"README.md": CARD}
     with serve({old: files, new: files | {"en/a-1.jsonl": jsonl(["changed"])}}, Hub) as server:
         server.refs = {"main": old, "v1": old}
-        env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-        env["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-c", HUB_USER], env=os.environ | env, **pipes) as user:
+        with hub_user(HUB_USER, server, tmp_path) as user:
             user.stdout.readline()
             server.refs["main"] = new
             seen = json.loads(user.communicate("\n", timeout=120)[0])
@@ -115,6 +119,57 @@ def test_a_hub_dataset_by_config_split_and_pinned_revision(tmp_path):
     }
     assert "no split 'tset'" in no_split and "'de'" in no_config
     assert "me/typo is not a registered name or a local path" in no_dataset
+
+
+# Rank 0 lists the data, and a second rank gets what it found, as `Ranks.from_first` would give it.
+TWO_RANKS = """
+import json, pickle, types
+from tests.data.streams import *
+from torchtitan_packing.data.sources import remote, source
+
+told, waits = [], []
+remote._exiting = types.SimpleNamespace(wait=waits.append)
+with source.listing_once(lambda action: told.append(pickle.dumps(found := action())) or found):
+    expected = rows(dataset("me/data", config="en"))
+print(flush=True), input()
+with source.listing_once(lambda action: pickle.loads(told.pop())):
+    print(json.dumps([rows(dataset("me/data", config="en")) == expected != [], waits]))
+"""
+
+
+def test_a_rank_that_is_told_the_files_only_downloads_them_and_waits_for_its_quota(tmp_path):
+    commit, names = "a" * 40, ["en/a-0.jsonl", "en/a-1.jsonl"]
+    with serve({commit: dict.fromkeys(names, jsonl(["a text"])) | {"README.md": CARD}}, Hub) as server:
+        server.refs = {"main": commit}
+        with hub_user(TWO_RANKS, server, tmp_path) as user:
+            user.stdout.readline()
+            server.requests.clear()
+            server.faults.append("quota")
+            assert json.loads(user.communicate("\n", timeout=120)[0]) == [True, [240.0]]
+    assert set(server.requests) == {f"/datasets/me/data/resolve/{commit}/{name}" for name in names}
+    assert len(server.requests) <= 2 * len(names) + 1
+
+
+def test_a_token_follows_a_redirect_only_on_its_own_host():
+    class Forwarding(Files):
+        def do_GET(self):
+            self.server.tokens.append(self.headers["Authorization"])
+            target = self.server.files.get(self.path)
+            self.reply(302, b"", {"Location": target}) if target else self.reply(200, b"ok")
+
+    with serve({}, Forwarding) as store, serve({"/a": "/b", "/b": f"{store.url}/c"}, Forwarding) as hub:
+        hub.tokens, store.tokens = [], []
+        assert remote._get(f"{hub.url}/a", 0, {"authorization": "made up"})[0].read() == b"ok"
+    assert (hub.tokens, store.tokens) == (["made up", "made up"], [None])
+
+
+@pytest.mark.parametrize("new", [["a", "b", "c"], ["b", "a"], []])
+def test_a_file_that_changes_on_its_server_is_named(new):
+    with serve({"/a.jsonl": jsonl(["a", "b"])}) as server:
+        data = dataset(f"{server.url}/a.jsonl")
+        server.files["/a.jsonl"] = jsonl(new)
+        with pytest.raises(UserError, match=r"a\.jsonl has changed under the run"):
+            rows(data)
 
 
 def test_a_thread_that_waits_to_retry_does_not_hold_up_the_exit():

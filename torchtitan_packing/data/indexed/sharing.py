@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from torchtitan_packing.errors import UserError, printable
+from torchtitan_packing.errors import printable, writing
 
 # File locks belong to a process, so its threads take turns.
 _THREADS = threading.RLock()
@@ -62,17 +62,6 @@ def progress_bar(title: str, total: int, unit: str) -> tqdm:
     return tqdm(
         desc=printable(title), total=total, unit=unit, disable=not is_first_rank(), mininterval=1, miniters=0
     )
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """The system's error for a full disk names no file."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {error.filename or path}: {error.strerror or error}. What is written so far is kept."
-        ) from error
 
 
 def write_whole(path: Path, *chunks: bytes | memoryview) -> None:

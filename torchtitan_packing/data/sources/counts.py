@@ -42,5 +42,10 @@ def total_counts(ranks: Iterable[Mapping[int, Sequence[Counts]]]) -> list[Counts
     lanes: dict[int, Sequence[Counts]] = {}
     for rank in ranks:
         for lane, counts in rank.items():
-            lanes[lane] = max(lanes.get(lane, counts), counts, key=lambda c: as_numbers(sum(c, Counts())))
-    return [sum(source, Counts()) for source in zip(*lanes.values())]
+            if lane not in lanes or as_numbers(_sum(counts)) > as_numbers(_sum(lanes[lane])):
+                lanes[lane] = counts
+    return [_sum(source) for source in zip(*lanes.values())]
+
+
+def _sum(counts: Iterable[Counts]) -> Counts:
+    return Counts(*map(sum, zip(*map(as_numbers, counts))))

@@ -86,7 +86,16 @@ def open_sources(
 ) -> list[Source]:
     """`commit` and `names` are those of an earlier start: they keep newer commits and files out."""
     configs = [_with_registered_options(config) for config in configs]
-    found = _run_once.get()(lambda: [_find(config, commit, names) for config in configs])
+    return _with_code(configs, _run_once.get()(lambda: [_find(config, commit, names) for config in configs]))
+
+
+def open_source(config: SourceConfig) -> Source:
+    """By this process alone, even inside `listing_once`."""
+    config = _with_registered_options(config)
+    return _with_code([config], [_find(config, None, ())])[0]
+
+
+def _with_code(configs: Sequence[SourceConfig], found: Sequence[Source | None]) -> list[Source]:
     sources = []
     for config, source in zip(configs, found):
         entry = _registered(config)
@@ -98,10 +107,6 @@ def open_sources(
             source = replace(source, sample_processor=entry.sample_processor, transform=transform)
         sources.append(source)
     return sources
-
-
-def open_source(config: SourceConfig, commit: str | None = None, names: Sequence[str] = ()) -> Source:
-    return open_sources([config], commit, names)[0]
 
 
 def _registered(config: SourceConfig) -> Registered:

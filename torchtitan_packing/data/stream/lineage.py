@@ -7,7 +7,7 @@ from typing import Any
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.sources.listing import relative_names
 from torchtitan_packing.data.sources.settings import SourceConfig
-from torchtitan_packing.data.sources.source import Source, in_pinned_order, open_source
+from torchtitan_packing.data.sources.source import Source, in_pinned_order, open_sources
 from torchtitan_packing.data.stream.fingerprint import (
     Described,
     Fingerprint,
@@ -29,7 +29,7 @@ _DATA_KEYS = ("digest", "commit", "files", "size", "names", "facts", "origin")
 
 
 def _reopen(described: Described, config: SourceConfig, commit: str | None) -> Source:
-    return replace(open_source(config, commit, names_of(described)), joined=tuple(described["joined"]))
+    return replace(open_sources([config], commit, names_of(described))[0], joined=tuple(described["joined"]))
 
 
 def pin(sources: Sequence[Source], saved: Fingerprint, may_grow: bool) -> list[Source]:
@@ -71,7 +71,7 @@ def grown(source: Source, newer: list[str]) -> Source:
     """The newer files come last, so that the others keep their numbers."""
     names = relative_names([*(shard.name for shard in source.shards), *newer])
     return replace(
-        open_source(source.config, source.commit, names), joined=(*source.joined, len(source.shards))
+        open_sources([source.config], source.commit, names)[0], joined=(*source.joined, len(source.shards))
     )
 
 

@@ -24,7 +24,7 @@ def start_state(recipe: Recipe) -> StreamState:
     return StreamState(0, dict.fromkeys(range(recipe.packing.lanes), lane))
 
 
-def read_state(stored: Mapping[str, Any]) -> tuple[StreamState, Fingerprint]:
+def with_drawn(stored: Mapping[str, Any]) -> tuple[StreamState, Fingerprint]:
     """The state, and its fingerprint with an estimate of the tokens `drawn` from each source."""
     state, saved = from_dict(stored)
     saved, lanes = with_defaults(saved), state.lanes.values()
@@ -39,7 +39,7 @@ def read_state(stored: Mapping[str, Any]) -> tuple[StreamState, Fingerprint]:
 
 def fit(recipe: Recipe, stored: Mapping[str, Any]) -> tuple[Recipe, StreamState, Fingerprint, Fingerprint]:
     """The recipe as the state has pinned it, the state, and the fingerprints of both. For either order."""
-    state, saved = read_state(stored)
+    state, saved = with_drawn(stored)
     if recipe.stage < saved["stage"]:
         raise UserError(f"training.data_stage is {recipe.stage}, and the run is at stage {saved['stage']}.")
     listed = recipe.sources

@@ -113,3 +113,8 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         for lane, state in from_dict(stored)[0].lanes.items():
             lanes[lane] = max(lanes.get(lane, state), state, key=lambda s: (s.first_row, s.check is not None))
     return to_dict(StreamState(first["row"], lanes), first["fingerprint"])
+
+
+def with_lanes(stored: Mapping[str, Any], parts: Iterable[str]) -> dict[str, Any]:
+    """`stored` with the `lanes` of several states that share none. Unlike `merge_states`, it parses nothing."""
+    return {**stored, "lanes": "{" + ",".join(part[1:-1] for part in parts if part != "{}") + "}"}

@@ -36,6 +36,12 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def gather_on_first(self, value: T) -> list[T]:
+        """The other ranks get an empty list, so their work does not grow with the job."""
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(value, values or None, dst=0, group=self.group)
+        return values
+
     def raise_first(self, error: BaseException | None) -> None:
         """If any rank passes an error, every rank raises the first."""
         for message in self.gather(None if error is None else str(error)):

@@ -1,11 +1,17 @@
-"""The one CPU-side collective of a step: what all ranks drew, and whether any must stop."""
+"""The ranks' CPU-side agreement on the data: what all drew, whether any must stop, and where they stand.
+
+Figures are reduced, never gathered, so a rank's work grows with the sources and not with the ranks.
+"""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from torchtitan_packing.data.loader import Step, StepLoader
+from torchtitan_packing.data.sources.counts import Counts, as_numbers, total_counts
+from torchtitan_packing.data.stream.state import with_lanes
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.mesh import Mesh
@@ -52,9 +58,7 @@ class BatchSource:
                 figures = [step.rows, step.targets, step.tokens, flops, step.seconds_waited]
                 own[2:] = own.new_tensor(figures + step.source_tokens + step.source_epochs)
         own[0], own[1] = error is not None, stop
-        table = own.new_empty(self.ranks.size, len(own))
-        dist.all_gather(list(table), own, group=self.ranks.group)
-        total, largest = table.sum(0).tolist(), table.amax(0).tolist()
+        total, largest = self._reduced(own, dist.ReduceOp.SUM, dist.ReduceOp.MAX)
         failed, stopping, rows, targets, tokens, flops = total[:6]
         if failed:
             self.ranks.raise_first(error)
@@ -69,6 +73,31 @@ class BatchSource:
             source_tokens=[int(count) for count in total[7 : 7 + sources]],
             source_epochs=[int(epoch) for epoch in largest[7 + sources :]],
         )
+
+    def counts(self, loader: StepLoader) -> list[Counts]:
+        """What became of each source's records, on all ranks together."""
+        own = [as_numbers(source) for source in total_counts([loader.counts()])]
+        [total] = self._reduced(torch.tensor(own) * self._speaks(loader), dist.ReduceOp.SUM)
+        return [Counts(*source) for source in total]
+
+    def whole_state(self, loader: StepLoader, own: dict[str, Any]) -> dict[str, Any]:
+        """On rank 0, which writes it, the loader's state with the parts of all ranks."""
+        if loader.state_groups == 1:
+            return own
+        parts = self.ranks.gather_on_first(own["lanes"] if self._speaks(loader) else None)
+        return with_lanes(own, filter(None, parts))
+
+    def _speaks(self, loader: StepLoader) -> bool:
+        return loader.speaks_for_group and self.mesh.cp_rank == 0
+
+    def _reduced(self, own: torch.Tensor, *operations: Any) -> list[Any]:
+        copies = [own.clone() for _ in operations]
+        started = [
+            dist.all_reduce(*pair, self.ranks.group, async_op=True) for pair in zip(copies, operations)
+        ]
+        for work in started:
+            work.wait()
+        return [copy.tolist() for copy in copies]
 
 
 def sum_over_ranks(values: torch.Tensor) -> list[float]:

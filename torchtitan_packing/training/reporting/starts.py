@@ -12,6 +12,7 @@ import torch
 
 from torchtitan_packing.config import JobConfig
 from torchtitan_packing.data.sources.remote import shown
+from torchtitan_packing.errors import writing
 from torchtitan_packing.training.distributed.ranks import Ranks
 
 # Those that can change a token, a row or a gradient.
@@ -38,6 +39,7 @@ def record_start(config: JobConfig, ranks: Ranks, step: int, seed: int) -> None:
         | {name: package.version for name, package in installed.items() if package},
         "config": settings,
     }
-    (folder / "job_config.json").write_text(json.dumps(settings, indent=2) + "\n")
-    with (folder / "starts.jsonl").open("a") as file:
+    with writing(path := folder / "job_config.json"):
+        path.write_text(json.dumps(settings, indent=2) + "\n")
+    with writing(path := folder / "starts.jsonl"), path.open("a") as file:
         file.write(json.dumps(start) + "\n")
