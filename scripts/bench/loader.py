@@ -3,6 +3,8 @@
 speed    tokens/s over an epoch (ten for a store) in batches of 8, beside torchtitan 0.2.2's loader
 scale    peak memory, state size and time to resume at ten times the data
 ranks    CPU time a row for one of 1,024 ranks, over that of a lone rank
+start    time and memory to the first batch, with 200 sources and with rows of 131,072
+reports  a rank's time for a logged step and a save, with 200 sources and 8 or 1,024 ranks
 """
 
 import gc
@@ -21,6 +23,7 @@ from typing import Any
 
 import numpy as np
 from common import parser, texts, tokenizer_folder
+from streams import reports, start
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig, SourceConfig
@@ -179,7 +182,7 @@ def prepare(folder: Path, documents: list[str], tokenizer_path: str) -> None:
 
 
 def main() -> None:
-    parts = {"speed": speed, "scale": scale, "ranks": ranks}
+    parts = {"speed": speed, "scale": scale, "ranks": ranks, "start": start, "reports": reports}
     arguments = parser(__doc__)
     arguments.add_argument("--only", choices=parts)
     arguments.add_argument("--repeats", type=int, default=5)

@@ -55,6 +55,10 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
             for s in f["sources"]
         ),
     )
+    if pairs := [s["name"] for s in f["sources"] if s["megatron"]]:
+        yield text(
+            f"Megatron pairs have no BOS, so a document's first token is no target: {', '.join(pairs)}."
+        )
     if left_out := [(s["name"], ", ".join(s["unused"])) for s in f["sources"] if s["unused"]]:
         yield table("Not used", ["source", "columns and fields"], left_out, numbers=False)
     yield table(

@@ -19,6 +19,7 @@ from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.packing.settings import Strategy
 from torchtitan_packing.data.sources.counts import Counts, total_counts
 from torchtitan_packing.data.sources.mapped import MappedShard
+from torchtitan_packing.data.sources.megatron import MegatronShard
 from torchtitan_packing.data.sources.notes import Notes
 from torchtitan_packing.data.sources.records import Mark, Part
 from torchtitan_packing.data.sources.shards import FileShard
@@ -147,6 +148,7 @@ def figures(found: Survey, strategies: dict[str, Survey], steps: int, batch_rows
             "targets": found.source_targets[number],
             "cut_targets": found.cut_targets[number],
             "unused": unused(source, recipe),
+            "megatron": isinstance(source.shards[0], MegatronShard),
         }
         for number, (source, share, counts, tokens) in enumerate(
             zip(recipe.sources, recipe.shares, found.counts, totals)

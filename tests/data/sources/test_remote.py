@@ -139,7 +139,8 @@ with source.listing_once(lambda action: pickle.loads(told.pop())):
 
 def test_a_rank_that_is_told_the_files_only_downloads_them_and_waits_for_its_quota(tmp_path):
     commit, names = "a" * 40, ["en/a-0.jsonl", "en/a-1.jsonl"]
-    with serve({commit: dict.fromkeys(names, jsonl(["a text"])) | {"README.md": CARD}}, Hub) as server:
+    files = dict.fromkeys([*names, "en/held.jsonl", "fr/a.jsonl"], jsonl(["a text"]))
+    with serve({commit: files | {"README.md": CARD}}, Hub) as server:
         server.refs = {"main": commit}
         with hub_user(TWO_RANKS, server, tmp_path) as user:
             user.stdout.readline()

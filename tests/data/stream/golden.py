@@ -1,7 +1,7 @@
 """Runs that meet every rule and constant of a packing version, with a digest of each one's rows.
 
 `python -m tests.data.stream.golden` prints the digests of the code that it imports, at its newest version.
-`released/v1/golden.json` has those of 9dee1dd.
+`released/v1/golden.json` has those of 9dee1dd, and `released/v2/golden.json` those of version 2.
 """
 
 import hashlib

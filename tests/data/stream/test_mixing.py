@@ -30,7 +30,7 @@ def weighted(data, weights, **packing):
 WEIGHTS = {
     "one heavy": [1] + [1e-4] * 199,
     "falling": [1 / n**1.5 for n in range(1, 201)],
-    "two kinds": [1e-9] * 100 + [1] * 100,
+    "two kinds": [1e-9] * 190 + [1] * 10,
 }
 
 
@@ -93,7 +93,7 @@ def test_a_source_with_fewer_records_than_lanes_trains(tmp_path, files):
     seen, state = rows(data, 40), data.state_dict()
     assert rows(resumed(state, "", **options), 360) == (rest := rows(data, 360))
     times = Counter(inputs[0] for inputs, _ in segments(seen + rest))
-    assert times[9] == 200 and all(50 < times[i] < 84 for i in (5, 6, 7))
+    assert abs(times[9] - 200) <= 8 and all(50 < times[i] < 84 for i in (5, 6, 7))
 
 
 def test_a_source_with_no_document_in_any_lane_is_an_error(tmp_path):

@@ -8,11 +8,13 @@ import pytest
 
 from tests.data.stream import golden
 from tests.data.streams import dataset, rows, tokenizer
+from tests.data.test_released_formats import digest
 from torchtitan_packing import PackingConfig, UserError
 from torchtitan_packing.data.indexed.store_writer import write_store
 from torchtitan_packing.data.stream import fingerprint
 
 FOLDER = Path(__file__).parents[1] / "released" / "v1"
+SECOND = FOLDER.with_name("v2")
 
 
 def version_of(data):
@@ -61,3 +63,17 @@ def sources(tmp_path_factory):
 def test_version_1_gives_the_rows_of_its_release(sources, run):
     released = json.loads((FOLDER / "golden.json").read_text())
     assert golden.digest(sources, golden.RUNS[run], version=1) == released[run]
+
+
+@pytest.mark.parametrize(("run", "pinned"), json.loads((SECOND / "golden.json").read_text()).items())
+def test_version_2_keeps_its_rows(sources, run, pinned):
+    assert golden.digest(sources, golden.RUNS[run], version=2) == pinned
+
+
+def test_a_state_of_format_2_goes_on_with_the_same_rows(monkeypatch):
+    """It is of a second stage that gained a file, lost a source, and has documents waiting."""
+    monkeypatch.chdir(FOLDER)
+    saved = json.loads((SECOND / "state.json").read_text())
+    data = dataset("text", 16, infinite=True, window_rows=4, lanes=2, stage=2)
+    data.load_state_dict(saved["state"])
+    assert digest(data) == saved["next_rows"]

@@ -40,7 +40,7 @@ class PackingConfig:
     """How many files of a source are read in turn when shuffling."""
 
     window_rows: int = 512
-    """Rows that a lane packs at a time. More fill rows better; fewer start and resume sooner."""
+    """Rows that a lane packs at a time (fewer above 8,192 tokens). More fill rows better; fewer start sooner."""
 
     lanes: int = 1
     """Independent streams over disjoint parts of the data, so that ranks share the tokenizing."""

@@ -43,7 +43,7 @@ def list_files(location: str, options: ReadOptions, commit: str | None) -> tuple
     return files, None
 
 
-def relative_names(names: list[str]) -> list[str]:
+def relative_names(names: Sequence[str]) -> list[str]:
     """The names without the folder that they share."""
     shared = os.path.commonprefix(names).rfind("/") + 1
     return [name[shared:] for name in names]

@@ -82,11 +82,11 @@ def listing_once(run_once: RunOnce) -> Iterator[None]:
 
 
 def open_sources(
-    configs: Sequence[SourceConfig], commit: str | None = None, names: Sequence[str] = ()
+    configs: Sequence[SourceConfig], commit: str | None = None, pinned: Sequence[str] = ()
 ) -> list[Source]:
-    """`commit` and `names` are those of an earlier start: they keep newer commits and files out."""
+    """`commit` and the `pinned` paths are those of an earlier start: they keep newer ones out."""
     configs = [_with_registered_options(config) for config in configs]
-    return _with_code(configs, _run_once.get()(lambda: [_find(config, commit, names) for config in configs]))
+    return _with_code(configs, _run_once.get()(lambda: [_find(config, commit, pinned) for config in configs]))
 
 
 def open_source(config: SourceConfig) -> Source:
@@ -118,7 +118,7 @@ def _with_registered_options(config: SourceConfig) -> SourceConfig:
     return replace(config, **{k: v for k, v in options if getattr(config, k) == getattr(ReadOptions, k)})
 
 
-def _find(config: SourceConfig, commit: str | None, names: Sequence[str]) -> Source | None:
+def _find(config: SourceConfig, commit: str | None, pinned: Sequence[str]) -> Source | None:
     """The source without the user's code, which need not pickle. None where a loader gives the records."""
     entry = _registered(config)
     local = os.path.abspath(config.dataset)
@@ -134,7 +134,7 @@ def _find(config: SourceConfig, commit: str | None, names: Sequence[str]) -> Sou
         raise UserError(f"The dataset {config.dataset!r} has no path. Set training.dataset_path.")
     try:
         if is_store(location):
-            return _open_stores(config, [location], names)
+            return _open_stores(config, [location], pinned)
         files, commit = list_files(location, config, commit)
         stores = [os.path.dirname(f.url) for f in files if f.is_local and os.path.basename(f.url) == MANIFEST]
         if 0 < len(stores) < len(files):
@@ -144,8 +144,8 @@ def _find(config: SourceConfig, commit: str | None, names: Sequence[str]) -> Sou
                 "Name one kind with a glob, or give each as a source of its own under [[training.mix]]."
             )
         if stores:
-            return _open_stores(config, stores, names)
-        files = in_pinned_order(files, [file.name for file in files], names) or files
+            return _open_stores(config, stores, pinned)
+        files = in_pinned_order(files, [file.name for file in files], pinned) or files
         if config.format == "auto":
             for file in files:
                 refuse_flat_tokens(file)
@@ -158,7 +158,7 @@ def _find(config: SourceConfig, commit: str | None, names: Sequence[str]) -> Sou
         raise UserError(f"Cannot read the dataset {shown(location)}: {error}") from error
 
 
-def _open_stores(config: SourceConfig, folders: Sequence[str], names: Sequence[str]) -> Source:
+def _open_stores(config: SourceConfig, folders: Sequence[str], pinned: Sequence[str]) -> Source:
     """One source, with the shards of one store after another."""
     opened = [
         (shard, folder, *store[1:])
@@ -166,7 +166,7 @@ def _open_stores(config: SourceConfig, folders: Sequence[str], names: Sequence[s
         for store in [open_store(folder)]
         for shard in store[0]
     ]
-    opened = in_pinned_order(opened, [shard.name for shard, *_ in opened], names) or opened
+    opened = in_pinned_order(opened, [shard.name for shard, *_ in opened], pinned) or opened
     made_with = {tokenizer: folder for _, folder, _, tokenizer in opened}
     if len(made_with) > 1:
         raise UserError(
@@ -183,17 +183,16 @@ def _open_stores(config: SourceConfig, folders: Sequence[str], names: Sequence[s
     )
 
 
-def in_pinned_order(items: Sequence[T], paths: Sequence[str], names: Sequence[str]) -> list[T]:
-    """The items at an earlier start's relative `names`, or none if one is gone.
-
-    Newer files may have moved the folder that all share further up.
-    """
-    by_path = dict(zip(paths, items))
-    for path in paths if names else ():
-        root = path.removesuffix(names[0])
-        if f"/{path}".endswith(f"/{names[0]}") and all(root + name in by_path for name in names):
-            return [by_path[root + name] for name in names]
-    return []
+def in_pinned_order(items: Sequence[T], paths: Sequence[str], pinned: Sequence[str]) -> list[T]:
+    """The items at the paths of an earlier start, or none if one is gone. Their folder may have moved."""
+    if not pinned:
+        return []
+    by_path, names = dict(zip(paths, items)), relative_names(pinned)
+    folders = [path.removesuffix(names[0]) for path in paths if f"/{path}".endswith(f"/{names[0]}")]
+    # Of several folders with such names, the one whose path ends most like the earlier one's.
+    folders.sort(key=lambda folder: -len(os.path.commonprefix([(folder + names[0])[::-1], pinned[0][::-1]])))
+    whole = (folder for folder in folders if all(folder + name in by_path for name in names))
+    return next(([by_path[folder + name] for name in names] for folder in whole), [])
 
 
 def read_records(path: str | os.PathLike[str], **read_options: Any) -> Iterator[dict[str, Any]]:

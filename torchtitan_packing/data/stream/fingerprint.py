@@ -66,6 +66,7 @@ def fingerprint(recipe: Recipe) -> Fingerprint:
 def describe_source(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) -> Described:
     template = None if source.stored else template_text(source.config.chat_template, tokenizer)
     reading = {key: getattr(ReadOptions if source.stored else source.config, key, None) for key in _READING}
+    names = source.file_names
     return {
         "name": source.name,
         "config": vars(source.config),
@@ -78,7 +79,8 @@ def describe_source(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) 
         "commit": source.commit,
         "files": len(source.shards),
         "size": sum(shard.size for shard in source.shards),
-        "names": _packed(source.file_names),
+        "folder": source.shards[0].name.removesuffix(names[0]),
+        "names": _packed(names),
         "facts": _packed([shard.facts for shard in source.shards]),
         "joined": source.joined,
         "origin": source.origin,
@@ -98,6 +100,10 @@ def names_of(described: Described) -> list[str]:
     return _unpacked(described["names"])
 
 
+def paths_of(described: Described) -> list[str]:
+    return [described["folder"] + name for name in names_of(described)]
+
+
 def facts_of(described: Described) -> list[Facts]:
     """Of each file. A state of format 1 has none."""
     return [Facts(*facts) for facts in _unpacked(described["facts"])]
@@ -111,7 +117,7 @@ def with_defaults(saved: Fingerprint) -> Fingerprint:
     """A fingerprint of any age, with the defaults of the keys that are newer."""
     packing = {key: getattr(PackingConfig, key) for key in _PACKING} | {"version": 1} | saved["packing"]
     sources = [
-        {"facts": None, "joined": (), "origin": None} | source | {"reading": _reading(source)}
+        {"folder": "", "facts": None, "joined": (), "origin": None} | source | {"reading": _reading(source)}
         for source in saved["sources"]
     ]
     return {"repeat": 0, "left": ()} | saved | {"packing": packing, "sources": sources}

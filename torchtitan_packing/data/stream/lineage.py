@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from torchtitan_packing.data.packing.recipe import Recipe
-from torchtitan_packing.data.sources.listing import relative_names
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import Source, in_pinned_order, open_sources
 from torchtitan_packing.data.stream.fingerprint import (
@@ -15,6 +14,7 @@ from torchtitan_packing.data.stream.fingerprint import (
     facts_of,
     location,
     names_of,
+    paths_of,
     same_data,
     same_file,
     tokens_digest,
@@ -25,11 +25,11 @@ AFRESH = (
     "keep the weights and start the data afresh with --checkpoint.exclude_from_loading dataloader (or, in a "
     "new job.dump_folder, with checkpoint.initial_load_path)"
 )
-_DATA_KEYS = ("digest", "commit", "files", "size", "names", "facts", "origin")
+_DATA_KEYS = ("digest", "commit", "files", "size", "folder", "names", "facts", "origin")
 
 
 def _reopen(described: Described, config: SourceConfig, commit: str | None) -> Source:
-    return replace(open_sources([config], commit, names_of(described))[0], joined=tuple(described["joined"]))
+    return replace(open_sources([config], commit, paths_of(described))[0], joined=tuple(described["joined"]))
 
 
 def pin(sources: Sequence[Source], saved: Fingerprint, may_grow: bool) -> list[Source]:
@@ -53,7 +53,7 @@ def pin(sources: Sequence[Source], saved: Fingerprint, may_grow: bool) -> list[S
 
 def _holds(source: Source, described: Described) -> bool:
     """Whether all the described files are among the source's."""
-    shards = in_pinned_order(source.shards, [shard.name for shard in source.shards], names_of(described))
+    shards = in_pinned_order(source.shards, [shard.name for shard in source.shards], paths_of(described))
     known = facts_of(described)
     return bool(shards and known) and all(same_file(a, b.facts, False) for a, b in zip(known, shards))
 
@@ -69,9 +69,9 @@ def newer_files(listed: Sequence[Source], pinned: Sequence[Source]) -> list[list
 
 def grown(source: Source, newer: list[str]) -> Source:
     """The newer files come last, so that the others keep their numbers."""
-    names = relative_names([*(shard.name for shard in source.shards), *newer])
+    paths = [*(shard.name for shard in source.shards), *newer]
     return replace(
-        open_sources([source.config], source.commit, names)[0], joined=(*source.joined, len(source.shards))
+        open_sources([source.config], source.commit, paths)[0], joined=(*source.joined, len(source.shards))
     )
 
 
