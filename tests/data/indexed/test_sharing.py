@@ -1,5 +1,6 @@
 """Several processes build one store or one cache, with nothing between them but file locks."""
 
+import errno
 import multiprocessing
 import os
 import signal
@@ -183,3 +184,28 @@ def test_a_folder_or_glob_of_stores_is_one_source(text, tmp_path):  # noqa: F811
     write(text / "0.jsonl", text / "store")
     with pytest.raises(UserError, match="holds both token stores and other data, such as .*0.jsonl"):
         dataset(text)
+
+
+def test_a_run_goes_on_from_its_texts_own_store_and_notices_a_cut_file(text, tmp_path):  # noqa: F811
+    write(text, tmp_path / "store")
+    whole, first = (dataset(text, order="global", on_broken_record="skip") for _ in range(2))
+    seen, later = rows(first, 5), dataset(tmp_path / "store", order="global")
+    later.load_state_dict(first.state_dict())
+    assert seen + rows(later) == rows(whole)
+    (tmp_path / "store/offsets.bin").write_bytes(b"")
+    with pytest.raises(UserError, match="offsets.bin has changed under the run"):
+        rows(later)
+
+
+def test_a_failed_write_names_its_place_and_goes_on(text, tmp_path, monkeypatch):  # noqa: F811
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    for owner, name, named in [(os, "fsync", "store/store.json"), (store_files.Appender, "append", "store")]:
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(UserError, match=f"Cannot write .*{named}: No space"),
+        ):
+            patch.setattr(owner, name, full)
+            write(text, tmp_path / "store")
+    assert write(text, tmp_path / "store") == write(text, tmp_path / "whole")
