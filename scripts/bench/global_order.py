@@ -12,7 +12,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import common
 import numpy as np
@@ -62,25 +64,34 @@ def size(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
-def pack_speed(lengths: np.ndarray) -> float:
-    """Tokens a second, on 6,000 rows as in `packing.py`."""
+def build_index(store: Path, lengths: np.ndarray) -> tuple[float, float, float]:
+    """CPU seconds, the MB by which the peak grew, and `pack`'s tokens a second. For a process of its own.
+
+    `pack` gets 6,000 rows as in `packing.py`, between the index's blocks, so that a busy moment hits both alike.
+    """
     drawn = np.random.default_rng(1).choice(lengths - 1, round(6000 * SEQ_LEN / lengths.mean())).tolist()
     pieces = [min(SEQ_LEN, length - start) for length in drawn for start in range(0, length, SEQ_LEN)]
-    seconds = seconds_by_turns({"pack": lambda _: pack(pieces, SEQ_LEN)}, 15, time.process_time)
-    return sum(pieces) / medians(seconds)["pack"]
+    peer: list[float] = []
+    blocks = count()
 
+    def pack_by_turns(block: np.ndarray, seq_len: int) -> list[list[int]]:
+        if next(blocks) % 4 == 0:
+            started = time.process_time()
+            pack(pieces, SEQ_LEN)
+            peer.append(time.process_time() - started)
+        return pack(block, seq_len)
 
-def build_index(store: Path) -> tuple[float, float]:
-    """CPU seconds, and the MB by which the peak grew. For a forked process, whose peak starts afresh."""
     started, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    open_data(store)
-    return time.process_time() - started, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
+    with patch("torchtitan_packing.data.indexed.layout.pack", pack_by_turns):
+        open_data(store)
+    seconds, after = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return seconds - sum(peer), (after - before) / 1e3, sum(pieces) * len(peer) / sum(peer)
 
 
 def report_index(store: Path, lengths: np.ndarray) -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        seconds, megabytes = pool.submit(build_index, store).result()
-    peer, order = pack_speed(lengths), open_data(store).order
+        seconds, megabytes, peer = pool.submit(build_index, store, lengths).result()
+    order = open_data(store).order
     tokens, rows, index = (
         order.counts()[0][0].tokens,
         order.rows.sources[0].whole.rows,
@@ -97,9 +108,9 @@ def report_index(store: Path, lengths: np.ndarray) -> None:
 def report_shuffle(store: Path) -> None:
     """Two epochs. A row's place is that of its first piece."""
     order, offsets = open_data(store).order, np.fromfile(store / "offsets.bin", "<i8")
-    count, places = order.rows.sources[0].whole.rows, []
+    total, places = order.rows.sources[0].whole.rows, []
     for epoch in range(2):
-        rows = [order.row(epoch * count + number) for number in range(count)]
+        rows = [order.row(epoch * total + number) for number in range(total)]
         starts = [[offsets[piece.document.record] + piece.start for piece in row] for row in rows]
         marks = np.zeros(offsets[-1] + 1, np.int8)
         for row, firsts in zip(rows, starts):
@@ -108,10 +119,10 @@ def report_shuffle(store: Path) -> None:
         marks[offsets] += 1  # a document's first token is no target
         assert (marks == 1).all(), "a target is lost or repeated"
         places.append(np.array([firsts[0] for firsts in starts]))
-    with_place = np.corrcoef(np.arange(count), places[0])[0, 1]
+    with_place = np.corrcoef(np.arange(total), places[0])[0, 1]
     with_next = np.corrcoef(*map(np.argsort, places))[0, 1]
     print(
-        f"{count:,} rows: every target comes once in each of two epochs; a row's number correlates "
+        f"{total:,} rows: every target comes once in each of two epochs; a row's number correlates "
         f"{with_place:+.4f} with its place, and {with_next:+.4f} with its number in the next epoch"
     )
 

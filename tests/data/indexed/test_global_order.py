@@ -6,7 +6,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.data.indexed.test_store import write_megatron
@@ -182,7 +182,7 @@ STAGE = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.generate])  # shrinking would take minutes
 @given(stages=st.lists(st.tuples(STAGE, st.integers(1, 3), st.integers(0, 150)), min_size=2, max_size=3))
 def test_stages_lose_and_repeat_no_target(tmp_path_factory, stages):
     small = some_documents(6, 50_000, seed=1)
@@ -195,9 +195,9 @@ def test_stages_lose_and_repeat_no_target(tmp_path_factory, stages):
             data = shuffled("", mix=mix[:: (-1) ** stage], epochs=3, stage=stage, **options)
             if state:
                 data.load_state_dict(state)
-            seen += rows(data, drawn)
+            seen += rows(data, sum(data.order.has_rows_from(data.state.row + n) for n in range(drawn)))
             state = through_json(data.state_dict())
-    seen += rows(data) if data.order.has_rows_from(data.state.row) else []
+    seen += rows(data)
     assert Counter(targets(seen)) == Counter(all_targets(DOCS + small) * 3)
 
 
