@@ -7,7 +7,6 @@ cannot pack without fused kernels, run beside batches of the same documents that
 import copy
 import logging
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ import datasets
 import torch
 import transformers
 from gpt2_data import gpt2_documents
-from measure import medians, packed_batches, seconds_by_turns
+from measure import packed_batches, seconds_by_turns
 from memory import peak_megabytes
 
 from torchtitan_packing import hf
@@ -45,17 +44,17 @@ def model_and_isolated_copy(model_type: str, **fields: Any) -> tuple[Any, Any]:
     own = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").train()
     isolated = copy.deepcopy(own)
     hf.isolate(isolated)
-    hf.check_isolation(isolated, COLLATOR)
+    hf.check_isolation(isolated, COLLATOR, 32)
     return own, isolated
 
 
-def passes(model: Any, batches_of_turn: Callable[[int], list[dict[str, Any]]]) -> Callable[[int], None]:
-    def run(turn: int) -> None:
-        for batch in batches_of_turn(turn):
-            model(**batch).loss.backward()
-            model.zero_grad()
+def step(model: Any, batches: list[dict[str, Any]], turn: int) -> None:
+    model(**batches[turn]).loss.backward()
+    model.zero_grad()
 
-    return run
+
+def total_seconds(runs: dict[str, Any], turns: int) -> dict[str, float]:
+    return {name: sum(times) for name, times in seconds_by_turns(runs, turns, time.process_time).items()}
 
 
 def against_packed_sdpa(documents: list[list[int]], seq_len: int, turns: int) -> None:
@@ -65,15 +64,15 @@ def against_packed_sdpa(documents: list[list[int]], seq_len: int, turns: int) ->
         for batch, _ in packed_batches(documents, 1, seq_len, turns)
     ]
     models = dict(zip(("sdpa", "isolate"), model_and_isolated_copy("qwen3", num_hidden_layers=2)))
-    runs = {name: passes(model, lambda turn: [batches[turn]]) for name, model in models.items()}
-    seconds = {name: sum(times) for name, times in seconds_by_turns(runs, turns, time.process_time).items()}
+    runs = {name: partial(step, model, batches) for name, model in models.items()}
+    seconds = total_seconds(runs, turns)
     print(f"qwen3 at {seq_len:,}: {seconds['sdpa'] / seconds['isolate']:.2f}x packed sdpa's speed")
     for name, run in runs.items():
         speed, memory = turns * seq_len / seconds[name], peak_megabytes(partial(run, 0))
         print(f"  {name}: {speed:,.0f} tokens/s, {memory:,.0f} MB", flush=True)
 
 
-def against_padding(model_type: str, documents: list[list[int]], seq_len: int, turns: int) -> None:
+def against_padding(model_type: str, documents: list[list[int]], seq_len: int) -> None:
     """The documents come in the file's order, and both ways take them in equally many steps."""
     own, isolated = model_and_isolated_copy(model_type, num_hidden_layers=4, **HYBRIDS[model_type])
     source = datasets.Dataset.from_dict({"input_ids": documents})
@@ -81,8 +80,8 @@ def against_padding(model_type: str, documents: list[list[int]], seq_len: int, t
     pieces = list(hf.pack_dataset(source, seq_len, "none"))
     groups = torch.arange(len(pieces)).tensor_split(len(packed))
     padded = [hf.collators.padded_causal_batch([pieces[n] for n in group], 0) for group in groups]
-    runs = {"padded": passes(own, lambda _: padded), "packed": passes(isolated, lambda _: packed)}
-    seconds = medians(seconds_by_turns(runs, turns, time.process_time))
+    runs = {"padded": partial(step, own, padded), "packed": partial(step, isolated, packed)}
+    seconds = total_seconds(runs, len(packed))
     tokens, slots = sum(map(len, documents)), sum(batch["input_ids"].numel() for batch in padded)
     print(
         f"{model_type} at {seq_len:,}: {seconds['padded'] / seconds['packed']:.2f}x the speed of padded batches, "
@@ -94,9 +93,9 @@ def against_padding(model_type: str, documents: list[list[int]], seq_len: int, t
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--seq-lens", type=int, nargs="*", default=[2048, 8192], help="for Qwen 3")
-    parser.add_argument("--turns", type=int, default=4)
+    parser.add_argument("--turns", type=int, default=8, help="rows that Qwen 3 is timed on")
     parser.add_argument("--hybrids", nargs="*", choices=HYBRIDS, default=list(HYBRIDS))
-    parser.add_argument("--documents", type=int, default=24, help="in a hybrid's timed pass")
+    parser.add_argument("--documents", type=int, default=16, help="in a hybrid's timed pass")
     args = parser.parse_args()
     torch.set_num_threads(1)
     datasets.disable_progress_bars()
@@ -106,7 +105,7 @@ def main() -> None:
     for seq_len in args.seq_lens:
         against_packed_sdpa(documents, seq_len, args.turns)
     for model_type in args.hybrids:
-        against_padding(model_type, documents[: args.documents], 2048, 1)
+        against_padding(model_type, documents[: args.documents], 2048)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 
+from scripts.bench import tiny_models
 from tests.hf.models import PAD, tiny_model, transformers
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf import derive_positions_from_mask
@@ -71,3 +72,9 @@ def test_every_way_of_calling():
 def test_a_model_that_counts_otherwise_is_refused(model_type, causal):
     with pytest.raises(UserError, match="cannot be set from the mask"):
         derive_positions_from_mask(tiny_model(model_type, causal=causal))
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "phi3", "recurrent_gemma"])
+def test_a_model_that_positions_do_not_mend_is_refused(model_type):
+    with pytest.raises(UserError, match="is changed by padding"):
+        derive_positions_from_mask(tiny_models.tiny_model(model_type))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.transformers import anatomy
 from torchtitan_packing.segments import positions_from_attention_mask
 
 
@@ -20,14 +21,20 @@ def derive_positions_from_mask(model: nn.Module) -> RemovableHandle:
     from transformers import PreTrainedModel
 
     # The hook sits on the stack of layers: heads always call that, while wrappers may bypass a head's hooks.
-    decoder = next((m.get_decoder() for m in model.modules() if isinstance(m, PreTrainedModel)), model)
+    decoder = next((anatomy.stack_of(m) for m in model.modules() if isinstance(m, PreTrainedModel)), model)
     parameters = inspect.signature(decoder.forward).parameters.values()
     names = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
-    counts_itself = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
-    if counts_itself or not {"attention_mask", "position_ids"} <= set(names):
+    if anatomy.counts_positions_itself(decoder) or not {"attention_mask", "position_ids"} <= set(names):
         raise UserError(
             f"{type(model).__name__} does not take position_ids that count from 0 beside an attention_mask, "
             "so its positions cannot be set from the mask. Use it without derive_positions_from_mask."
+        )
+    kinds = (type(module).__name__ for module in decoder.modules())
+    unmasked = (kind for kind in kinds if kind.endswith("RecurrentBlock"))  # which convolves the padding too
+    if culprit := anatomy.column_counter(decoder) or next(unmasked, None):
+        raise UserError(
+            f"The {culprit} of {type(model).__name__} is changed by padding and by the other rows, whatever its "
+            "positions, so they cannot be set from the mask. Pack the documents, and call hf.isolate(model)."
         )
     return decoder.register_forward_pre_hook(partial(_add_positions, names), with_kwargs=True)
 

@@ -1,6 +1,7 @@
 """Find out, on the real model, whether a collator's document boundaries are honoured."""
 
 import copy
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -70,8 +71,12 @@ def _fault(subject: isolation.Subject, length: int) -> str | None:
         raise
     except _CRASHES as error:
         return f"it fails on a packed batch with {type(error).__name__}: {error}"
-    counter = None if handle_of(model) else anatomy.column_counter(model, length)
-    if counter and errors.low_precision:  # whose rounding would hide this fault
+    # Llama 4's temperature and longrope go wrong past a threshold, by less than low precision's rounding.
+    limits = [
+        size for name, size in anatomy.thresholds(model.config).items() if re.search("floor|original", name)
+    ]
+    hidden = errors.low_precision and not handle_of(model) and min(limits, default=length + 1) <= length
+    if hidden and (counter := anatomy.column_counter(model)):
         return errors.fault() or f"its {counter} follows the positions of the row, not of the document"
     return errors.fault()
 

@@ -156,12 +156,9 @@ def thresholds(config: Any) -> dict[str, int]:
     return {name: value for name, value in found.items() if type(value) is int and value > 0}
 
 
-def column_counter(model: Any, length: int) -> str | None:
-    """The kind of module, if any, whose result follows the row's columns once a row has `length` tokens."""
-    if any(
-        size <= length for name, size in thresholds(model.config).items() if re.search("floor|original", name)
-    ):
-        for module in model.modules():
-            if _counts_columns(module) or follows_longest_position(module):
-                return type(module).__name__
-    return None
+def column_counter(stack: nn.Module) -> str | None:
+    """The kind of module, if any, whose result follows the row's columns, whatever positions it is given."""
+    found = (
+        module for module in stack.modules() if _counts_columns(module) or follows_longest_position(module)
+    )
+    return next((type(module).__name__ for module in found), None)
