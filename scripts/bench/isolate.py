@@ -21,14 +21,10 @@ from memory import peak_megabytes
 from torchtitan_packing import hf
 
 VOCAB_SIZE = 2048
-# Qwen3-0.6B at a quarter of its width, with heads of 64.
-SIZE = {
-    "vocab_size": VOCAB_SIZE,
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 64,
+SIZE = {"vocab_size": VOCAB_SIZE, "hidden_size": 256, "intermediate_size": 768}
+HEADS = {
+    "wide": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64},  # Qwen3-0.6B's proportions
+    "narrow": {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 16},  # as in our debugmodel
 }
 DELTA_RULE = {f"linear_{part}_head_dim": 64 for part in ("key", "value")}
 DELTA_RULE |= {f"linear_num_{part}_heads": 4 for part in ("key", "value")}
@@ -57,13 +53,15 @@ def total_seconds(runs: dict[str, Any], turns: int) -> dict[str, float]:
     return {name: sum(times) for name, times in seconds_by_turns(runs, turns, time.process_time).items()}
 
 
-def against_packed_sdpa(documents: list[list[int]], seq_len: int, turns: int) -> None:
+def against_packed_sdpa(documents: list[list[int]], seq_len: int, heads: str, turns: int) -> None:
     """Each turn has a row of its own, at even quantiles of attention's cost."""
     batches = [
         COLLATOR([{"input_ids": batch["input"][0], "seq_lengths": batch["seq_lens"][0].tolist()}])
         for batch, _ in packed_batches(documents, 1, seq_len, turns)
     ]
-    models = dict(zip(("sdpa", "isolate"), model_and_isolated_copy("qwen3", num_hidden_layers=2)))
+    models = dict(
+        zip(("sdpa", "isolate"), model_and_isolated_copy("qwen3", num_hidden_layers=2, **HEADS[heads]))
+    )
     runs = {name: partial(step, model, batches) for name, model in models.items()}
     seconds = total_seconds(runs, turns)
     print(f"qwen3 at {seq_len:,}: {seconds['sdpa'] / seconds['isolate']:.2f}x packed sdpa's speed")
@@ -74,7 +72,9 @@ def against_packed_sdpa(documents: list[list[int]], seq_len: int, turns: int) ->
 
 def against_padding(model_type: str, documents: list[list[int]], seq_len: int) -> None:
     """The documents come in the file's order, and both ways take them in equally many steps."""
-    own, isolated = model_and_isolated_copy(model_type, num_hidden_layers=4, **HYBRIDS[model_type])
+    own, isolated = model_and_isolated_copy(
+        model_type, num_hidden_layers=4, **HEADS["wide"], **HYBRIDS[model_type]
+    )
     source = datasets.Dataset.from_dict({"input_ids": documents})
     packed = [COLLATOR([row]) for row in hf.pack_dataset(source, seq_len)]
     pieces = list(hf.pack_dataset(source, seq_len, "none"))
@@ -93,6 +93,7 @@ def against_padding(model_type: str, documents: list[list[int]], seq_len: int) -
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--seq-lens", type=int, nargs="*", default=[2048, 8192], help="for Qwen 3")
+    parser.add_argument("--heads", choices=HEADS, default="wide", help="of Qwen 3")
     parser.add_argument("--turns", type=int, default=8, help="rows that Qwen 3 is timed on")
     parser.add_argument("--hybrids", nargs="*", choices=HYBRIDS, default=list(HYBRIDS))
     parser.add_argument("--documents", type=int, default=16, help="in a hybrid's timed pass")
@@ -103,7 +104,7 @@ def main() -> None:
 
     documents = [[token % VOCAB_SIZE for token in ids] for ids in gpt2_documents(args, "c4_web")]
     for seq_len in args.seq_lens:
-        against_packed_sdpa(documents, seq_len, args.turns)
+        against_packed_sdpa(documents, seq_len, args.heads, args.turns)
     for model_type in args.hybrids:
         against_padding(model_type, documents[: args.documents], 2048)
 
