@@ -41,7 +41,7 @@ def start(folder: Path, tokenizer_path: str, repeats: int) -> None:
     """Each start is in a process of its own, so the tokenizer's cache is cold."""
     print("| text | first batch, s | peak MB |\n|---|---|---|")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload([BatchSource.__module__])
     with context.Pool(1, maxtasksperchild=1) as pool:
         for pair in [((1, 2048), (SOURCES, 2048)), ((1, 8192), (1, 131_072))]:
             runs = [

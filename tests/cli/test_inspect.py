@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.streams import documents, write_ids, write_jsonl
+from tests.data.streams import documents, write_ids, write_jsonl, write_megatron
 from tests.training import launch
 from torchtitan_packing.cli.main import main
 
@@ -156,3 +156,9 @@ def test_answers_without_their_start_are_counted_and_warned_of(tmp_path, capsys)
     assert main([*flags, "--training.seq_len", "13"]) == 0  # only `wrapped` would cut one
     out, err = capsys.readouterr()
     assert "0 targets (0.0%)" in out and "Warning" not in err
+
+
+def test_megatron_pairs_are_said_to_have_no_bos(tmp_path, capsys):
+    write_megatron(tmp_path / "pair", documents([4, 5]), "<u2", 8)
+    assert main(["inspect", "--training.dataset", str(tmp_path / "pair")]) == 0
+    assert "first token is no target" in " ".join(capsys.readouterr().out.split())

@@ -5,6 +5,7 @@ import logging
 import os
 import posixpath
 import re
+import threading
 from collections.abc import Iterable, Sequence
 
 import fsspec
@@ -18,6 +19,7 @@ from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_HUB_LIBRARIES = threading.Lock()  # they import their parts lazily, which threads must not race to
 _SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
 
@@ -29,10 +31,12 @@ def list_files(location: str, options: ReadOptions, commit: str | None) -> tuple
     if "://" in location:
         files = with_retries(lambda: _list_path(location, options), location, first_contact=True)
     elif options.config and os.path.isfile(os.path.join(location, "README.md")):
-        files = _list_by_dataset_card(location, options, None)  # a clone of a hub dataset
+        with _HUB_LIBRARIES:
+            files = _list_by_dataset_card(location, options, None)  # a clone of a hub dataset
     elif _may_be_hub_id(location):
-        commit = commit or _hub_commit(location, options.revision)
-        return _list_by_dataset_card(location, options, commit), commit
+        with _HUB_LIBRARIES:
+            commit = commit or _hub_commit(location, options.revision)
+            return _list_by_dataset_card(location, options, commit), commit
     else:
         files = _list_path(location, options)
     if not files:

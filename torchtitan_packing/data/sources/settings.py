@@ -12,17 +12,26 @@ Format = Literal["auto", "json", "parquet", "arrow", "csv", "tsv", "text"]
 Overflow = Literal["split", "truncate", "drop", "error"]
 
 
-_field_types = cache(get_type_hints)
+@cache
+def _choices(section: type) -> dict[str, tuple[Any, ...]]:
+    """Of the keys whose type is a `Literal`, alone or with None."""
+    found = {}
+    for key, kind in get_type_hints(section).items():
+        optional = NoneType in get_args(kind)
+        if get_origin(plain := get_args(kind)[0] if optional else kind) is Literal:
+            found[key] = (*get_args(plain), *([None] if optional else []))
+    return found
 
 
 def check_settings(settings: Any, section: str, **minimums: int) -> None:
-    for key, kind in _field_types(type(settings)).items():
+    for key, choices in _choices(type(settings)).items():
+        if (value := getattr(settings, key)) not in choices:
+            raise UserError(
+                f"{section}.{key} is {value!r}; choose one of {', '.join(filter(None, choices))}."
+            )
+    for key in minimums:
         value = getattr(settings, key)
-        if value is not None and NoneType in get_args(kind):
-            kind = get_args(kind)[0]
-        if get_origin(kind) is Literal and value not in get_args(kind):
-            raise UserError(f"{section}.{key} is {value!r}; choose one of {', '.join(get_args(kind))}.")
-        if key in minimums and value < minimums[key]:
+        if value < minimums[key]:
             raise UserError(f"{section}.{key} is {value}; it must be at least {minimums[key]}.")
 
 

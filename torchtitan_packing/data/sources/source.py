@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,8 @@ from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_LISTING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,14 @@ def open_sources(
 ) -> list[Source]:
     """`commit` and the `pinned` paths are those of an earlier start: they keep newer ones out."""
     configs = [_with_registered_options(config) for config in configs]
-    return _with_code(configs, _run_once.get()(lambda: [_find(config, commit, pinned) for config in configs]))
+
+    def find_all() -> list[Source | None]:
+        if len(configs) == 1:  # in this thread, where Ctrl-C reaches it
+            return [_find(configs[0], commit, pinned)]
+        with ThreadPoolExecutor(_LISTING_THREADS) as pool:
+            return list(pool.map(partial(_find, commit=commit, pinned=pinned), configs))
+
+    return _with_code(configs, _run_once.get()(find_all))
 
 
 def open_source(config: SourceConfig) -> Source:

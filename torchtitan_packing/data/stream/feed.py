@@ -110,11 +110,11 @@ class Feed:
             self._cursor.doubled,
         )
         if lanes > 1 and not self._cursor.epoch and counts.documents < _FEW_DOCUMENTS:
-            self._source.notes.warn(
+            self._recipe.sources[0].notes.warn(  # once for a whole mix
                 "few documents",
                 f"{name} has few documents for {lanes} lanes: lane {self._lane} got {counts.documents}. "
-                "They come about equally often only over many epochs. Lower packing.lanes, or set "
-                'packing.order = "global".',
+                "The documents of any such source come about equally often only over many epochs. Lower "
+                'packing.lanes, or set packing.order = "global".',
             )
         if self.taken != self._taken_before_epoch:
             return doubled
