@@ -1,7 +1,7 @@
 """On one GPU: checks isolation in bfloat16, then measures training of the `1B` flavor on each back end.
 
-A step is forward, backward and AdamW under FSDP2 with compiled blocks, on packed `c4_web`. The baselines
-run in the same model on the same rows:
+A step is forward, backward and AdamW under FSDP2 with compiled blocks, on packed web text, or yours. The
+baselines run in the same model on the same rows:
 
   causal    plain causal SDPA, which leaks across documents
   eos-scan  FlexAttention, with documents found by scanning for EOS and a compiled `create_block_mask`
@@ -14,19 +14,24 @@ import argparse
 import gc
 import json
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from common import parser
-from measure import BOS, EOS, Batch, packed_batches, web_documents
+from measure import EOS, Batch, packed_batches, web_documents
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
-from torchtitan_packing import DecoderSpec
+from torchtitan_packing import DecoderSpec, compat
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.attention.choice import BACK_ENDS
+from torchtitan_packing.model.attention.kernels import use_fastest_kernel
 from torchtitan_packing.model.decoder.config import DecoderConfig
 from torchtitan_packing.model.decoder.flavors import FLAVORS
 from torchtitan_packing.model.decoder.flops import training_flops
@@ -37,11 +42,13 @@ from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.forward import Loss, LossFunction, make_loss
 from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy
 from torchtitan_packing.training.probe import probe_isolation
+from torchtitan_packing.training.reporting.metrics import known_peak
 
-BACK_ENDS = ["sdpa", "flex", "varlen"]
 BASELINES = {"causal": "sdpa", "eos-scan": "flex"}
+WAYS = [*BASELINES, "sdpa", "flex", "varlen"]
 GOALS = {8192: 1.15, 32768: 1.8}
 WARM_UP = 3
+H100_TFLOPS = 989
 
 
 def eos_scan_mask(labels_BT: Tensor, create: Callable[..., BlockMask]) -> BlockMask:
@@ -58,7 +65,7 @@ def eos_scan_mask(labels_BT: Tensor, create: Callable[..., BlockMask]) -> BlockM
 
 def baseline_loss(name: str, model: Decoder, mesh: Mesh, backend: str | None) -> LossFunction:
     create = torch.compile(create_block_mask) if mesh.device.type == "cuda" else create_block_mask
-    loss_of_chunk = torch.compile(chunk_loss, backend=backend) if backend else chunk_loss
+    loss_of_chunk = compat.compile_for_each_shape(chunk_loss, backend=backend) if backend else chunk_loss
 
     def loss(input_dict: dict[str, Tensor], labels: Tensor) -> Loss:
         inputs, labels = upload(input_dict["input"], mesh.device), upload(labels, mesh.device)
@@ -100,7 +107,7 @@ def measure(
                 optimizer.zero_grad()
         # Reading the loss waits for all that the device has queued.
         if not total.isfinite():
-            raise SystemExit(f"{name}: the loss is {total.item()}")
+            raise RuntimeError(f"the loss is {total.item()}")
         return time.perf_counter() - start
 
     train(batches[:WARM_UP])
@@ -110,23 +117,39 @@ def measure(
     flops = sum(training_flops(config, input_dict["seq_lens"]) for input_dict, _ in batches)
     return {
         "tokens_per_second": len(batches) * rows * seq_len / seconds,
-        "mfu": flops / seconds / (args.peak_tflops * 1e12),
+        "mfu": flops / seconds / ((args.peak_tflops or known_peak(mesh.device) or H100_TFLOPS) * 1e12),
         "peak_gib": None if args.cpu else torch.cuda.max_memory_allocated() / 2**30,
         "probe_error": error,
     }
 
 
-def report(seq_len: int, results: dict[str, dict | None]) -> None:
+def attempt(name: str, *args: Any) -> dict | str:
+    """`measure`'s figures, or why there are none: one way's failure must not cost those of the others."""
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    try:
+        return measure(name, *args)
+    except torch.OutOfMemoryError:
+        return "out of memory"
+    except (UserError, RuntimeError) as error:
+        traceback.print_exc()
+        return f"FAIL: {str(error).strip().splitlines()[0]}"
+
+
+def report(seq_len: int, results: dict[str, dict | str]) -> None:
     goal = f" (goal: {GOALS[seq_len]}x causal, 1x eos-scan)" if seq_len in GOALS else ""
     print(f"\nrows of {seq_len}{goal}")
     print(f"{'':>9} {'tokens/s':>9} {'MFU':>6} {'GiB':>6} {'causal':>8} {'eos-scan':>8}  probe error")
     for name, result in results.items():
-        if result is None:
-            print(f"{name:>9} out of memory")
+        if isinstance(result, str):
+            print(f"{name:>9} {result}")
             continue
         speed, memory, error = result["tokens_per_second"], result["peak_gib"], result["probe_error"]
         peers = [results.get(baseline) for baseline in BASELINES]
-        ratios = " ".join(f"{speed / p['tokens_per_second']:7.2f}x" if p else f"{'-':>8}" for p in peers)
+        ratios = " ".join(
+            f"{speed / p['tokens_per_second']:7.2f}x" if isinstance(p, dict) else f"{'-':>8}" for p in peers
+        )
         print(
             f"{name:>9} {speed:9.0f} {result['mfu']:6.1%} {'-' if memory is None else f'{memory:.1f}':>6} "
             f"{ratios}  {'-' if error is None else f'{error:.1e}'}",
@@ -136,18 +159,18 @@ def report(seq_len: int, results: dict[str, dict | None]) -> None:
 
 def parse_arguments() -> argparse.Namespace:
     options = parser(__doc__)
-    options.add_argument("--cpu", action="store_true", help="a tiny model on made-up documents")
+    options.add_argument("--cpu", action="store_true", help="a tiny model on short rows")
     options.add_argument("--seq-len", type=int, nargs="+", help="default: 2048 8192 32768")
-    options.add_argument(
-        "--only", nargs="+", choices=[*BASELINES, *BACK_ENDS], default=[*BASELINES, *BACK_ENDS]
-    )
+    options.add_argument("--only", nargs="+", choices=WAYS, default=WAYS)
     options.add_argument(
         "--tokens", type=int, default=16384, help="tokens a step, or one row if that is longer"
     )
     options.add_argument("--steps", type=int, default=10)
     options.add_argument("--ac-mode", choices=["none", "selective", "full"], default="none")
     options.add_argument("--no-compile", action="store_true")
-    options.add_argument("--peak-tflops", type=float, default=989, help="in bfloat16; default: an H100 SXM's")
+    options.add_argument(
+        "--peak-tflops", type=float, help="in bfloat16; default: the card's if known, or an H100's"
+    )
     options.add_argument("--json", type=Path, help="also write the figures to this file")
     args = options.parse_args()
     if not args.cpu and not torch.cuda.is_available():
@@ -157,33 +180,33 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    documents = web_documents(args)
     if args.cpu:
         config, seq_lens, tokens = FLAVORS["tiny"], args.seq_len or [256], 512
-        documents = [[BOS, *range(length), EOS] for length in range(5, 300, 7)]
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     else:
         config, seq_lens, tokens = FLAVORS["1B"], args.seq_len or [2048, 8192, 32768], args.tokens
-        documents = web_documents(args)
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     mesh = build_mesh("cpu" if args.cpu else "cuda")
-    print(f"torch {torch.__version__} on {'CPU' if args.cpu else torch.cuda.get_device_name()}")
+    # First, so that the causal baseline has the same FlashAttention.
+    kernel = use_fastest_kernel("varlen", mesh.device, torch.bfloat16, config.head_size)
+    device = "CPU" if args.cpu else torch.cuda.get_device_name()
+    print(f"torch {torch.__version__} on {device}; varlen is {kernel}", flush=True)
 
-    figures: dict[int, dict[str, dict | None]] = {}
+    figures: dict[int, dict[str, dict | str]] = {}
     for seq_len in seq_lens:
         batches = packed_batches(documents, max(tokens // seq_len, 1), seq_len, args.steps)
         results = figures[seq_len] = {}
-        for name in args.only:
-            torch.compiler.reset()
-            gc.collect()
-            torch.cuda.empty_cache()
-            try:
-                results[name] = measure(name, config, mesh, batches, args)
-            except torch.OutOfMemoryError:
-                results[name] = None
-        report(seq_len, results)
+        try:
+            for name in args.only:
+                results[name] = attempt(name, config, mesh, batches, args)
+        finally:  # An interrupted run shows what it has.
+            report(seq_len, results)
         if args.json:
             args.json.write_text(json.dumps(figures, indent=2) + "\n")
     dist.destroy_process_group()
+    if any(str(result).startswith("FAIL") for results in figures.values() for result in results.values()):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
+from torchtitan_packing.config import parse_config
 from torchtitan_packing.model.attention import backends as attention
 from torchtitan_packing.segments import mask_from_seq_lens
 
@@ -20,7 +22,7 @@ def gpu(monkeypatch):
 def test_the_cpu_mode_runs_every_back_end_and_baseline(gpu, tmp_path, monkeypatch):
     # The compiled kernel has a test of its own, and is slow to build.
     monkeypatch.setattr(attention, "_compiled_flex", lambda: flex_attention)
-    flags = f"--cpu --no-compile --seq-len 128 --steps 2 --json {tmp_path / 'figures.json'}"
+    flags = f"--cpu --no-compile --seq-len 128 --steps 2 --shared absent --json {tmp_path / 'figures.json'}"
     monkeypatch.setattr(sys, "argv", ["gpu.py", *flags.split()])
     gpu.main()
     results = json.loads((tmp_path / "figures.json").read_text())["128"]
@@ -30,7 +32,32 @@ def test_the_cpu_mode_runs_every_back_end_and_baseline(gpu, tmp_path, monkeypatc
 
 
 def test_the_eos_scan_baseline_finds_the_same_documents(gpu):
-    documents = [[gpu.BOS, *range(length), gpu.EOS] for length in range(1, 20)]
+    documents = [[0, *range(length), gpu.EOS] for length in range(1, 20)]
     ((batch, labels),) = gpu.packed_batches(documents, 3, 32, 1)
     found = create_mask(gpu.eos_scan_mask(labels, create_block_mask).mask_mod, 3, 1, 32, 32, "cpu")
     assert torch.equal(found, mask_from_seq_lens(batch["seq_lens"], "sdpa"))
+
+
+def test_the_report_keeps_every_part_whatever_becomes_of_it(gpu, tmp_path, monkeypatch):
+    report = __import__("gpu_report")
+    monkeypatch.setattr(report, "GRACE_SECONDS", 1000)  # so that each part has one second
+    scripts = {"Good": "echo '# fine'", "Bad": "echo broke >&2; exit 3", "Slow": "echo begun; sleep 99"}
+    parts = [report.Part(title, 1, ["sh", "-c", script]) for title, script in scripts.items()]
+    assert report.write_report("A card", parts[:1], 60, file := tmp_path / "report.md")
+    assert not report.write_report("A card", parts, 60, file)
+    lines = file.read_text().splitlines()
+    assert [line.split(" | ")[1] for line in lines[4:7]] == ["pass", "FAIL", "out of time"]
+    assert {"    # fine", "    broke", "    begun"} <= set(lines)
+
+
+@pytest.mark.parametrize(("gpus", "flavor"), [(1, "1B"), (8, "8B")])
+def test_the_commands_of_the_report_are_valid(gpu, tmp_path, monkeypatch, gpus, flavor):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 << 30))
+    args = gpu.parser(None).parse_args(["--shared", "absent"], SimpleNamespace(cpu=False))
+    _, trainer, _, benchmark = __import__("gpu_report").parts(args, tmp_path)
+    config = parse_config(trainer.command[1:])
+    assert config.model.flavor == flavor and config.compile.enable and not config.checkpoint.enable
+    monkeypatch.setattr(sys, "argv", benchmark.command[1:])
+    assert gpu.parse_arguments().seq_len == list(gpu.GOALS)

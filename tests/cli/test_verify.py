@@ -1,13 +1,16 @@
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from torchtitan_packing import Decoder
+from torchtitan_packing.cli import verify_speed
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.data.packing import rows
 from torchtitan_packing.data.stream import order, windows
+from torchtitan_packing.segments import VarlenMetadata
 
 FLAGS = "--packing.window_rows 8 --training.seq_len 128 --ranks 2"
 
@@ -26,6 +29,30 @@ def test_a_sound_config_passes(capsys):
 def test_a_model_with_fewer_layers_than_its_pattern_passes(capsys):
     status, results = verify(capsys, "--backends varlen --model.flavor tiny_mixed --model.n_layers 1")
     assert status == 0 and set(results.values()) == {"pass"}
+
+
+@pytest.mark.parametrize(
+    ("slow", "advice"),
+    [
+        (torch.Tensor, "Keep model.attn_type: varlen is 3.0"),
+        (VarlenMetadata, "Set model.attn_type = 'sdpa': it is 3.0"),
+    ],
+)
+def test_each_back_end_is_timed_on_the_same_rows_and_the_fastest_is_named(capsys, monkeypatch, slow, advice):
+    clock, rows, observe = [0.0], {}, verify_speed.observe
+
+    def observe_slowly(spec, model, mesh, batch):
+        mask = model.get_attention_masks(batch["seq_lens"])
+        clock[0] += 0.75 if isinstance(mask, slow) else 0.25
+        rows.setdefault(type(mask), []).append(batch["seq_lens"].tolist())
+        return observe(spec, model, mesh, batch)
+
+    monkeypatch.setattr(verify_speed, "observe", observe_slowly)
+    monkeypatch.setattr(verify_speed, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert main(["verify", *FLAGS.split(), "--backends", "sdpa", "--training.local_batch_size", "2"]) == 0
+    output = capsys.readouterr().out
+    assert advice in output.splitlines()[0] and "750.0 ms a batch" in output and "250.0 ms a batch" in output
+    assert rows[torch.Tensor] == rows[VarlenMetadata] and len(rows[VarlenMetadata]) > 2
 
 
 @pytest.mark.gpu

@@ -3,25 +3,27 @@
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, cast
 
 import torch
+from torch import nn
 
 from torchtitan_packing.cli.survey import survey
 from torchtitan_packing.cli.terminal import command_parser, console, positive, spellings, table, text
 from torchtitan_packing.cli.verify_data import Failure, Sample, check_resume, check_targets, take_sample
 from torchtitan_packing.cli.verify_model import check_isolation, check_positions
+from torchtitan_packing.cli.verify_speed import Race
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention.backends import resolve_attn_type
+from torchtitan_packing.model.attention.choice import BACK_ENDS, resolve_attn_type
+from torchtitan_packing.model.attention.kernels import use_fastest_kernel
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training import build, job
 from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.ranks import Ranks, connect, local_device
+from torchtitan_packing.training.out_of_memory import explaining_memory
 
 logger = logging.getLogger(__name__)
 
-BACKENDS = ("sdpa", "varlen", "flex")
 _DENSE_MASK_TOKENS = 16_384
 _STYLES = {"pass": "green", "FAIL": "bold red", "not run": "yellow"}
 
@@ -29,7 +31,10 @@ Line = tuple[str, str, str]
 
 
 def main(argv: list[str]) -> int:
-    parser = command_parser("verify", "Check isolation, positions, targets and resuming. Exits 1 on a fault.")
+    parser = command_parser(
+        "verify",
+        "Check isolation, positions, targets and resuming, and time the back ends. Exits 1 on a fault.",
+    )
     parser.add_argument(
         "--ranks", type=positive, default=1, metavar="N", help="the run's data-parallel ranks"
     )
@@ -37,7 +42,7 @@ def main(argv: list[str]) -> int:
         *spellings("--max-tokens"), type=positive, metavar="N", help="the sample's size (two windows)"
     )
     parser.add_argument(
-        "--backends", nargs="+", choices=BACKENDS, default=BACKENDS, help="beside the run's own"
+        "--backends", nargs="+", choices=BACK_ENDS, default=BACK_ENDS, help="beside the run's own"
     )
     options, trainer_flags = parser.parse_known_args(argv)
     config = parse_config(trainer_flags)
@@ -45,11 +50,13 @@ def main(argv: list[str]) -> int:
     spec = build.model_spec(config, tokenizer)
     most_tokens = options.max_tokens or 2 * config.packing.window_rows * config.training.seq_len
     sample = take_sample(build.build_unprepared_dataset(config, tokenizer), config.packing, most_tokens)
+    race = Race(sample.dataset.variant(sample.dataset.recipe), config.training.local_batch_size)
 
     with connect(local_device(), config.comm.init_timeout_seconds) as ranks:
         if ranks.size > 1:
             raise UserError("verify runs as one process. Give the run's world size with --ranks.")
-        lines = list(_model_lines(config, spec, sample, ranks, options.backends))
+        own = job.back_end(config, ranks, spec)
+        lines = list(_model_lines(config, spec, sample, ranks, race, [own, *options.backends]))
     lines.append(_line("every target comes once", partial(check_targets, sample)))
     for new in (options.ranks, options.ranks + 1):
         check = partial(check_resume, sample, options.ranks, new)
@@ -57,9 +64,8 @@ def main(argv: list[str]) -> int:
 
     device = torch.cuda.get_device_name() if ranks.device.type == "cuda" else "CPU"
     cells = [(name, text(result, _STYLES[result]), detail) for name, result, detail in lines]
-    console().print(
-        table(f"{device}, torch {torch.__version__}", ["check", "result", "detail"], cells, False)
-    )
+    title = f"{device}, torch {torch.__version__}. {race.advice(own)}"
+    console().print(table(title, ["check", "result", "detail"], cells, False))
     return int(any(result == "FAIL" for _, result, _ in lines))
 
 
@@ -72,23 +78,33 @@ def _line(name: str, check: Callable[[], str]) -> Line:
 
 
 def _model_lines(
-    config: JobConfig, spec: ModelSpec, sample: Sample, ranks: Ranks, backends: list[Any]
+    config: JobConfig, spec: ModelSpec, sample: Sample, ranks: Ranks, race: Race, backends: list[str]
 ) -> Iterator[Line]:
-    recipe, device, dtype = sample.dataset.recipe, ranks.device.type, job.compute_dtype(config, ranks)
+    """The first of `backends` is the run's own."""
+    recipe, device, dtype = sample.dataset.recipe, ranks.device, job.compute_dtype(config, ranks)
     row = max(survey(recipe, 1, lambda _: None).first_rows, key=len, default=[])
-    own = resolve_attn_type(spec.attn_type, device, dtype, training=True)
-    mesh = build_mesh(device)
-    for backend in dict.fromkeys([cast(Any, own), *backends]):
+    own, mesh = backends[0], build_mesh(device.type)
+
+    def check_and_time(backend: str, small: ModelSpec, model: nn.Module) -> str:
+        seen = check_isolation(small, model, mesh, row, recipe)
+        if (backend, device.type) == ("flex", "cpu"):
+            return f"{seen}; not timed, as it cannot train on CPU"
+        kernel = use_fastest_kernel(backend, device, dtype, spec.head_size)
+        return f"{seen}; {race.run(backend, small, model, mesh)} on {kernel}"
+
+    for backend in dict.fromkeys(backends):
         name = f"packed equals alone: {backend}" + (" (in use)" if backend == own else "")
         try:
-            resolve_attn_type(backend, device, dtype, training=False)
-            if backend == "sdpa" != own and recipe.seq_len > _DENSE_MASK_TOKENS:
-                raise UserError("its mask would take seq_len² bytes a row")
-            small = spec.miniature(spec.attn_type if backend == own else backend)
-            model = job.sharded_model(config, ranks, mesh, small, seed=0)
-            yield _line(name, partial(check_isolation, small, model, mesh, row, recipe))
+            with explaining_memory(config):
+                resolve_attn_type(backend, device.type, dtype, training=False, head_size=spec.head_size)
+                if backend == "sdpa" != own and recipe.seq_len > _DENSE_MASK_TOKENS:
+                    raise UserError("its mask would take seq_len² bytes a row")
+                small = spec.miniature(spec.attn_type if backend == own else backend)
+                model = job.sharded_model(config, ranks, mesh, small, seed=0)
+                yield _line(name, partial(check_and_time, backend, small, model))
         except (UserError, RuntimeError) as error:  # such as a missing compiler
-            yield name, "FAIL" if backend == own else "not run", str(error).strip().splitlines()[0]
+            first_line = str(error).strip().splitlines()[0]
+            yield (name, "FAIL", str(error).strip()) if backend == own else (name, "not run", first_line)
         else:
             if backend == own and small.position_encoder(model):
                 yield _line("positions reach RoPE", partial(check_positions, small, model, mesh, row, recipe))

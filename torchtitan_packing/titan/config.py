@@ -17,7 +17,7 @@ from torchtitan_packing.model.decoder.config import AttnType
 @dataclass
 class Model:
     attn_type: AttnType | None = None
-    """The attention back end, in place of the flavor's. auto is flex on CUDA."""
+    """The attention back end, in place of the flavor's. auto is varlen wherever that can run, or else flex."""
 
     bos_token: str | None = None
     """The token that starts a document, in place of the one that the tokenizer names."""

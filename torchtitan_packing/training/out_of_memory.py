@@ -25,7 +25,7 @@ def explaining_memory(config: JobConfig) -> Iterator[None]:
         facts = ". ".join((on_host[0] if on_host else str(error)).partition("\n")[0].split(". ")[:3])
         remedies = "".join(f"\n  {remedy}" for remedy in _remedies(config, on_gpu))
         raise UserError(
-            f"The {'GPU' if on_gpu else 'machine'} ran out of memory ({facts.rstrip('.') or 'in Python'}). "
+            f"The {'GPU' if on_gpu else 'machine'} ran out of memory ({facts.rstrip('.') or 'in Python'}).\n"
             f"Each of these saves some:{remedies}"
         ) from None
 

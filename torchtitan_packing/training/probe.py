@@ -126,5 +126,6 @@ def observe(
     seen: list[Tensor] = []
     encoder = spec.position_encoder(model) or nn.Identity()
     with encoder.register_forward_hook(lambda _, args, __: seen.append(args[0])):
-        hidden = model(inputs, **extra_inputs, **extra_kwargs, head=lambda hidden, *_, **__: hidden)
+        # A copy, as FSDP warns of a result that is a view.
+        hidden = model(inputs, **extra_inputs, **extra_kwargs, head=lambda hidden, *_, **__: hidden.clone())
     return hidden, join(seen[0], mesh) if seen else None

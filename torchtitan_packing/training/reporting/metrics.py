@@ -49,7 +49,7 @@ class Reporter:
         self.sources = [
             name if sources.count(name) == 1 else f"{name} #{n}" for n, name in enumerate(sources, 1)
         ]
-        self.peak_tflops = self.settings.peak_tflops or _known_peak(ranks.device)
+        self.peak_tflops = self.settings.peak_tflops or known_peak(ranks.device)
         self.error: BaseException | None = None
         """A failure to write. The next draw spreads it to all ranks."""
         self._interval: list[tuple[Tally, float]] = []
@@ -167,7 +167,7 @@ class _StarvationMonitor:
         self.steps, self.waited, self.seconds = 0, 0.0, 0.0
 
 
-def _known_peak(device: torch.device) -> float | None:
+def known_peak(device: torch.device) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((peak for known, peak in _PEAK_TFLOPS.items() if known in name), None)
 

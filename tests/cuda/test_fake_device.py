@@ -1,0 +1,76 @@
+"""The trainer's CUDA path on fake tensors: devices, dtypes, shapes, host syncs and compiled graphs."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.cuda import launch
+
+JOB = """--training.steps 2 --training.seq_len 64 --training.local_batch_size 2 --packing.window_rows 8
+    --debug.seed 0"""
+ONE_LAYER = "--model.n_layers 1"
+AS_8B = (
+    "--compile.enable --activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option op"
+)
+MANY = """--parallelism.context_parallel_degree 2 --parallelism.data_parallel_replicate_degree 2
+    --training.global_batch_size 8 --validation.enable --validation.steps 1"""
+TRANSFORMERS = "--model.name transformers --model.hf_assets_path mistral --model.tokenizer_path builtin"
+MISTRAL = {"model_type": "mistral", "num_hidden_layers": 1, "sliding_window": 16, "vocab_size": 2048}
+MISTRAL |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+KERNELS = {"varlen": "torch_attn::_varlen_attn_backward", "flex": "flex_attention_backward"}
+
+# The flags, and the back end that must run.
+SOUND = {
+    "auto, as the 8B config has it": (f"{ONE_LAYER} {AS_8B}", "varlen"),
+    "auto, with windows, odd heads and many ranks": (
+        f"--model.flavor tiny_mixed --model.head_dim 12 {MANY}",
+        "varlen",
+    ),
+    "auto in float32": (
+        f"{ONE_LAYER} --training.mixed_precision_param float32 --training.dtype bfloat16",
+        "flex",
+    ),
+    "auto with wide heads": (f"{ONE_LAYER} --model.head_dim 320 {AS_8B}", "flex"),
+    "sdpa": (f"{ONE_LAYER} --model.attn_type sdpa", "sdpa"),
+    "transformers, auto": (f"{TRANSFORMERS} {AS_8B}", "varlen"),
+    "transformers, flex": (f"{TRANSFORMERS} --model.attn_type flex", "flex"),
+    "transformers, sdpa and LoRA": (f"{TRANSFORMERS} --model.attn_type sdpa --lora.rank 2", "sdpa"),
+}
+# What `fake_runs.FAULTS` plants, and what it must end in.
+CAUGHT = {
+    "boundaries on the host": "varlen got a tensor on the cpu",
+    "frequencies on the host": "two different devices",
+}
+
+
+def case(flags, fault=None):
+    return f"{JOB} {flags}".split(), 4, fault
+
+
+def check_step(run, back_end):
+    assert "error" not in run, run["error"]
+    step = run["steps"][-1]
+    assert f"{back_end} attention, on 4 cuda rank(s)" in run["log"]
+    assert ("runs on FlashAttention 2" in run["log"]) == (back_end == "varlen")
+    assert {name for name, kernel in KERNELS.items() if kernel in step["operators"]} == {back_end} - {"sdpa"}
+    # The gradient's norm and the losses, however many micro-batches there are.
+    assert len(step["syncs"]) == 2, step["syncs"]
+    assert step["graphs"] == 0 and step["peak"] > 0
+
+
+@pytest.mark.skipif(bool(obstacle := launch.obstacle("fake_device")), reason=str(obstacle))
+def test_the_trainer_on_cuda(subtests):
+    """One process serves all cases, as starting it costs more than any of them."""
+    Path("mistral").mkdir()
+    Path("mistral/config.json").write_text(json.dumps(MISTRAL))
+    cases = {name: case(flags) for name, (flags, _) in SOUND.items()}
+    cases |= {fault: case(ONE_LAYER, fault) for fault in [*CAUGHT, "lengths read back"]}
+    runs = launch.call("fake_device", "tests.cuda.fake_runs:train_each", cases)
+    for name, (_, back_end) in SOUND.items():
+        with subtests.test(name):
+            check_step(runs[name], back_end)
+    for fault, message in CAUGHT.items():
+        with subtests.test(fault):
+            assert message in runs[fault].get("error", "")
+    assert "lengths.py:of" in runs["lengths read back"]["steps"][-1]["syncs"]
