@@ -18,6 +18,7 @@ from tests.cuda import launch  # noqa: E402
 H100_SHARED_BYTES = 232_448
 LLAMA_8B = ["--job.config_file", str(ROOT / "configs/llama3_8b.toml"), "--training.dataset", "builtin"]
 LLAMA_8B += ["--model.hf_assets_path", "builtin", "--validation.dataset", "builtin_validation"]
+LLAMA_8B += ["--training.global_batch_size", "16"]  # Two micro-batches have the peak of any number.
 # Fake tensors cannot be saved, and every step after the second is like it.
 SHORT = ["--checkpoint.no_enable", "--training.steps", "2", "--validation.steps", "1"]
 

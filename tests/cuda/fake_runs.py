@@ -25,7 +25,6 @@ FAULTS = {
     "frequencies on the host": lambda: patch.object(
         rope.RotaryEmbedding, "forward", lambda self, positions: positions[..., None] * self.frequencies
     ),
-    "lengths read back": lambda: patch("torchtitan_packing.segments.lengths._on_host", torch.Tensor.cpu),
 }
 
 

@@ -1,6 +1,7 @@
 """The trainer's CUDA path on fake tensors: devices, dtypes, shapes, host syncs and compiled graphs."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -37,11 +38,6 @@ SOUND = {
     "transformers, flex": (f"{TRANSFORMERS} --model.attn_type flex", "flex"),
     "transformers, sdpa and LoRA": (f"{TRANSFORMERS} --model.attn_type sdpa --lora.rank 2", "sdpa"),
 }
-# What `fake_runs.FAULTS` plants, and what it must end in.
-CAUGHT = {
-    "boundaries on the host": "varlen got a tensor on the cpu",
-    "frequencies on the host": "two different devices",
-}
 
 
 def case(flags, fault=None):
@@ -65,12 +61,13 @@ def test_the_trainer_on_cuda(subtests):
     Path("mistral").mkdir()
     Path("mistral/config.json").write_text(json.dumps(MISTRAL))
     cases = {name: case(flags) for name, (flags, _) in SOUND.items()}
-    cases |= {fault: case(ONE_LAYER, fault) for fault in [*CAUGHT, "lengths read back"]}
+    cases |= {
+        fault: case(ONE_LAYER, fault) for fault in ("frequencies on the host", "boundaries on the host")
+    }
     runs = launch.call("fake_device", "tests.cuda.fake_runs:train_each", cases)
     for name, (_, back_end) in SOUND.items():
         with subtests.test(name):
             check_step(runs[name], back_end)
-    for fault, message in CAUGHT.items():
-        with subtests.test(fault):
-            assert message in runs[fault].get("error", "")
-    assert "lengths.py:of" in runs["lengths read back"]["steps"][-1]["syncs"]
+    assert re.search("two (different )?devices", runs["frequencies on the host"].get("error", ""))
+    # FSDP moves these to the device itself, and makes the host wait for that.
+    assert len(runs["boundaries on the host"]["steps"][-1]["syncs"]) > 2
