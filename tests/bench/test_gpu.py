@@ -22,7 +22,8 @@ def gpu(monkeypatch):
 def test_the_cpu_mode_runs_every_back_end_and_baseline(gpu, tmp_path, monkeypatch):
     # The compiled kernel has a test of its own, and is slow to build.
     monkeypatch.setattr(attention, "_compiled_flex", lambda: flex_attention)
-    flags = f"--cpu --no-compile --seq-len 128 --steps 2 --shared absent --data builtin --max-records 30 --json {tmp_path / 'figures.json'}"
+    flags = "--cpu --no-compile --seq-len 128 --steps 2 --data builtin --max-records 30"
+    flags += f" --json {tmp_path / 'figures.json'}"
     monkeypatch.setattr(sys, "argv", ["gpu.py", *flags.split()])
     gpu.main()
     results = json.loads((tmp_path / "figures.json").read_text())["128"]
