@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -203,5 +203,13 @@ def load_tensors(start: Start, spec: ModelSpec, model: nn.Module, optimizer_stat
         logger.info("Loaded only %s from %s.", ", ".join(sorted(start.parts)), start.checkpoint)
     described = json.loads(json.dumps(spec.describe()))  # as it would be stored
     for key, saved in (start.state.model or {}).items():
-        if key != "attn_type" and saved != (now := described.get(key)):
-            logger.warning("model.%s is %s, but the checkpoint was trained with %s.", key, now, saved)
+        if key != "attn_type":
+            _warn_of_change(f"model.{key}", saved, described.get(key))
+
+
+def _warn_of_change(key: str, saved: Any, now: Any) -> None:
+    if isinstance(saved, dict) and isinstance(now, dict):
+        for inner in saved | now:
+            _warn_of_change(f"{key}.{inner}", saved.get(inner), now.get(inner))
+    elif saved != now:
+        logger.warning("%s is %s, but the checkpoint was trained with %s.", key, now, saved)

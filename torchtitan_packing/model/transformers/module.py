@@ -73,8 +73,7 @@ class PackedLM(nn.Module):
         weight, bias, logits = matrix.weight, matrix.bias, self.logits
         if logits.width < len(weight):
             weight, bias = weight[: logits.width], None if bias is None else bias[: logits.width]
-        if logits.scale != 1:
-            hidden, bias = hidden * logits.scale, None if bias is None else bias * logits.scale
+        hidden, bias = hidden * logits.scale, None if bias is None else bias * logits.scale
         return head(hidden.to(weight.dtype), weight, aux_loss=aux_loss, bias=bias, cap=logits.cap)
 
 
