@@ -83,10 +83,13 @@ def test_files_join_at_a_new_stage_and_nothing_is_read_twice(tmp_path, caplog, l
     write_files(tmp_path / "data/a", new, 5)
     later = resumed(data.state_dict(), tmp_path / "data", stage=2, **options)
     seen += rows(later, 20)
-    moved = shutil.move(tmp_path / "data", tmp_path / "moved")
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
     seen += rows(resumed(later.state_dict(), moved, stage=2, **options))
     assert sorted(targets(seen)) == all_targets(old + new)
     assert "newer than this run" not in caplog.text and "comes again" not in caplog.text
+    shutil.move(moved / "a", tmp_path / "data")  # of the files that it had, the first ones are gone
+    seen = rows(resumed(later.state_dict(), tmp_path / "data", stage=3, **options))
+    assert sorted(targets(seen)) == all_targets(new) and "comes again" in caplog.text
 
 
 def test_later_epochs_have_all_files_and_one_that_is_a_source_of_its_own_does_not_join(tmp_path):

@@ -29,7 +29,9 @@ _DATA_KEYS = ("digest", "commit", "files", "size", "folder", "names", "facts", "
 
 
 def _reopen(described: Described, config: SourceConfig, commit: str | None) -> Source:
-    return replace(open_sources([config], commit, paths_of(described))[0], joined=tuple(described["joined"]))
+    [source] = open_sources([config], commit, paths_of(described))
+    is_whole = len(source.shards) == described["files"]
+    return replace(source, joined=tuple(described["joined"])) if is_whole else source
 
 
 def pin(sources: Sequence[Source], saved: Fingerprint, may_grow: bool) -> list[Source]:
@@ -70,9 +72,8 @@ def newer_files(listed: Sequence[Source], pinned: Sequence[Source]) -> list[list
 def grown(source: Source, newer: list[str]) -> Source:
     """The newer files come last, so that the others keep their numbers."""
     paths = [*(shard.name for shard in source.shards), *newer]
-    return replace(
-        open_sources([source.config], source.commit, paths)[0], joined=(*source.joined, len(source.shards))
-    )
+    [larger] = open_sources([source.config], source.commit, paths)
+    return replace(larger, joined=(*source.joined, len(source.shards)))
 
 
 def as_if(saved: Fingerprint, now: Fingerprint, successors: dict[int, int]) -> Fingerprint:

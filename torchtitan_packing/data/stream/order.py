@@ -121,7 +121,7 @@ class StreamOrder:
 
 
 def _warn_of_uneven_lanes(source: Source, lanes: int) -> None:
-    if lanes == 1:
+    if 1 in (lanes, len(source.shards)):
         return
     sizes = [shard.size for shard in source.shards]
     loads = [

@@ -15,7 +15,6 @@ import numpy as np
 
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.sources.records import Batch, Mark, Part, Record, Shard
-from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.data.stream.rules import rules
 
 # Large enough to keep all cores busy in the tokenizer, small enough to read little past a window.
@@ -60,18 +59,15 @@ def lane_parts(files: range, lane: int, lanes: int, turn: int = 0) -> dict[int, 
     return parts
 
 
-def file_groups(source: Source) -> list[range]:
-    """The files that joined the run together are dealt together, so that no later one moves them."""
-    return [range(*span) for span in pairwise([0, *source.joined, len(source.shards)])]
-
-
 def lane_files(recipe: Recipe, source: int, lane: int, cursor: Cursor) -> dict[int, Part]:
     """What a lane reads of a source in the cursor's epoch, in the order in which it begins the files."""
     lanes, seed, turn = math.ceil(recipe.packing.lanes / 2**cursor.doubled), recipe.shuffle_seed, 0
     if rules(recipe).lanes_take_turns and cursor.epoch and lanes > 1:
         # A lane with short documents goes round faster. Were they always its own, they would come more often.
         turn = seeded("lanes", seed, cursor.epoch).randint(lanes)
-    dealt = [lane_parts(files, lane % lanes, lanes, turn) for files in file_groups(recipe.sources[source])]
+    # The files that joined the run together are dealt together, so that no later one moves them.
+    bounds = [0, *recipe.sources[source].joined, len(recipe.sources[source].shards)]
+    dealt = [lane_parts(range(*span), lane % lanes, lanes, turn) for span in pairwise(bounds)]
     in_time = len(dealt) - cursor.late
     ordered: dict[int, Part] = {}
     for groups in [dealt[:in_time], *([late] for late in dealt[in_time:])]:

@@ -1,12 +1,13 @@
 """Takes up a stored state: as it is, or into the next stage, or not at all."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.sources.listing import some
+from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.data.stream import lineage
 from torchtitan_packing.data.stream.fingerprint import Fingerprint, differences, fingerprint, with_defaults
 from torchtitan_packing.data.stream.lineage import AFRESH, earlier_recipe
@@ -31,9 +32,8 @@ def with_drawn(stored: Mapping[str, Any]) -> tuple[StreamState, Fingerprint]:
     # The counts are those at the start of each lane's window.
     since = max(state.row - sum(lane.first_row for lane in lanes), 0) * saved["seq_len"]
     for number, source in enumerate(saved["sources"]):
-        source["drawn"] = sum(lane.feeds[number].counts.tokens for lane in lanes) + round(
-            since * source["share"]
-        )
+        counted = sum(lane.feeds[number].counts.tokens for lane in lanes)
+        source["drawn"] = counted + round(since * source["share"])
     return state, saved
 
 
@@ -68,21 +68,28 @@ def fit(recipe: Recipe, stored: Mapping[str, Any]) -> tuple[Recipe, StreamState,
             "%s changed before it was read to its end. The run goes on with it, and repeats nothing.",
             some([recipe.sources[number].shards[file].name for file in files]),
         )
-    for source, newer in zip(recipe.sources, lineage.newer_files(listed, recipe.sources)):
-        if newer and not _may_grow(recipe, saved):
-            grows = recipe.packing.order == "stream" and rules(recipe).stages_read_again
-            logger.warning(
-                "%s has %d files that are newer than this run, and they are not read. To train on them, %sraise "
-                "training.data_stage.",
-                *(source.name, len(newer), "" if grows else "add them under [[training.mix]] and "),
-            )
+    if not _may_grow(recipe, saved):
+        _warn_of_newer_files(listed, recipe)
     return replace(recipe, left=lineage.left_behind(saved, now)), state, saved, now
 
 
+def _takes_in_files(recipe: Recipe) -> bool:
+    return recipe.packing.order == "stream" and rules(recipe).stages_read_again
+
+
 def _may_grow(recipe: Recipe, saved: Fingerprint) -> bool:
-    return (
-        recipe.stage > saved["stage"] and recipe.packing.order == "stream" and rules(recipe).stages_read_again
-    )
+    return recipe.stage > saved["stage"] and _takes_in_files(recipe)
+
+
+def _warn_of_newer_files(listed: Sequence[Source], recipe: Recipe) -> None:
+    first = "" if _takes_in_files(recipe) else "add them as a source under [[training.mix]] and "
+    for source, newer in zip(recipe.sources, lineage.newer_files(listed, recipe.sources)):
+        if newer:
+            logger.warning(
+                "%s has %d files that are newer than this run, and they are not read. To train on them, %sraise "
+                "training.data_stage.",
+                *(source.name, len(newer), first),
+            )
 
 
 def _misfit(saved: Fingerprint, now: Fingerprint) -> str:
@@ -125,9 +132,8 @@ def resume(recipe: Recipe, stored: Mapping[str, Any], lanes: Iterable[int]) -> t
         fresh = start_state(recipe).lanes
         return recipe, StreamState(0, {lane: fresh[lane] for lane in lanes})
     _check_cursors(before, recipe, stays, state)
-    return recipe, StreamState(
-        0, {lane: next_stage_lane(before, recipe, stays, state, lane) for lane in lanes}
-    )
+    handed_over = {lane: next_stage_lane(before, recipe, stays, state, lane) for lane in lanes}
+    return recipe, StreamState(0, handed_over)
 
 
 def _check_cursors(before: Recipe, recipe: Recipe, stays: dict[int, int], state: StreamState) -> None:
