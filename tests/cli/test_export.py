@@ -1,4 +1,5 @@
 import json
+import logging
 
 import pytest
 import torch
@@ -38,6 +39,14 @@ def test_any_step_gives_its_logits_in_transformers(tmp_path, run, option, step, 
     assert logit_error(run, step, tmp_path / "hf") < 1e-4 < logit_error(run, other, tmp_path / "hf")
     assert json.loads((tmp_path / "hf/config.json").read_text())["max_position_embeddings"] == 32
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template == "{{messages}}"
+
+
+def test_transformers_loads_it_with_no_warning(tmp_path, run, caplog, monkeypatch):
+    export(["--output", str(tmp_path / "hf"), "--job.dump_folder", str(run.folder)])
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")("a").input_ids[0] == 0
+    assert not caplog.text
 
 
 def test_mistakes_are_named(tmp_path, run):

@@ -45,7 +45,7 @@ class Model:
     tokenizer_path: str | None = None
     """torchtitan's older name for `hf_assets_path`. It wins where both are set."""
     bos_token: str | None = None
-    """The token that starts a document, in place of the tokenizer's."""
+    """The token that starts a document, in place of the tokenizer's. `none` means no BOS."""
     eos_token: str | None = None
     """The token that ends a document, in place of the tokenizer's."""
     tokenizer_engine: EngineName = "auto"

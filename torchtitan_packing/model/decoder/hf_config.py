@@ -104,10 +104,24 @@ def to_hf_config(config: DecoderConfig, context_length: int) -> dict[str, Any]:
         "rope_scaling": None,
     }
     if config.rope_scaling_args is not None:
-        values = {theirs: getattr(config.rope_scaling_args, ours) for ours, theirs in _SCALING.items()}
+        scaling = _within(config.rope_scaling_args, context_length)
+        values = {theirs: getattr(scaling, ours) for ours, theirs in _SCALING.items()}
         hf["rope_scaling"] = {"rope_type": "llama3", **values}
     if model_type != "llama":
         hf["sliding_window"] = config.sliding_window
     if model_type == "ministral":
         hf["layer_types"] = [f"{kind}_attention" for kind in kinds]
     return hf
+
+
+def _within(scaling: RoPEScalingArgs, context_length: int) -> RoPEScalingArgs:
+    """The same frequencies, stated for an original context below this one: transformers warns of any other.
+
+    They depend only on the ratios of that context to the two factors.
+    """
+    if scaling.original_max_position_embeddings < context_length:
+        return scaling
+    original = max(context_length // 2, 1)
+    ratio = original / scaling.original_max_position_embeddings
+    low, high = scaling.low_freq_factor * ratio, scaling.high_freq_factor * ratio
+    return RoPEScalingArgs(scaling.scaling_factor, low, high, original)
