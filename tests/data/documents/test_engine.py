@@ -3,6 +3,7 @@ import json
 import logging
 import pickle
 import random
+import threading
 from array import array
 
 import fastokens
@@ -12,6 +13,7 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 from tests.data.streams import dataset, rows, tokenizer, write_jsonl
 from torchtitan_packing import HuggingFaceTokenizer, UserError
 from torchtitan_packing.config.sections import JobConfig, Model
+from torchtitan_packing.data.documents import engine as engine_module
 from torchtitan_packing.data.documents.engine import Engine
 from torchtitan_packing.training.build import build_tokenizer
 
@@ -108,3 +110,18 @@ def test_an_engine_that_goes_wrong_late_in_the_data_stops_the_stream_for_good(mo
         rows(data)
     with pytest.raises(UserError, match="different ids"):
         tok.encode("a")
+
+
+def test_the_threads_that_hold_the_word_caches_are_replaced(monkeypatch):
+    threads = set()
+    plant(monkeypatch, lambda text: threads.add(threading.current_thread()) or text)
+    monkeypatch.setattr(engine_module, "_THREAD_LIFE_CHARS", 10_000)
+    engine = Engine(reference(), "auto")
+    threads.clear()
+    for _ in range(10):
+        engine.ids(["word " * 1000])
+    assert len(threads) >= 5
+    current = threads & set(engine._fast._threads._threads)
+    for thread in threads - current:
+        thread.join(10)
+        assert not thread.is_alive()

@@ -1,9 +1,10 @@
 """Texts to ids by fastokens, held to the ids of `tokenizers`, which also serves what fastokens refuses."""
 
 import logging
+import math
 import os
-import threading
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Literal
 
@@ -35,11 +36,43 @@ _HARD_STRINGS = [
     " " * 70 + "a" * 300 + "=" * 130 + "\n" * 40,
 ]
 
-# A call runs on all cores. A process that forked during one would inherit the engine's locks, held.
-_ONE_CALL = threading.Lock()
-os.register_at_fork(
-    before=_ONE_CALL.acquire, after_in_parent=_ONE_CALL.release, after_in_child=_ONE_CALL.release
-)
+# fastokens keeps a cache of words for each thread, which grows to over 100 MB and goes only with its thread.
+# So it runs in our threads, not in its own, and new ones take over after this many characters.
+os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+_THREAD_LIFE_CHARS = 1 << 24
+_THREADS = min(os.cpu_count() or 1, 8)
+_SMALL_CHARS = 1 << 12  # less is not worth a hand-over
+
+
+class _Fast:
+    """Owns a fastokens tokenizer and its threads, in one process."""
+
+    def __init__(self, reference: Tokenizer) -> None:
+        self.process = os.getpid()
+        self._tokenizer = fastokens.Tokenizer.from_json_str(reference.to_str())
+        self._chars_left = 0
+
+    def ids(self, texts: list[str]) -> list[bytes | None]:
+        """None for a text that is left to the reference."""
+        chars = sum(map(len, texts))
+        if chars < _SMALL_CHARS:
+            return self._encode(texts)
+        if self._chars_left <= 0:
+            self._threads, self._chars_left = ThreadPoolExecutor(_THREADS, "engine"), _THREAD_LIFE_CHARS
+        self._chars_left -= chars
+        size = math.ceil(len(texts) / max(_THREADS // 2, 1))  # the loader has a few batches under way
+        parts = self._threads.map(self._encode, [texts[at : at + size] for at in range(0, len(texts), size)])
+        return [ids for part in parts for ids in part]
+
+    def _encode(self, texts: list[str]) -> list[bytes | None]:
+        try:
+            flat, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=True)
+        except ValueError:  # a text has a byte that the vocabulary lacks
+            return [self._encode([text])[0] for text in texts] if len(texts) > 1 else [None]
+        return [
+            None if _KNOWN_DIFFERENCE in text else flat[4 * start : 4 * end]
+            for text, (start, end) in zip(texts, pairwise(array("Q", offsets)))
+        ]
 
 
 class Engine:
@@ -50,7 +83,7 @@ class Engine:
             raise UserError(f"model.tokenizer_engine is {choice!r}; choose auto or tokenizers.")
         reference.encode_special_tokens = True  # pickling drops it
         self._reference, self._choice = reference, choice
-        self._fast: fastokens.Tokenizer | None = None
+        self._fast: _Fast | None = None
         self._difference: str | None = None
         self._chars_to_check = float(_CHECK_FIRST_CHARS)
         self._unlogged: str | None = "checked against tokenizers"
@@ -58,13 +91,12 @@ class Engine:
             self._unlogged = "as model.tokenizer_engine says"
             return
         try:
-            self._fast = fastokens.Tokenizer.from_json_str(reference.to_str())
+            self._fast = _Fast(reference)
         except ValueError as error:
             self._unlogged = f"as fastokens refuses this tokenizer ({error})"
             return
-        # Only a large batch is spread over the engine's threads.
-        texts = _hard_strings(reference) + _HARD_STRINGS * 256
-        for text, ids in dict.fromkeys(zip(texts, self._fast_ids(texts))):
+        texts = _hard_strings(reference)
+        for text, ids in zip(texts, self._fast_ids(texts)):
             self._check(text, ids)
 
     def __reduce__(self) -> tuple[type, tuple[Tokenizer, EngineName]]:
@@ -91,18 +123,11 @@ class Engine:
         return [next(refused) if ids is None else ids for ids in found]
 
     def _fast_ids(self, texts: list[str]) -> list[bytes | None]:
-        """None for a text that is left to the reference."""
         if self._fast is None:
             return [None] * len(texts)
-        try:
-            with _ONE_CALL:
-                flat, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=True)
-        except ValueError:  # a text has a byte that the vocabulary lacks
-            return [self._fast_ids([text])[0] for text in texts] if len(texts) > 1 else [None]
-        return [
-            None if _KNOWN_DIFFERENCE in text else flat[4 * start : 4 * end]
-            for text, (start, end) in zip(texts, pairwise(array("Q", offsets)))
-        ]
+        if self._fast.process != os.getpid():  # after a fork its threads are gone, and its locks may be held
+            self._fast = _Fast(self._reference)
+        return self._fast.ids(texts)
 
     def _reference_ids(self, texts: list[str]) -> list[bytes]:
         if not texts:
