@@ -2,7 +2,7 @@
 
 speed    tokens/s in batches of 8 rows, beside torchtitan 0.2.2's loader and Zephon's best fit
 chats    the same for chats, beside transformers' apply_chat_template, which neither masks nor packs
-memory   peak memory at 1, 10 and 30 times the distinct text
+memory   peak memory at ten times the distinct text
 ids      the engine's ids beside the reference's, on all the data and on seeded odd strings
 
 Zephon is no dependency. To include it: pip install zephon==0.2.0
@@ -116,15 +116,15 @@ def compare(title: str, own: Case, peers: dict[str, Case], args: argparse.Namesp
     middle = {name: statistics.median(values) for name, values in rates.items()}
     cells = [f"{name} {middle[name]:.2f} ({middle['ours'] / middle[name]:.1f}×)" for name in peers]
     spread = f"{min(rates['ours']):.1f}–{max(rates['ours']):.1f}"
-    print(f"| {title} | ours {middle['ours']:.1f} ({spread}) | {' | '.join(cells)} |", flush=True)
+    print(f"| {title} | ours {middle['ours']:.2f} ({spread}) | {' | '.join(cells)} |", flush=True)
 
 
 def speed(folder: Path, args: argparse.Namespace) -> None:
     names = ["c4_web"] if args.data else ["c4_web", "peps_long"]
     sets = {name: write_texts(folder / name, texts(args, name)) for name in names}
     peers = {"torchtitan": torchtitan} | ({"Zephon": zephon} if importlib.util.find_spec("zephon") else {})
-    for title, tokenizer in tokenizers(folder, args).items():
-        for name, data in sets.items():
+    for number, (title, tokenizer) in enumerate(tokenizers(folder, args).items()):
+        for name, data in list(sets.items())[: 1 if number else None]:
             given = data, tokenizer, ROW_LENGTHS[name]
             cases: dict[str, Case] = {peer: partial(build, *given) for peer, build in peers.items()}
             compare(f"{title} | {name}", partial(ours, *given), cases, args)
@@ -150,7 +150,7 @@ def memory(folder: Path, args: argparse.Namespace) -> None:
     """Each copy has its letters swapped in another way, so its words are new to the engine's cache."""
     documents, generator, letters = texts(args), random.Random(0), string.ascii_lowercase
     tokenizer = next(iter(tokenizers(folder, args).values()))
-    for copies in (1, 10, 30):
+    for copies in (1, 10):
         swaps = [str.maketrans(letters, "".join(generator.sample(letters, 26))) for _ in range(copies)]
         data = write_texts(
             folder / f"x{copies}", (text.translate(swap) for swap in swaps for text in documents)

@@ -40,7 +40,7 @@ _HARD_STRINGS = [
 # So it runs in our threads, not in its own, and new ones take over after this many characters.
 os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 _THREAD_LIFE_CHARS = 1 << 24
-_THREADS = min(os.cpu_count() or 1, 8)
+_THREADS = min(max((os.cpu_count() or 1) - 1, 1), 8)  # parsing and packing need a core
 _SMALL_CHARS = 1 << 12  # less is not worth a hand-over
 
 
