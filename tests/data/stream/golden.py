@@ -44,7 +44,7 @@ RUNS = {
     "finite mix": [MIX | {"infinite": False, "epochs": 2, "rows": 900}],
     "many pieces": [TINY | {"seq_len": 2048, "window_rows": 300, "rows": 2}],
     "many pieces wrapped": [TINY | {"seq_len": 2048, "window_rows": 300, "rows": 2, "strategy": "wrapped"}],
-    "many carried": [TINY | {"seq_len": 1025, "window_rows": 24, "rows": 30}],
+    "many carried": [TINY | {"seq_len": 201, "window_rows": 96, "rows": 120}],  # 48 + 20 * 100 pieces
     "longer": [WEB | {"rows": 21, "overflow": "truncate"}, {"seq_len": 40, "overflow": "split", "rows": 90}],
     "shorter": [WEB | {"rows": 21, "lanes": 2}, {"seq_len": 10, "overflow": "drop", "rows": 90}],
     "at a window's end": [WEB | {"rows": 32, "strategy": "wrapped"}, {"strategy": "bfd", "rows": 90}],
@@ -54,6 +54,7 @@ RUNS = {
         {"mix": {"web": 1}, "strategy": "wrapped", "rows": 90},
         {"mix": {"odd": 1}, "seed": 4},
     ],
+    "aged": [{"mix": {"odd": 1}, "window_rows": 12, "rows": 43}, {"rows": 100}],
     "after the end": [{"mix": {"chat": 1}, "infinite": False, "lanes": 2}, {"epochs": 2}],
 }
 
