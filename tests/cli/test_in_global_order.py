@@ -48,6 +48,14 @@ def test_inspect_knows_the_epochs_of_a_store_that_it_only_samples(tmp_path, caps
     assert source["epochs"] == pytest.approx(48_000 / tokens)
 
 
+def test_epochs_in_global_order_do_not_rest_on_the_samples_fill(tmp_path, capsys):
+    path = write_ids(tmp_path / "a.jsonl", [[5] * 3] * 600 + [[5] * 9] * 600)
+    flags = "--packing.order global --packing.strategy none --packing.no_shuffle --training.seq_len 8"
+    flags += " --max-tokens 1 --training.steps 300 --training.local_batch_size 6"
+    found = inspect(capsys, "--training.dataset", path, *flags.split())
+    assert found["sampled"] and found["fill"] == 0.25 and found["sources"][0]["epochs"] == pytest.approx(1.5)
+
+
 def test_verify_checks_the_global_order_and_leaves_no_cache(tmp_path, capsys, monkeypatch):
     flags = f"--backends sdpa --packing.order global --data.cache_dir {tmp_path}/cache"
     assert main(["tokenize", "--output", "store", *flags.split()[2:]]) == 0

@@ -11,6 +11,7 @@ import numpy as np
 
 from torchtitan_packing.data.indexed.corpus import Corpus
 from torchtitan_packing.data.indexed.layout import kept_spans, layout_of
+from torchtitan_packing.data.indexed.order import GlobalOrder
 from torchtitan_packing.data.order import start_order
 from torchtitan_packing.data.packing.balance import attention_cost
 from torchtitan_packing.data.packing.cut_answers import cut_targets
@@ -136,7 +137,8 @@ def unused(source: Source, recipe: Recipe) -> list[str]:
 def figures(found: Survey, strategies: dict[str, Survey], steps: int, batch_rows: int) -> dict[str, Any]:
     """What `--json` prints."""
     recipe, packing = found.recipe, found.packing_figures()
-    planned_tokens = steps * batch_rows * recipe.seq_len * packing["fill"]
+    fill = GlobalOrder.start(recipe).rows.fill if recipe.packing.order == "global" else packing["fill"]
+    planned_tokens = steps * batch_rows * recipe.seq_len * fill
     totals = [epoch_tokens(found, number) for number in range(len(recipe.sources))]
     sources = [
         {

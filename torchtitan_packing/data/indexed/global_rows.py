@@ -44,6 +44,15 @@ class GlobalRows:
     def __contains__(self, number: int) -> bool:
         return self._schedule.rows is None or number < self._schedule.rows
 
+    @property
+    def fill(self) -> float:
+        """Of the rows, while every source is giving its share."""
+        indexes = (epochs.whole for epochs in self.sources)
+        rows_a_token = sum(
+            share * i.rows / max(i.counts.tokens, 1) for share, i in zip(self._recipe.shares, indexes)
+        )
+        return rows_a_token and 1 / (rows_a_token * self._recipe.seq_len)
+
     def row(self, number: int) -> Row:
         if number not in self:
             return []
