@@ -55,8 +55,9 @@ def export_hf(
                 spec.export_adapter(weights, folder, dtype)
             else:
                 spec.export(weights, folder, context_length, dtype)
+                if tokenizer is not None:
+                    _write_configs(folder, tokenizer, habits)
             if tokenizer is not None:
-                _write_configs(folder, tokenizer, habits)
                 _write_tokenizer(folder, tokenizer, habits.adds_bos, chat_template, context_length)
             folder.rename(output)
     except OSError as error:

@@ -233,8 +233,11 @@ def _describe_start(settings: ModelSettings) -> dict[str, Any]:
     files = read_files(settings.pretrained or settings.assets)
     fields = files.pop(CONFIG)
     if not settings.pretrained:
-        if getattr(parse(fields).get_text_config(), "vocab_size", math.inf) < settings.vocab_size:
-            fields = overridden(fields, {"vocab_size": settings.vocab_size})
+        text = parse(fields).get_text_config().to_dict()
+        if text.get("vocab_size", math.inf) < settings.vocab_size:
+            # Gemma 4 has a second table of embeddings.
+            tables = [key for key in text if key.startswith("vocab_size") and text[key] == text["vocab_size"]]
+            fields = overridden(fields, dict.fromkeys(tables, settings.vocab_size))
         if settings.lora:
             logger.warning("lora.rank is set with no pretrained model, so random weights stay frozen.")
     return {"config": fields, "processors": files, "pretrained": settings.pretrained}
