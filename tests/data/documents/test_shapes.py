@@ -223,6 +223,12 @@ def test_an_answer_with_no_stop_token_is_warned_of(tmp_path, caplog):
     assert "ends in 'Yes.\\n' and in no stop token" in caplog.text
 
 
+def test_a_tag_that_the_generation_prompt_holds_is_not_lost(tmp_path, caplog):
+    text = template(after="{% if add_generation_prompt %}[assistant]<think>{% endif %}")
+    assert turns(tmp_path, chat(content="<think>a</think>b"), chat_template=text) == ["a</think>b<|eos|>"]
+    assert not caplog.text
+
+
 def test_only_a_target_needs_a_document_of_its_own(tmp_path):
     text = template("{{ '(hm) ' if loop.last and m.role == 'assistant' }}{{ m.content }}{{ eos_token }}")
     record = {"prompt": [ASK, ANSWER, ASK], "completion": [ANSWER]}

@@ -1,6 +1,7 @@
 """Checks on the rendered text that what a conversation holds has reached it, and tells the user what has not."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from torchtitan_packing.data.sources.records import BrokenRecord
 
 # These only tie a call to its result, which their order does too. `inspect` lists them, with no warning.
 _LINKS = {"tool_call_id", "tool_calls.id", "tool_calls.type", "tool_calls.index"}
+_TAG_AT_END = re.compile(r"<[^<>]+>\s*\Z")
 
 
 class Audit:
@@ -25,7 +27,12 @@ class Audit:
 
     def check(self, chat: Conversation, documents: list[Rendered]) -> None:
         self._check_options(chat)
-        answers = {turn: text[start:end] for text, spans in documents for turn, (start, end) in spans.items()}
+        # The generation prompt may hold an answer's first tag, such as <think>.
+        answers = {
+            turn: _last_tag(text, start) + text[start:end]
+            for text, spans in documents
+            for turn, (start, end) in spans.items()
+        }
         for number, message in enumerate(chat.messages):
             role = message["role"]
             if role not in KNOWN_ROLES:
@@ -95,6 +102,11 @@ class Audit:
 
     def _warn(self, topic: str, message: str) -> None:
         self._notes.warn(topic, f"{self._source_name}: {message}")
+
+
+def _last_tag(text: str, end: int) -> str:
+    found = _TAG_AT_END.search(text, max(end - 64, 0), end)
+    return found[0] if found else ""
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -127,7 +127,9 @@ class Encoder:
     def _text_ids(self, texts: list[str], add_bos: bool, add_eos: bool) -> list[np.ndarray]:
         tokenizer = self._tokenizer
         if not self._as_markup:
-            any(note_special_text(text, tokenizer, self._source) for text in texts)
+            for text in texts:
+                if note_special_text(text, tokenizer, self._source):
+                    break
             return tokenizer.encode_batch(texts, add_bos, add_eos)
         # A text that is already templated may bring its own BOS and EOS.
         bos, eos = (tokenizer.bos_token or "") if add_bos else "", tokenizer.eos_token if add_eos else ""

@@ -19,22 +19,22 @@ def transformed(source: Source, payload: Any, seed: int, file: int, record: int)
     """The records that one becomes. Each is a text or has columns."""
     # A loader may hand out the same object in every epoch, and the user's code may change it in place.
     sample = parse(payload) if isinstance(payload, bytes | BrokenRecord) else copy.deepcopy(payload)
-    if source.sample_processor:
-        sample = _called("sample_processor", source.sample_processor, sample)
-    if source.transform and sample is not None:
-        rng = random.Random(f"{seed}/{file}/{record}")
-        sample = _called(
-            "transform", source.transform, {"text": sample} if isinstance(sample, str) else sample, rng
-        )
-    samples = sample if isinstance(sample, list) else [sample]
-    return [sample for sample in samples if sample is not None]
+    samples = (
+        _called("sample_processor", source.sample_processor, sample) if source.sample_processor else [sample]
+    )
+    records = [{"text": sample} if isinstance(sample, str) else sample for sample in samples]
+    if not source.transform:
+        return records
+    rng = random.Random(f"{seed}/{file}/{record}")
+    return [result for given in records for result in _called("transform", source.transform, given, rng)]
 
 
-def _called(name: str, function: Any, *arguments: Any) -> Any:
+def _called(name: str, function: Any, *arguments: Any) -> list[Any]:
     try:
-        return function(*arguments)
+        result = function(*arguments)
     except Exception as error:
         raise BrokenRecord(f"its {name} raised {error!r}") from error
+    return [sample for sample in (result if isinstance(result, list) else [result]) if sample is not None]
 
 
 def behaviour(source: Source, seed: int) -> str | None:

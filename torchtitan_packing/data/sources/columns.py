@@ -146,9 +146,10 @@ class Columns:
         )
 
     def _no_content(self, record: dict[str, Any]) -> str:
-        shapes = dict.fromkeys(" with ".join(map(repr, roles.values())) for _, roles in self._shapes)
+        by_kind = sorted(self._shapes, key=lambda shape: shape[0])
+        shapes = dict.fromkeys(" with ".join(map(repr, roles.values())) for _, roles in by_kind)
         return (
-            f"it has no column {' or '.join(list(shapes)[:4])}; its columns are "
+            f"it has no column {' or '.join(shapes)}; its columns are "
             f"{', '.join(map(repr, list(record)[:20])) or 'none'}. "
             "Name the right one with data.text_column, data.messages_column or the like"
         )
