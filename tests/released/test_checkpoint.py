@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
+from tests.model.transformers.saved import load
 from tests.training.launch import tensors, train
 from torchtitan_packing.cli.main import main
 
@@ -35,3 +37,10 @@ def test_it_exports_with_no_flag_of_the_run(folder):
     assert main(["export", "--output", str(folder / "hf"), "--job.dump_folder", str(folder)]) == 0
     exported = load_file(folder / "hf" / "model.safetensors")["model.embed_tokens.weight"]
     assert exported.equal(tensors(RELEASE / "step-3")["tok_embeddings.weight"])
+
+
+def test_format_2_with_a_transformers_model_and_lora_exports(tmp_path):
+    shutil.copytree(RELEASE.with_name("format-2"), tmp_path / "checkpoint")
+    assert main(["export", "--output", str(tmp_path / "hf"), "--job.dump_folder", str(tmp_path)]) == 0
+    logits = load(tmp_path / "hf")(torch.arange(8)[None]).logits[0, -1, :3]
+    assert logits.tolist() == pytest.approx([-0.00384904, 0.00324495, 0.00449157], rel=1e-4)

@@ -1,0 +1,84 @@
+"""A rank's peak memory while a transformers model is built, sharded and loaded.
+
+The model is a random Qwen3-MoE, stored in bfloat16 with a tensor for each expert, and trained in float32. The
+peer is `from_pretrained`, which is what a rank holds if it loads first and shards then. Loading needs no
+collective, so one process stands for rank 0 of many. Each figure is the growth of a fresh process's peak
+resident memory, mapped files included.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+from torchtitan_packing.model.spec import ModelSettings
+from torchtitan_packing.model.transformers.spec import TransformersSpec
+from torchtitan_packing.training.distributed.mesh import build_mesh
+from torchtitan_packing.training.distributed.parallelize import build_model
+
+
+def save(folder: str, layers: int) -> int:
+    config = Qwen3MoeConfig(
+        vocab_size=32_000,
+        hidden_size=512,
+        num_hidden_layers=layers,
+        num_attention_heads=8,
+        num_experts=32,
+        moe_intermediate_size=384,
+    )
+    with torch.device("meta"):
+        model = Qwen3MoeForCausalLM(config).bfloat16()
+    for weight in model.to_empty(device="cpu").parameters():
+        weight.data.uniform_(-0.02, 0.02)
+    model.save_pretrained(folder)
+    return model.num_parameters()
+
+
+def ours(folder: str, ranks: int) -> None:
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    spec = TransformersSpec.from_settings(ModelSettings(flavor="", vocab_size=0, pretrained=folder))
+    spec.load_pretrained(build_model(spec, build_mesh("cpu"), torch.device("cpu"), seed=0), folder)
+
+
+def peer(folder: str) -> None:
+    Qwen3MoeForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def peak_growth(function: Callable[..., None], *args: Any) -> float:
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    function(*args)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e6
+
+
+def in_a_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 8, 64])
+    args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        whole = 4e-6 * in_a_process(save, folder, args.layers)
+        theirs = in_a_process(peak_growth, peer, folder)
+        print(f"The weights take {whole:,.0f} MB. from_pretrained peaks at {theirs:,.0f} MB.\n")
+        print("| ranks | its shard, MB | peak, MB | against `from_pretrained` |\n|---|---|---|---|")
+        for ranks in args.ranks:
+            peak = in_a_process(peak_growth, ours, folder, ranks)
+            print(f"| {ranks} | {whole / ranks:,.0f} | {peak:,.0f} | {peak / theirs:.2f}× |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,265 @@
+"""transformers models behind the spec, on one rank. tests/training/test_any_model.py has whole runs."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
+
+from scripts.bench.memory import peak_megabytes
+from scripts.bench.tiny_models import tiny_config
+from tests.model.transformers.saved import assert_same_gradients, documents_of, loss_alone, save
+from tests.training.one_rank import gradients, one_rank, whole
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.spec import LoRASettings, ModelSettings, RowSplit
+from torchtitan_packing.model.transformers.spec import TransformersSpec
+from torchtitan_packing.training.distributed.parallelize import build_model
+from torchtitan_packing.training.forward import make_loss
+
+
+@pytest.fixture
+def mesh():
+    with one_rank() as mesh:
+        yield mesh
+
+
+def spec_of(**settings):
+    return TransformersSpec.from_settings(ModelSettings(**{"flavor": "", "vocab_size": 256} | settings))
+
+
+def fresh(model_type, folder, fields=None, **settings):
+    tiny_config(model_type, **fields or {}).save_pretrained(folder)
+    return spec_of(assets=str(folder), **settings)
+
+
+def loaded(folder, mesh, settings=None, **options):
+    spec = spec_of(pretrained=str(folder), **settings or {})
+    model = build_model(spec, mesh, mesh.device, seed=0, **options)
+    spec.load_pretrained(model, str(folder))
+    return model.eval()
+
+
+def rows(seq_lens=((19, 3, 2), (7, 11, 6))):
+    """The last segment of each row is padding."""
+    tokens, labels = torch.randint(3, 256, (2, 2, 24), generator=torch.Generator().manual_seed(0))
+    for row, lengths in enumerate(seq_lens):
+        labels[row, 24 - lengths[-1] :] = -100
+    return {"input": tokens, "seq_lens": torch.tensor(seq_lens)}, labels
+
+
+def check_step(model, reference, mesh, batch, labels, compile_backend=None):
+    right = loss_alone(reference, batch, labels)
+    right.backward()
+    total = make_loss(model, mesh, compile_backend)(batch, labels).total
+    total.backward()
+    assert total.item() == pytest.approx(right.item(), rel=1e-5)
+    assert_same_gradients(gradients(model), reference)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "checkpointing"),
+    [
+        ("phi", {}, "none"),  # a bias
+        ("granite", {"logits_scaling": 4.0}, "selective"),
+        ("gpt_neox", {}, "full"),  # stores its output matrix under another name
+        ("mamba2", {}, "full"),
+    ],
+)
+def test_the_loss_and_gradients_are_the_models_own(tmp_path, mesh, model_type, fields, checkpointing):
+    reference = save(model_type, tmp_path, **fields)
+    check_step(loaded(tmp_path, mesh, ac_mode=checkpointing, ac_option="op"), reference, mesh, *rows())
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "mixtral"])
+def test_plain_attention_compiles_once(tmp_path, mesh, model_type):
+    reference = save(
+        model_type, tmp_path, num_hidden_layers=2, **({"layer_types": None} if model_type == "qwen3" else {})
+    )
+    model = loaded(tmp_path, mesh, ac_mode="full", compile_backend="aot_eager")
+    counters.clear()
+    check_step(model, reference, mesh, *rows())
+    graphs = counters["stats"]["unique_graphs"]
+    make_loss(model, mesh)(*rows(((1, 2, 3, 17, 1), (0, 0, 0, 20, 4)))).total.backward()
+    assert counters["stats"]["unique_graphs"] == graphs > 0
+
+
+def test_the_routers_loss_is_the_models_own_without_padding(tmp_path, mesh):
+    reference, (batch, labels) = save("mixtral", tmp_path, router_aux_loss_coef=0.25), rows()
+    calls = [reference(tokens[None], output_router_logits=True) for tokens, _ in documents_of(batch, labels)]
+    by_layer = tuple(map(torch.cat, zip(*(call.router_logits for call in calls))))
+    right = sys.modules[type(reference).__module__].load_balancing_loss_func(by_layer, 4, 2)
+    right.backward()
+    assert reference(batch["input"], output_router_logits=True).aux_loss.item() != pytest.approx(
+        right.item(), rel=1e-4
+    )
+
+    model = loaded(tmp_path, mesh, ac_mode="full")
+    loss = make_loss(model, mesh)(batch, labels)
+    aux = loss.aux / (labels != -100).sum()
+    (aux + 0 * loss.total).backward()
+    assert aux.item() == pytest.approx(right.item(), rel=1e-5)
+    assert_same_gradients(gradients(model), reference)
+    assert spec_of(pretrained=str(tmp_path)).aux_loss_weight == 0.25
+
+    model.zero_grad()
+    empty = make_loss(model, mesh)(batch, torch.full_like(labels, -100))
+    (empty.total + empty.aux).backward()
+    assert empty.aux == 0 and not any(gradient.any() for gradient in gradients(model).values())
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "mamba2", "apertus"])
+def test_fresh_weights_follow_the_models_own_rules_and_the_seed(tmp_path, mesh, model_type):
+    spec = fresh(model_type, tmp_path)
+    first, again, other = (
+        whole(build_model(spec, mesh, mesh.device, seed=seed).lm.named_parameters()) for seed in (1, 1, 2)
+    )
+    torch.manual_seed(0)
+    for name, right in transformers.AutoModelForCausalLM.from_config(spec.config).named_parameters():
+        assert first[name].equal(again[name]), name
+        if right.numel() > 1000:
+            assert first[name].std().item() == pytest.approx(right.std().item(), rel=0.1), name
+            assert not first[name].equal(other[name]), name
+        elif name.endswith(("A_log", ".D", "norm.weight", "alpha_p")):
+            assert first[name].equal(right), name
+    matrices = [weight for weight in first.values() if weight.numel() > 1000]
+    assert len({weight.flatten()[100].item() for weight in matrices}) == len(matrices)
+
+
+def test_no_whole_model_is_held_while_drawing_or_loading(tmp_path, mesh):
+    reference = save("mixtral", tmp_path, num_hidden_layers=8)
+    # The allocator counts a mapped file whole, though only what is read takes memory.
+    reference.save_pretrained(tmp_path, max_shard_size="40kB")
+    (tmp_path / "model.safetensors").unlink(missing_ok=True)
+    spec = spec_of(pretrained=str(tmp_path))
+    model = build_model(spec, mesh, mesh.device, seed=0)
+    megabytes = 4e-6 * reference.num_parameters()
+    assert 0 < peak_megabytes(lambda: spec.init_weights(model, 0)) < megabytes / 2
+    assert 0 < peak_megabytes(lambda: spec.load_pretrained(model, str(tmp_path))) < megabytes / 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda stored: stored.pop("model.norm.weight"),
+            "lacks 1 of the weights, such as 'model.norm.weight'",
+        ),
+        (
+            lambda stored: stored.update({"model.norm.weight": torch.ones(3)}),
+            r"is \[3\], but the model's is \[64\]",
+        ),
+        (
+            lambda stored: stored.update({"lm_head.weight": torch.ones(256, 64)}),
+            "tie_word_embeddings = false",
+        ),
+        (
+            lambda stored: stored.pop("model.layers.1.block_sparse_moe.experts.2.w1.weight"),
+            "layers.1.mlp.experts",
+        ),
+    ],
+)
+def test_stored_weights_that_do_not_fit_are_refused(tmp_path, mesh, change, message):
+    save("mixtral", tmp_path, num_hidden_layers=2, tie_word_embeddings=True)
+    stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    change(stored)
+    save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=message):
+        loaded(tmp_path, mesh)
+
+
+def test_stored_weights_with_no_place_are_named(tmp_path, mesh, caplog):
+    save("gpt2", tmp_path)
+    loaded(tmp_path, mesh, {"overrides": {"num_hidden_layers": 3}})
+    assert "no place for 12 of the tensors" in caplog.text and "transformer.h.3." in caplog.text
+
+
+def test_overrides_reach_nested_and_derived_fields(tmp_path):
+    fields = {
+        "model_type": "qwen3",
+        "vocab_size": 100,
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    overrides = {
+        "num_hidden_layers": 1,
+        "rope_parameters": {"factor": 4.0},
+        "max_seq_len": 99,
+        "attn_type": "sdpa",
+    }
+    spec = spec_of(assets=str(tmp_path / "config.json"), overrides=overrides)
+    assert (spec.vocab_size, spec.max_seq_len, spec.attn_type) == (256, 99, "sdpa")
+    assert spec.config.layer_types == ["full_attention"]
+    assert spec.config.rope_parameters.items() >= {"rope_type": "linear", "factor": 4.0}.items()
+    assert TransformersSpec.from_description(json.loads(json.dumps(spec.describe()))).config == spec.config
+    grown = fresh("gemma4_text", tmp_path, vocab_size=300).config
+    assert grown.vocab_size == grown.vocab_size_per_layer_input == 300
+    assert fresh("gemma3", tmp_path, overrides={"sliding_window": 5}).config.text_config.sliding_window == 5
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "message"),
+    [
+        ({"model_type": "qwen99"}, {}, "model_type = 'qwen99', which this release of transformers lacks"),
+        ({"model_type": "t5"}, {}, "model_type = 't5', which is no causal language model"),
+        ({"quantization_config": {"bits": 4}}, {}, "Give unquantized weights"),
+        ({}, {"overrides": {"dim": 3}}, "dim is set .* but Qwen3Config has no such field"),
+        ({}, {"overrides": {"hidden_size": "wide"}}, "cannot read the model's config: .*hidden_size"),
+        ({"model_type": "bamba", "z_loss_coefficient": 0.1}, {}, "such as a z-loss"),
+        ({}, {"lora": LoRASettings(rank=2, targets=("lm_head",))}, "names 'lm_head'; .* are q_proj, k_proj"),
+        ({}, {"assets": "builtin"}, "needs a model"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused_by_name(tmp_path, fields, settings, message):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "qwen3", "num_hidden_layers": 1} | fields)
+    )
+    with pytest.raises(UserError, match=message):
+        spec_of(**{"assets": str(tmp_path)} | settings).build()
+
+
+def test_a_head_that_does_more_than_scale_and_cap_is_refused(tmp_path, monkeypatch):
+    forward = transformers.Qwen3ForCausalLM.forward
+
+    def clamped(self, **inputs):
+        result = forward(self, **inputs)
+        result.logits = result.logits.clamp(-9, 9)
+        return result
+
+    monkeypatch.setattr(transformers.Qwen3ForCausalLM, "forward", clamped)
+    with pytest.raises(UserError, match="Qwen3ForCausalLM does more to its logits"):
+        fresh("qwen3", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cause"), [("lfm2", "Lfm2ShortConv layers"), ("gemma2", "attn_logit_softcapping = 50")]
+)
+def test_compiling_and_context_parallelism_are_refused_beyond_plain_attention(
+    tmp_path, mesh, model_type, cause
+):
+    spec = fresh(model_type, tmp_path)
+    with pytest.raises(UserError, match=f"compile.components .* has {cause}"):
+        build_model(spec, mesh, mesh.device, seed=0, compile_backend="aot_eager")
+    with pytest.raises(UserError, match=f"context_parallel_degree is 2, .* has {cause}"):
+        spec.split_rows(spec.build(), RowSplit(2, None, None))
+
+
+def test_flops_count_the_chosen_experts_and_the_pairs_that_masks_allow(tmp_path):
+    spec = fresh("mixtral", tmp_path, {"sliding_window": 4})
+    model = transformers.AutoModelForCausalLM.from_config(
+        spec.config, attn_implementation="eager", experts_implementation="eager"
+    )
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(10)[None]).logits.sum().backward()
+    products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    pairs = (1 + 2 + 3) + (1 + 2 + 3 + 4 * 4)
+    assert spec.flops(torch.tensor([[3, 7]])) == products + 4 * 12 * 64 * pairs
+
+
+def test_a_miniature_keeps_every_kind_of_layer(tmp_path):
+    kinds = ["conv", "conv", "full_attention"] * 3
+    small = fresh("lfm2", tmp_path, {"num_hidden_layers": 9, "layer_types": kinds}).miniature("sdpa")
+    assert (small.config.layer_types, small.attn_type) == (kinds[:3], "sdpa")
