@@ -103,7 +103,7 @@ def seen_in(info: Mapping[str, Any], size: int) -> Seen:
 class _Redirects(urllib.request.HTTPRedirectHandler):
     """The hub sends large files on to other hosts, which must not get its token."""
 
-    def redirect_request(self, req: Any, *response: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, req: Any, *response: Any) -> Any:
         new = super().redirect_request(req, *response)
         if new and urlsplit(new.full_url)[:2] != urlsplit(req.full_url)[:2]:
             new.remove_header("Authorization")

@@ -24,7 +24,7 @@ def _choices(section: type) -> dict[str, tuple[Any, ...]]:
 
 
 def check_settings(settings: Any, section: str, **minimums: int) -> None:
-    for key, choices in _choices(type(settings)).items():
+    for key, choices in _choices(settings.__class__).items():
         if (value := getattr(settings, key)) not in choices:
             raise UserError(
                 f"{section}.{key} is {value!r}; choose one of {', '.join(filter(None, choices))}."

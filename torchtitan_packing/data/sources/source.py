@@ -109,7 +109,8 @@ def _with_code(configs: Sequence[SourceConfig], found: Sequence[Source | None]) 
     sources = []
     for config, source in zip(configs, found):
         entry = _registered(config)
-        if entry.loader:
+        if source is None:
+            assert entry.loader
             load = partial(entry.loader, config.dataset_path or entry.path)
             source = Source(config, *loader_shards(config.dataset, load))
         if not source.stored:

@@ -32,7 +32,8 @@ def next_stage_lane(
     if not rules(recipe).stages_read_again:
         return _carried_over(*last_window(before, state, lane), stays, len(recipe.sources))
     # On a window's edge, a state names the one before or the one after, as the ranks happened to draw.
-    left, undrawn = state.lanes[lane], []
+    left = state.lanes[lane]
+    undrawn: list[Pointer] = []
     if rows_before(state.row, lane, before.packing.lanes) > left.first_row:
         window, undrawn = last_window(before, state, lane)
         left = window.after if window.rows else window.state
