@@ -44,6 +44,7 @@ def test_any_step_gives_its_logits_in_transformers(tmp_path, run, option, step, 
 def test_transformers_loads_it_with_no_warning(tmp_path, run, caplog, monkeypatch):
     export(["--output", str(tmp_path / "hf"), "--job.dump_folder", str(run.folder)])
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.clear()
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")("a").input_ids[0] == 0
     assert not caplog.text
