@@ -62,6 +62,8 @@ class FakeDevice(TorchDispatchMode):
         to = getattr(kwargs.get("device"), "type", None)
         if to != "cuda" and not any(isinstance(x, FakeTensor) for x in tree_leaves((args, kwargs))):
             return op(*args, **kwargs)
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return op(*args, **kwargs)  # DTensor works out shapes on whole tensors that never exist.
         self.operators[op.name()] += 1
         if op is torch.ops.torch_attn._varlen_attn.default:
             _check_as_flash_attention_does(*args)

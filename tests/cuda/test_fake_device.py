@@ -52,7 +52,7 @@ def check_step(run, back_end):
     assert {name for name, kernel in KERNELS.items() if kernel in step["operators"]} == {back_end} - {"sdpa"}
     # The gradient's norm and the losses, however many micro-batches there are.
     assert len(step["syncs"]) == 2, step["syncs"]
-    assert step["graphs"] == 0 and step["peak"] > 0
+    assert step["graphs"] == 0 and step["peak"] == pytest.approx(run["steps"][0]["peak"], rel=0.1)
 
 
 @pytest.mark.skipif(bool(obstacle := launch.obstacle("fake_device")), reason=str(obstacle))
