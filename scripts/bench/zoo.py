@@ -144,7 +144,7 @@ def run_type(task: str, model_type: str, file: Path) -> None:
         model = tiny_model(model_type, THRESHOLD, causal=task != "masked")
         documents = random_documents()
         with torch.no_grad():
-            logits_alone(model, documents[:1])
+            logits_alone(model, [min(documents, key=len)])
     except Exception as error:
         result = {"unbuilt": f"{type(error).__name__}: {str(error)[:200]}"}
     else:

@@ -82,7 +82,7 @@ def _fault(subject: isolation.Subject, length: int) -> str | None:
 
 
 def _survives_padding(subject: isolation.Subject, length: int) -> bool:
-    unpacked = replace(subject, packed=lambda tokens, _: _hidden(subject.model, {"input_ids": tokens}))
+    unpacked = replace(subject, packed=lambda tokens, _: _unpacked(subject.model, tokens))
     with suppress(*_CRASHES):
         return not isolation.measure(unpacked, length, padded=True, leaks=length <= _SHORT_ROW).fault()
     return False
@@ -108,7 +108,7 @@ def _subject(model: Any, collator: Collator) -> isolation.Subject:
         return hidden.reshape(len(tokens), -1, hidden.shape[-1])[:, : tokens.shape[1]]
 
     def alone(documents: list[Tensor]) -> list[Tensor]:
-        return [_hidden(model, {"input_ids": frame(document)[None]})[0] for document in documents]
+        return [_unpacked(model, frame(document)[None])[0] for document in documents]
 
     return isolation.Subject(model=model, token_ids=ids, packed=packed, alone=alone, causal=causal)
 
@@ -117,6 +117,10 @@ def _framed(collator: PackedMLMCollator, document: Tensor) -> Tensor:
     """As many tokens, with CLS and SEP among them."""
     added = len(collator.framed(document[:1])[0]) - 1
     return collator.framed(document[added:])[0]
+
+
+def _unpacked(model: Any, tokens: Tensor) -> Tensor:
+    return _hidden(model, {"input_ids": tokens} | ({"use_cache": False} if model.can_generate() else {}))
 
 
 class _HeadReached(Exception):
