@@ -71,7 +71,7 @@ def _by_type(threshold: int) -> dict[str, dict[str, Any]]:
         "phi3": {"original_max_position_embeddings": threshold, "rope_parameters": longrope},
         "qwen[23](_moe)?|smollm3": {"use_sliding_window": True},
         "qwen4_exp_text": indexer | {"indexer_budget": threshold},
-        "reformer": {"axial_pos_embds": False},
+        "reformer": {"axial_pos_embds": False, "lsh_attn_chunk_length": 64, "local_attn_chunk_length": 64},
         "xlstm": {"hidden_size": 128, "embedding_dim": 128},
         "xmod": {"default_language": "en_XX"},
         "zaya": {"num_experts_per_tok": 1},

@@ -14,7 +14,8 @@ from typing import Any
 from torch import nn
 
 THRESHOLDS = (
-    r".*window(_size)?|local_attention|attention_chunk_size|floor_scale|.*n_floor|index_topk|.*_budget"
+    r".*window(_size)?|local_attention|attention_chunk_size|.*attn_chunk_length|floor_scale|.*n_floor"
+    r"|index_topk|.*_budget"
 )
 # The package behind each fused kernel of transformers' model files. Mamba 1's scan takes no boundaries.
 _KERNELS = {
