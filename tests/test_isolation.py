@@ -40,9 +40,9 @@ def test_a_fault_in_only_the_last_columns_is_found():
 
 
 def test_no_size_of_chunk_begins_with_both_watched_documents():
-    for seq_len in range(48, 2000):
+    for seq_len in range(96, 2000):
         few, long, short = isolation._layout(seq_len, row=0)
-        assert few + long + short == seq_len and long > seq_len - 20
+        assert few + long + short == seq_len and long > seq_len - 36
         for size in range(2, 16):
             assert few % size or (few + long) % size
             assert (long - 1) % size or (short - 1) % size

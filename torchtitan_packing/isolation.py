@@ -138,7 +138,7 @@ def _layout(seq_len: int, row: int) -> list[int]:
         # A chunk that began with each document, or with each one's last token, would hide a leak.
         return math.gcd(few, seq_len - short) == math.gcd(short - 1, seq_len - few - short - 1) == 1
 
-    short = max((min(length, seq_len // 3) for length in range(8, 16)), key=off_every_edge)
+    short = max((min(length, seq_len // 3) for length in range(8, 32)), key=off_every_edge)
     return [few, seq_len - few - short, short]
 
 
