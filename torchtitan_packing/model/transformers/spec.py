@@ -175,7 +175,11 @@ class TransformersSpec(ModelSpec):
         count = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
         fields = self.config.get_text_config().to_dict()
         fewer = {key: v[:count] for key, v in fields.items() if isinstance(v, list) and len(v) == len(kinds)}
-        options = {"lora": self.lora, "attn_type": attn_type, "one_document_a_row": self.one_document_a_row}
+        options: dict[str, Any] = {
+            "lora": self.lora,
+            "attn_type": attn_type,
+            "one_document_a_row": self.one_document_a_row,
+        }
         if count < len(kinds):
             with suppress(UserError):  # Some configs tie their depth to other fields.
                 small = type(self)(overridden(self.fields, fewer | {"num_hidden_layers": count}), **options)
