@@ -17,12 +17,11 @@ Tensors = tuple[dict[str, torch.Tensor], torch.Tensor]
 
 def _check_maps(rows: Sequence[Row], recipe: Recipe) -> None:
     """A file that was cut since its documents were packed must be noticed before they are read."""
-    files = {(piece.document.source, piece.document.file) for row in rows for piece in row}
-    shards = (recipe.sources[source].shards[file] for source, file in files)
-    for shard in {s.tokens.path: s for s in shards if isinstance(s, MappedShard)}.values():
-        shard.tokens.check()
-        if shard.labels:
-            shard.labels.check()
+    for source, file in {(piece.document.source, piece.document.file) for row in rows for piece in row}:
+        if isinstance(shard := recipe.sources[source].shards[file], MappedShard):
+            shard.tokens.check_length()
+            if shard.labels:
+                shard.labels.check_length()
 
 
 def _fill(row: Row, inputs: np.ndarray, labels: np.ndarray, seq_lens: np.ndarray) -> None:

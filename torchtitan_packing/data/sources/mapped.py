@@ -70,6 +70,15 @@ class MappedArray:
         elif (size := os.path.getsize(self.path)) < self._end:
             raise UserError(f"{self.path} is cut short: it has {size:,} bytes, and needs {self._end:,}.")
 
+    def check_length(self) -> None:
+        """The part of `check` that is cheap enough for every row."""
+        try:
+            cut = os.stat(self.path).st_size < self._end
+        except OSError:
+            cut = True
+        if cut:
+            self.check()
+
     def release(self) -> None:
         """Leaves the pages read so far to the page cache, so that the process does not grow with the data."""
         if self.count:
