@@ -8,6 +8,8 @@ struct AbsentDevice : CUDAHooksInterface {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return false; }
+  long versionCuDNN() const override { return 0; }
+  long versionRuntimeCuDNN() const override { return 0; }
 };
 // Preferred, so that it also wins over the hooks of a CUDA build.
 C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, AbsentDevice)

@@ -15,7 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 # The private names that the stand-ins replace differ from one release to the next.
-KNOWN_RELEASES = {"fake_device": ("2.11", "2.13", "2.14"), "interpreter": ("2.11", "2.13", "2.14")}
+# The interpreter in the Triton of torch 2.11 does not run on NumPy 2.4.
+KNOWN_RELEASES = {"fake_device": ("2.11", "2.13", "2.14"), "interpreter": ("2.13", "2.14")}
 
 
 def obstacle(stand_in):
