@@ -22,7 +22,7 @@ def add_adapters(lm: Any, settings: LoRASettings) -> Any:
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=settings.rank,
-            lora_alpha=settings.alpha or 2 * settings.rank,
+            lora_alpha=settings.alpha or 2 * settings.rank,  # type: ignore[arg-type]
             lora_dropout=settings.dropout,
             target_modules=list(targets),
             fan_in_fan_out=not any(isinstance(layer, nn.Linear) for layer in targets.values()),
@@ -42,7 +42,7 @@ def _targets(lm: Any, endings: tuple[str, ...]) -> dict[str, nn.Module]:
     }
     if not endings:
         return {name: layer for name, layer in linear.items() if not _ROUTERS & set(name.split("."))}
-    targets = {}
+    targets: dict[str, nn.Module] = {}
     for ending in endings:
         found = {name: layer for name, layer in linear.items() if f".{name}".endswith(f".{ending}")}
         if not found:

@@ -25,7 +25,8 @@ def blocks(lm: Any) -> list[nn.Module]:
 
     stack = anatomy.stack_of(lm)
     lists: Iterator[Any] = _outermost(stack, lambda module: isinstance(module, nn.ModuleList))
-    return list(dict.fromkeys(_outermost(stack, is_block)) or max(lists, key=len, default=[]))
+    found = list(dict.fromkeys(_outermost(stack, is_block)))
+    return found or max(map(list, lists), key=len, default=[])
 
 
 def towers(lm: Any) -> list[nn.Module]:

@@ -62,7 +62,7 @@ def draw_weights(lm: Any, build: Callable[[], Any], seed: int) -> None:
                 module.to_empty(device="meta", recurse=False)
 
 
-def _matrix_to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
+def _matrix_to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
     if weight.is_meta or weight.squeeze().ndim < 2:
         return None
     return nn.Parameter(weight.to("meta"), weight.requires_grad)
