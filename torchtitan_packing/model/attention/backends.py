@@ -77,7 +77,7 @@ def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) ->
     q, k, v = q_BTHD.transpose(1, 2), k_BTHD.transpose(1, 2), v_BTHD.transpose(1, 2)
     group = q.shape[1] // k.shape[1]
     if isinstance(mask, BlockMask):
-        flex = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         kernel = functools.partial(flex, block_mask=mask, enable_gqa=group > 1)
         return _on_heads_of(max(q.shape[-1], _NARROWEST_FLEX_HEAD), kernel, q, k, v).transpose(1, 2)
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
@@ -92,9 +92,9 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:
     if q.is_cpu:
         return varlen_cpu(q, k, v, cu_seq, mask.causal, mask.window)[0]
 
-    def kernel(*qkv: Tensor, **options: Any) -> Any:
-        segments = (cu_seq, cu_seq, longest, longest)
-        return varlen_attn(*qkv, *segments, window_size=mask.window_size, **options, **_VARLEN_GQA)
+    def kernel(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        options |= {"window_size": mask.window_size, **_VARLEN_GQA}
+        return varlen_attn(q, k, v, cu_seq, cu_seq, longest, longest, **options)
 
     return _on_heads_of(size + -size % _FLASH_HEAD_MULTIPLE, kernel, q, k, v)
 
