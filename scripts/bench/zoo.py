@@ -2,7 +2,8 @@
 
 Each type runs in a process of its own, with limits on time and memory. Its result, with any message, is kept in
 --results, and it runs again only if it is named. The task `causal` compares three ways to pack, and --write puts
-its table in docs/models.md. `masked` tries the encoders' collator, and `left` tries derive_positions_from_mask.
+its table in docs/models.md. `trainer` takes each type through our trainer, from stored weights to an export.
+`masked` tries the encoders' collator, and `left` tries derive_positions_from_mask.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from tiny_models import BOS, EOS, PAD, tiny_model
 from tokenizers import Tokenizer, models
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from trained import as_trained
 from transformers.models.auto import modeling_auto
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
@@ -134,7 +136,14 @@ def left(model: Any, documents: list[Tensor]) -> dict[str, str]:
     }
 
 
-TASKS = {"causal": causal, "masked": masked, "left": left}
+def trainer(model: Any, documents: list[Tensor]) -> dict[str, str]:
+    return {
+        name: verdict(partial(as_trained, model, documents, getattr(torch, name)))
+        for name in ("float32", "bfloat16")
+    }
+
+
+TASKS = {"causal": causal, "trainer": trainer, "masked": masked, "left": left}
 
 
 def run_type(task: str, model_type: str, file: Path) -> None:

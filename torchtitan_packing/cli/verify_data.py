@@ -63,7 +63,7 @@ def take_sample(dataset: HuggingFaceTextDataset, packing: PackingConfig, most_to
             while room > 0 and (batch := [(file, record) for record in islice(records, 64)]):
                 count += len(batch)
                 for result in encoder.encode(batch):
-                    for ids, labels in () if isinstance(result, BrokenRecord) else result:
+                    for ids, labels, _ in () if isinstance(result, BrokenRecord) else result:
                         pairs.append(_kept_pairs(ids, labels, recipe.seq_len, recipe.overflow(source)))
                         room -= len(ids)
             heads.append(_head(shard, count))

@@ -3,6 +3,7 @@
 RoPE hides a constant shift of positions from that check, so those are read where they reach it.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -37,7 +38,7 @@ def probe_isolation(
     width = seq_len if compiled or mesh.cp_size > 1 else None
 
     def measure(padded: bool) -> tuple[isolation.Errors, str | None]:
-        with observing(model, with_graph):
+        with observing(model, with_graph), _refusing_mixed_dtypes(computing_dtype(model)):
             return _measure(spec, model, mesh, (batch_size if compiled else 1, seq_len), width, padded)
 
     errors, fault = measure(padded=spec.one_document_a_row)
@@ -50,6 +51,20 @@ def probe_isolation(
         f"The start-up probe found that a packed document is not isolated: {fault}. This is with "
         f"model.attn_type = {attn_type!r} on {mesh.device.type} and torch {torch.__version__}. {advice}"
     )
+
+
+@contextmanager
+def _refusing_mixed_dtypes(dtype: torch.dtype) -> Iterator[None]:
+    """Some models' code mixes their weights with float32 tensors of its own."""
+    try:
+        yield
+    except RuntimeError as error:
+        if dtype == torch.float32 or not re.search("scalar type|dtype", str(error)):
+            raise
+        raise UserError(
+            f"The model's own code cannot compute in {dtype}: {error}. "
+            'Set training.mixed_precision_param = "float32".'
+        ) from error
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, normalizers
 
-from torchtitan_packing import HuggingFaceTokenizer
+from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer
 from torchtitan_packing.data.documents.encoder import Document
 from torchtitan_packing.data.packing.pieces import Piece
 from torchtitan_packing.data.packing.text_bytes import target_bytes
@@ -10,7 +11,7 @@ TEXT = "Élan vital, 中文 and 🙂🙂 over the river."
 
 
 def document(ids, labels=None):
-    return Document(np.array(ids), np.array(labels or ids), *[0] * 6)
+    return Document(np.array(ids), np.array(labels or ids), *[0] * 7)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 100])
@@ -18,6 +19,18 @@ def test_pieces_add_up_to_the_text_even_when_cut_inside_a_character(size):
     tokenizer = HuggingFaceTokenizer("builtin")
     ids = tokenizer.encode(TEXT, add_bos=True, add_eos=True)
     pieces = [Piece(document(ids), at, min(size, len(ids) - 1 - at)) for at in range(0, len(ids) - 1, size)]
+    assert sum(target_bytes(piece, tokenizer) for piece in pieces) == len(TEXT.encode())
+
+
+@pytest.mark.parametrize("seq_len", [4, 100])
+def test_a_tokenizer_that_loses_text_is_still_measured_by_the_text(tmp_path, seq_len):
+    lossy = Tokenizer.from_file(str(HuggingFaceTokenizer("builtin").file))
+    lossy.normalizer = normalizers.Replace(" ", "")
+    lossy.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = HuggingFaceTokenizer(tmp_path, eos_token=HuggingFaceTokenizer("builtin").eos_token)
+    (tmp_path / "a.txt").write_text(TEXT, encoding="utf-8")
+    order = HuggingFaceTextDataset(tmp_path / "a.txt", None, tokenizer, seq_len).order
+    pieces = [piece for rows, _ in order.stretches() for row in rows for piece in row]
     assert sum(target_bytes(piece, tokenizer) for piece in pieces) == len(TEXT.encode())
 
 

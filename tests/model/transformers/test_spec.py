@@ -19,6 +19,7 @@ from torchtitan_packing.model.spec import LoRASettings, ModelSettings, RowSplit
 from torchtitan_packing.model.transformers.spec import TransformersSpec
 from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.forward import make_loss
+from torchtitan_packing.training.probe import probe_isolation
 
 
 @pytest.fixture
@@ -245,6 +246,13 @@ def test_compiling_and_context_parallelism_are_refused_beyond_plain_attention(
         build_model(spec, mesh, mesh.device, seed=0, compile_backend="aot_eager")
     with pytest.raises(UserError, match=f"context_parallel_degree is 2, .* has {cause}"):
         spec.split_rows(spec.build(), RowSplit(2, None, None))
+
+
+def test_a_model_that_cannot_compute_in_bfloat16_is_refused_by_name(tmp_path, mesh):
+    spec = fresh("minimax", tmp_path)
+    model = build_model(spec, mesh, mesh.device, seed=0, param_dtype=torch.bfloat16)
+    with pytest.raises(UserError, match='mixed_precision_param = "float32"'):
+        probe_isolation(spec, model, mesh, 32)
 
 
 def test_flops_count_the_chosen_experts_and_the_pairs_that_masks_allow(tmp_path):

@@ -32,6 +32,7 @@ class Document(NamedTuple):
 
     ids: np.ndarray
     labels: np.ndarray
+    text_bytes: int
     source: int
     epoch: int
     file: int
@@ -76,7 +77,7 @@ class Encoder:
             for draft in drafts_or_error:
                 if isinstance(draft, str):
                     ids = next(texts)
-                    tokens = Tokens(ids, ids)
+                    tokens = Tokens(ids, ids, 0 if self._as_markup else len(draft.encode()))
                 else:
                     tokens = next(chats) if isinstance(draft, Rendered) else draft
                 if len(tokens.ids) < 2 or (tokens.has_labels and tokens.labels[1:].max() == IGNORE_INDEX):
@@ -163,7 +164,7 @@ def _is_bare(values: dict[str, Any]) -> bool:
 
 
 def check_ids(tokens: Tokens, vocab_size: int, where: str) -> None:
-    ids, labels = tokens
+    ids, labels, _ = tokens
     worst = int(ids.min()) if ids.min() < 0 else int(max(ids.max(), labels.max()))
     if not 0 <= worst < vocab_size:
         raise UserError(

@@ -53,7 +53,7 @@ class Appender:
         manifest, documents = self._manifest, [document for record in records for document in record]
         if not manifest.has_labels and any(document.has_labels for document in documents):
             self.begin_labels()
-        bounds = np.cumsum([manifest.tokens, *(len(ids) for ids, _ in documents)], dtype="<i8")
+        bounds = np.cumsum([manifest.tokens, *(len(document.ids) for document in documents)], dtype="<i8")
         firsts = np.cumsum([0, *map(len, records)])  # each record's first document, and the end
         self._files["offsets"].write(bounds[firsts[1:]].data)
         if len(starts := np.delete(bounds, firsts)):
@@ -62,7 +62,7 @@ class Appender:
             self._files["starts"].write(starts.data)
             manifest.starts, manifest.version = manifest.starts + len(starts), VERSION
         if documents:
-            ids, labels = zip(*documents)
+            ids, labels, _ = zip(*documents)
             self._files["tokens"].write(np.concatenate(ids).astype(manifest.dtype).data)
             if manifest.has_labels:
                 self._files["labels"].write(np.concatenate(labels).astype("<i4").data)

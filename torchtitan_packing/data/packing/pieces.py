@@ -48,7 +48,7 @@ class Piece(NamedTuple):
         )
 
     def pointer(self) -> Pointer:
-        _, _, source, epoch, file, record, offset, line, nth = self.document
+        _, _, _, source, epoch, file, record, offset, line, nth = self.document
         return Pointer(source, epoch, file, record, offset, line, self.start, self.length, self.age, nth)
 
     def cut(self, limit: int) -> tuple["Piece", "Piece | None"]:
@@ -94,8 +94,6 @@ def fetch(pointers: Sequence[Pointer], recipe: Recipe, outdated: bool = False) -
         if length < p.length and not outdated:
             raise data_changed(recipe.sources[p.source].shards[p.file].name)
         if kept and length > 0:
-            document = Document(
-                kept.ids, kept.labels, p.source, p.epoch, p.file, p.record, p.offset, p.line, p.nth
-            )
+            document = Document(*kept, p.source, p.epoch, p.file, p.record, p.offset, p.line, p.nth)
             pieces[p] = Piece(document, p.start, length, p.age)
     return pieces

@@ -36,6 +36,8 @@ class Tokens(NamedTuple):
 
     ids: np.ndarray
     labels: np.ndarray
+    text_bytes: int = 0
+    """The UTF-8 bytes of the plain text that it was made of. 0 where that is not known."""
 
     @property
     def has_labels(self) -> bool:

@@ -172,9 +172,8 @@ class Feed:
             if not result:
                 self._counts.empty += 1
                 continue
-            ids, labels = result[nth]
             document = Document(
-                ids, labels, self._number, self._cursor.epoch, file, record, offset, line, nth
+                *result[nth], self._number, self._cursor.epoch, file, record, offset, line, nth
             )
             if piece := self._admit(document):
                 return piece

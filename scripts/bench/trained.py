@@ -1,0 +1,59 @@
+"""One step of a transformers model as our trainer takes it, from stored weights to an export, on one rank."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from torchtitan_packing.model.spec import ModelSettings, saved_tensors
+from torchtitan_packing.model.transformers.spec import TransformersSpec
+from torchtitan_packing.training.distributed.mesh import build_mesh
+from torchtitan_packing.training.distributed.parallelize import build_model
+from torchtitan_packing.training.distributed.ranks import connect
+from torchtitan_packing.training.forward import make_loss
+from torchtitan_packing.training.probe import probe_isolation
+
+
+def summed_loss(model: Any, documents: list[Tensor]) -> Tensor:
+    logits = [model(input_ids=ids[None, :-1], use_cache=False).logits[0] for ids in documents]
+    return F.cross_entropy(torch.cat(logits), torch.cat([ids[1:] for ids in documents]), reduction="sum")
+
+
+def as_trained(original: Any, documents: list[Tensor], dtype: torch.dtype) -> bool:
+    """Whether the loss and the gradient's norm are those of the exported model on each document alone.
+
+    The export must also give the original's loss. In bfloat16 the step need only come near.
+    """
+    documents = sorted(documents, key=len)[:3]
+    batch = {
+        "input": torch.cat([ids[:-1] for ids in documents])[None],
+        "seq_lens": torch.tensor([[len(ids) - 1 for ids in documents]]),
+    }
+    with tempfile.TemporaryDirectory() as folder, connect(torch.device("cpu"), 60):
+        original.save_pretrained(folder)
+        spec = TransformersSpec.from_settings(ModelSettings(flavor="", vocab_size=0, pretrained=folder))
+        mesh = build_mesh("cpu")
+        model = build_model(spec, mesh, mesh.device, seed=0, param_dtype=dtype, ac_mode="full").eval()
+        spec.load_pretrained(model, folder)
+        probe_isolation(spec, model, mesh, 32)
+        loss = make_loss(model, mesh)(batch, torch.cat([ids[1:] for ids in documents])[None]).total
+        loss.backward()
+        norm = get_total_norm([w.grad.full_tensor() for w in model.parameters() if w.grad is not None])
+        weights = {name: getattr(w, "full_tensor", w.clone)() for name, w in saved_tensors(model)[0].items()}
+        spec.export(weights, Path(folder, "export"), 32, torch.float32)
+        attention = model.lm.config._attn_implementation.removeprefix("packed_")
+        stored, exported = (
+            type(model.lm).from_pretrained(path, attn_implementation=attention)
+            for path in (folder, Path(folder, "export"))
+        )
+        right = summed_loss(exported, documents)
+        right.backward()
+        right_norm = get_total_norm([w.grad for w in exported.parameters() if w.grad is not None])
+        pairs = [(loss, right), (summed_loss(stored, documents), right)]
+    if dtype == torch.float32:
+        return all(torch.allclose(a, b, rtol=1e-4) for a, b in [*pairs, (norm, right_norm)])
+    return bool(norm.isfinite()) and all(torch.allclose(a, b, rtol=0.05) for a, b in pairs)
