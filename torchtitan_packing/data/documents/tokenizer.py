@@ -5,30 +5,24 @@ import json
 import os
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from tokenizers import Encoding, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from torchtitan_packing.data.documents.engine import Engine, EngineName
-from torchtitan_packing.data.sources.locations import ASSETS, HUB_ID
+from torchtitan_packing.data.documents.long_texts import is_short, parts_of
+from torchtitan_packing.data.documents.tokenizer_files import find_file, side_settings
 from torchtitan_packing.errors import UserError
 
-_SIDE_FILES = ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"]
 _PROBE = " The 1234567 Élan's\tﬁne  x_y(z)\r\n\n中文 🙂 e\u0301. "
 
 # Inside a special token's string, this noncharacter keeps it text even in markup. It gives no token itself.
 ESCAPE = "\ufdd2"
 _LOOKS_LIKE_MARKUP = re.compile(r"[<\[].+[>\]]")
-
-# The library needs over 100 bytes a character, so a longer text is encoded in parts.
-_PART_CHARS = 1 << 18
-_CONTEXT_CHARS = 256
-_WORD_EDGE = re.compile(r"(?<=\w)[\s,.;，。]")
 
 
 class HuggingFaceTokenizer:
@@ -47,10 +41,10 @@ class HuggingFaceTokenizer:
         eos_token: str | None = None,
         engine: EngineName = "auto",
     ) -> None:
-        self.file = _find_file(os.fspath(path))
+        self.file = find_file(os.fspath(path))
         self.folder = self.file.parent
         _guard_forks()
-        self._settings = [_read_json(self.folder / name) for name in _SIDE_FILES]
+        self._settings = side_settings(self.folder)
         plain = self._plain = self._load()
         self._add_listed_tokens(plain)
         no_bos = (bos_token or "").lower() == "none"
@@ -82,8 +76,8 @@ class HuggingFaceTokenizer:
         """Read-only int32 arrays, encoded on all cores. A tokenizer without a BOS adds none."""
         bos = _packed([self.bos_id] if add_bos and self.bos_id is not None else [])
         eos = _packed([self.eos_id] if add_eos else [])
-        short = iter(self._ids([text for text in texts if len(text) <= _PART_CHARS]))
-        bodies = (next(short) if len(text) <= _PART_CHARS else self._encode_long(text) for text in texts)
+        short = iter(self._ids([text for text in texts if is_short(text)]))
+        bodies = (next(short) if is_short(text) else self._encode_long(text) for text in texts)
         return [np.frombuffer(bos + body + eos, np.int32) for body in bodies]
 
     def encode_with_offsets(self, texts: Sequence[str], markup: bool) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -95,15 +89,13 @@ class HuggingFaceTokenizer:
 
         def encode_long(text: str) -> tuple[np.ndarray, np.ndarray]:
             parts = []
-            for start, end, drop in _parts(tokenizer, text):
+            for start, end, drop in parts_of(tokenizer, text):
                 ids, offsets = _arrays(tokenizer.encode_batch([text[start:end]], add_special_tokens=False)[0])
                 parts.append((ids[drop:], offsets[drop:] + start))
             return np.concatenate([ids for ids, _ in parts]), np.concatenate([spans for _, spans in parts])
 
-        short = iter(
-            tokenizer.encode_batch([t for t in texts if len(t) <= _PART_CHARS], add_special_tokens=False)
-        )
-        return [_arrays(next(short)) if len(text) <= _PART_CHARS else encode_long(text) for text in texts]
+        short = iter(tokenizer.encode_batch([t for t in texts if is_short(t)], add_special_tokens=False))
+        return [_arrays(next(short)) if is_short(text) else encode_long(text) for text in texts]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         skipped = self.special_ids if skip_special_tokens else {}  # the library misses normalized ones
@@ -236,7 +228,7 @@ class HuggingFaceTokenizer:
         return self.engine.ids(texts)
 
     def _encode_long(self, text: str) -> bytes:
-        parts, ids = _parts(self._plain, text), []
+        parts, ids = parts_of(self._plain, text), []
         while group := list(islice(parts, 8)):
             encoded = self._ids([text[start:end] for start, end, _ in group])
             ids += [part[4 * drop :] for (_, _, drop), part in zip(group, encoded)]
@@ -246,26 +238,6 @@ class HuggingFaceTokenizer:
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of them."""
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
-
-
-def _parts(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int, int]]:
-    """Each part's start and end. It begins with a little left context, whose tokens the third number counts."""
-    start, context = 0, 0
-    for near in range(_PART_CHARS, len(text), _PART_CHARS):
-        edges = islice(_WORD_EDGE.finditer(text, near, near + _PART_CHARS // 2), 8)
-        cuts = [(edge.start() - _CONTEXT_CHARS, edge.start()) for edge in edges]
-        # A text with no words, such as DNA, is cut between any two tokens.
-        cuts += [(near - _CONTEXT_CHARS, cut) for cut in range(near, min(near + _CONTEXT_CHARS, len(text)))]
-        for left, cut in cuts:
-            before, across = (
-                tokenizer.encode(text[left:end], add_special_tokens=False).ids
-                for end in (cut, cut + _CONTEXT_CHARS)
-            )
-            if across[: len(before)] == before:  # no token reaches over the cut
-                yield start, cut, context
-                start, context = left, len(before)
-                break
-    yield start, len(text), context
 
 
 def _arrays(encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
@@ -284,32 +256,3 @@ def _packed(ids: list[int]) -> bytes:
 
 def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        return json.loads(file.read_bytes()) if file.is_file() else {}
-    except ValueError as error:
-        raise UserError(f"{file} is not valid JSON: {error}") from error
-
-
-def _find_file(path: str) -> Path:
-    local = ASSETS / "tokenizer" if path == "builtin" else Path(path).expanduser()
-    if not local.exists() and HUB_ID.fullmatch(path):
-        from huggingface_hub import snapshot_download
-
-        try:
-            patterns = ["tokenizer.json", "*.jinja", *_SIDE_FILES]
-            local = Path(snapshot_download(path, allow_patterns=patterns))
-        except Exception as error:
-            raise UserError(
-                f"The tokenizer {path} (model.hf_assets_path) is no local path, and the hub did not give it: "
-                f"{str(error).strip().splitlines()[0]}"
-            ) from error
-    file = local / "tokenizer.json" if local.is_dir() else local
-    if not file.is_file():
-        raise UserError(
-            f"There is no tokenizer at {file}. Set model.hf_assets_path to a folder with a tokenizer.json, "
-            "a hub id, or builtin."
-        )
-    return file.absolute()
