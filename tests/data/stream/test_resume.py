@@ -86,7 +86,10 @@ def test_every_target_once_through_any_world_sizes(
     seen, state = [], dataset(folder, **options).state_dict()
     for ranks, count, merge in [*legs, (last_ranks, None, False)]:
         datasets = [resumed(state, folder, rank=rank, ranks=ranks, **options) for rank in range(ranks)]
-        seen += interleaved([rows(data, count) for data in datasets])
+        drawn = [rows(data, count) for data in datasets]
+        seen += interleaved(drawn)
+        if len(drawn[0]) != count:  # the pass has ended, and the next would begin again
+            break
         states = [data.state_dict() for data in datasets]
         state = merge_states(states) if merge else states[-1]
     assert seen[: len(expected)] == expected

@@ -78,7 +78,7 @@ def test_a_checkpoint_is_plain_files_with_no_pickled_value(unbroken):
     assert unbroken.tensors(4).keys() == files.read_metadata(checkpoint).state_dict_metadata.keys()
     assert unbroken.tensors(4)["optimizer.state.layers.0.attention.wq.weight.step"] == 4
     state = files.read_state(checkpoint)
-    assert (state.step, state.global_batch_size, state.model.dim, state.data["row"]) == (4, 4, 64, 16)
+    assert (state.step, state.global_batch_size, state.model["dim"], state.data["row"]) == (4, 4, 64, 16)
     if shutil.which("sha256sum"):
         subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=checkpoint, check=True)
 

@@ -33,7 +33,7 @@ class Start:
 
 class _Opened(NamedTuple):
     epoch: Epoch
-    index: RowIndex
+    rows: RowIndex
     permutation: Permutation
     turns: range
 
