@@ -5,10 +5,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
@@ -17,7 +16,6 @@ from torchtitan_packing.data.packing.pieces import Row
 from torchtitan_packing.data.packing.rows import Tensors, batch_tensors, token_sources
 from torchtitan_packing.data.sources.counts import Counts
 from torchtitan_packing.data.sources.prefetch import read_ahead
-from torchtitan_packing.segments import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
 
@@ -145,13 +143,15 @@ class StepLoader:
         groups = [rows[at : at + self._batch_size] for at in range(0, len(rows), self._batch_size)]
         batches = [batch_tensors(group, recipe) for group in groups]
         sources = [token_sources(group, recipe.seq_len) for group in groups] if recipe.sources[1:] else None
-        targets = sum(int(np.count_nonzero(labels.numpy() != IGNORE_INDEX)) for _, labels in batches)
         if self._pin_memory:
             batches = [({k: v.pin_memory() for k, v in b.items()}, y.pin_memory()) for b, y in batches]
             sources = sources and [numbers.pin_memory() for numbers in sources]
-        tokens, epochs = [0] * len(recipe.sources), [0] * len(recipe.sources)
-        for document, _, length, _ in (piece for row in rows for piece in row):
-            tokens[document.source] += length
-            epochs[document.source] = max(epochs[document.source], document.epoch + 1)
+        targets, tokens, epochs = 0, [0] * len(recipe.sources), [0] * len(recipe.sources)
+        for piece in chain.from_iterable(rows):
+            source, epoch = piece.document.source, piece.document.epoch
+            targets += piece.targets
+            tokens[source] += piece.length
+            if epoch >= epochs[source]:
+                epochs[source] = epoch + 1
         step = Step(batches, sum(map(bool, rows)), targets, sum(tokens), tokens, epochs, sources, rows)
         return step, order.at(batch.stop), order.counts()

@@ -44,7 +44,7 @@ class Document(NamedTuple):
 
     @property
     def has_labels(self) -> bool:
-        return Tokens(self.ids, self.labels).has_labels
+        return self.labels is not self.ids
 
 
 class Encoder:
@@ -77,7 +77,7 @@ class Encoder:
             for draft in drafts_or_error:
                 if isinstance(draft, str):
                     ids = next(texts)
-                    tokens = Tokens(ids, ids, 0 if self._as_markup else len(draft.encode()))
+                    tokens = Tokens(ids, ids, 0 if self._as_markup else _utf8_size(draft))
                 else:
                     tokens = next(chats) if isinstance(draft, Rendered) else draft
                 if len(tokens.ids) < 2 or (tokens.has_labels and tokens.labels[1:].max() == IGNORE_INDEX):
@@ -155,6 +155,10 @@ class Encoder:
         ids = apart if apart == whole or decode(apart) == decode(whole) else whole
         context = len(os.path.commonprefix([head, ids]))
         return Tokens(id_array(ids), id_array([IGNORE_INDEX] * context + ids[context:]))
+
+
+def _utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
 
 
 def _is_bare(values: dict[str, Any]) -> bool:

@@ -7,9 +7,13 @@ from torchtitan_packing.data.packing.pieces import Piece, Row
 from torchtitan_packing.data.packing.recipe import Recipe
 
 
-def cut_targets(piece: Piece) -> int:
+def _is_cut(piece: Piece) -> bool:
     """Plain text has no question to lose, so only documents with labels of their own count."""
-    return piece.targets if piece.start and piece.document.has_labels else 0
+    return piece.start > 0 and piece.document.has_labels
+
+
+def cut_targets(piece: Piece) -> int:
+    return piece.targets if _is_cut(piece) else 0
 
 
 def warn_of_cut_answers(rows: Iterable[Row], recipe: Recipe) -> None:
@@ -17,8 +21,8 @@ def warn_of_cut_answers(rows: Iterable[Row], recipe: Recipe) -> None:
     pieces = [piece for row in rows for piece in row]
     cut: Counter[int] = Counter()
     for piece in pieces:
-        if piece.start and "cut" not in recipe.sources[piece.document.source].notes.warnings:
-            cut[piece.document.source] += cut_targets(piece)
+        if _is_cut(piece) and "cut" not in recipe.sources[piece.document.source].notes.warnings:
+            cut[piece.document.source] += piece.targets
     for number, count in (+cut).items():
         source = recipe.sources[number]
         share = count / sum(piece.targets for piece in pieces if piece.document.source == number)

@@ -150,13 +150,10 @@ class MappedShard:
         """Those of the record with these bounds."""
         if end - begin < 2:
             return ()
-        if self.starts:
-            return tuple(starmap(self._document, pairwise([begin, *self.inner_starts(begin, end), end])))
-        return (self._document(begin, end),)
-
-    def _document(self, begin: int, end: int) -> Tokens:
+        if self.starts and len(inner := self.inner_starts(begin + 1, end)):
+            return sum(starmap(self.documents, pairwise([begin, *inner.tolist(), end])), ())
         ids = self.tokens.array[begin:end]
-        return Tokens(ids, self.labels.array[begin:end] if self.labels else ids)
+        return (Tokens(ids, self.labels.array[begin:end] if self.labels else ids),)
 
     def records(self, start: Mark, part: Part) -> Iterator[Record]:
         low, high, period = part

@@ -60,6 +60,7 @@ class Feed:
         self.dropped: list[Pointer] = []
         self._recipe, self._number, self._lane, self._pool = recipe, number, lane, pool
         self._source = recipe.sources[number]
+        self._overflow = recipe.overflow(self._source)
         self._counts, self._nth, self._begun = replace(state.counts), state.nth, state.begun
         self._rest = pieces.get(state.rest) if state.rest else None
         self._waiting = deque(pieces[pointer] for pointer in state.waiting)
@@ -180,13 +181,14 @@ class Feed:
 
     def _admit(self, document: Document) -> Piece | None:
         """Counts a document, and gives what the overflow policy keeps of it."""
-        length, seq_len = len(document.ids) - 1, self._recipe.seq_len
-        if length <= seq_len:
-            self._counts.documents += 1
-            self._counts.tokens += length
+        length, seq_len, counts = len(document.ids) - 1, self._recipe.seq_len, self._counts
+        if length <= seq_len or self._overflow == "split":  # as `fate` has it, with no object made
+            counts.documents += 1
+            counts.tokens += length
+            counts.split += length > seq_len
             return Piece(document, 0, length, 0)
-        policy, counted = self._recipe.overflow(self._source), fate(length, self._recipe, self._number)
-        if policy == "error" or (counted.lost_tokens and not self._counts.lost_tokens):
+        policy, counted = self._overflow, fate(length, self._recipe, self._number)
+        if policy == "error" or (counted.lost_tokens and not counts.lost_tokens):
             where = self._place(document.file, document.record, document.line)
             problem = f"{where}: the document has {length} tokens, and seq_len is {seq_len}"
             key = "data.overflow" if self._source.config.overflow else "packing.overflow"

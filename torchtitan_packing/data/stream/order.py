@@ -97,7 +97,7 @@ class StreamOrder:
     def at(self, row: int, parts: Iterable[int] | None = None) -> "StreamOrder":
         lanes = (self._opened or self.state).lanes
         kept = lanes if parts is None else {lane: lanes[lane] for lane in parts}
-        return replace(self, state=StreamState(row, kept))
+        return StreamOrder(self.recipe, StreamState(row, kept), self.fingerprint)
 
     def state_dict(self) -> dict[str, Any]:
         return to_dict(self.state, self.fingerprint)

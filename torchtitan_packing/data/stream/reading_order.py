@@ -143,5 +143,7 @@ def _read(
 
 
 def payload_size(payload: object) -> int:
+    if type(payload) is bytes:
+        return len(payload)
     values = payload.values() if isinstance(payload, dict) else [payload]
     return sum(len(value) for value in values if isinstance(value, bytes | str | list))

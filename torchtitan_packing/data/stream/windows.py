@@ -13,7 +13,7 @@ import numpy as np
 
 from torchtitan_packing.data.packing.cut_answers import warn_of_cut_answers
 from torchtitan_packing.data.packing.packer import pack, pack_window
-from torchtitan_packing.data.packing.pieces import Pointer, Row, data_changed
+from torchtitan_packing.data.packing.pieces import Piece, Pointer, Row, data_changed
 from torchtitan_packing.data.packing.recipe import Recipe
 from torchtitan_packing.data.stream.mixing import Mixer
 from torchtitan_packing.data.stream.rules import rules
@@ -56,7 +56,8 @@ def _best_fit(mixer: Mixer, seq_len: int, count: int) -> list[Row]:
         rows = pack(lengths, seq_len)
     else:
         rows, carried = pack_window(lengths, seq_len, overdue, _MIX_CARRIED_ROWS if mixer.is_mix else None)
-        mixer.carried.extend(pool[i]._replace(age=pool[i].age + 1) for i in carried)
+        for document, start, length, age in map(pool.__getitem__, carried):
+            mixer.carried.append(Piece(document, start, length, age + 1))
     return [[pool[i] for i in row] for row in rows]
 
 
