@@ -25,6 +25,8 @@ JOB = """
 [model]
 flavor = "small"
 hf_assets_path = "{folder}/tokenizer"
+[debug]
+seed = 0
 [metrics]
 log_freq = 1
 [optimizer]
@@ -109,7 +111,8 @@ def runs(folder):
         "finite": f"{PACKED} --training.epochs 1 --training.steps 99 --checkpoint.no_enable",
         "switched": f"--experimental.custom_import torchtitan_packing.titan {text} {start(everything=True)}",
     }
-    stock = {"stock": f"{text} --training.steps 2"}  # before the plug-in is imported
+    # It runs before the plug-in is imported. Its large steps make attention count in the loss.
+    stock = {"stock": f"{text} --training.steps 2 --optimizer.lr 5e-2"}
     one = {"one": packed, "resumed_on_one": resumed, "global_on_one": f"{shuffled} {start('global', True)}"}
     return run_jobs(folder, (2, stock), (2, two), (1, one))
 
@@ -145,7 +148,7 @@ def test_loss_and_gradient_are_the_mean_over_the_targets_of_each_document_alone(
     norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
     assert runs["fsdp"]["loss"][0] == pytest.approx(loss.item(), abs=1e-5)
     assert runs["fsdp"]["grad_norm"][0] == pytest.approx(norm.item(), rel=1e-4)
-    assert runs["unmasked"]["loss"][0] != pytest.approx(loss.item(), abs=1e-4)
+    assert runs["unmasked"]["loss"][0] != pytest.approx(loss.item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["one", "varlen", "tensor"])

@@ -97,7 +97,7 @@ def reference(theirs, text, chat, count, **options):
 
 def answers(documents, ours):
     """Each run of targets: its context, its text and its last id."""
-    for ids, labels in documents:
+    for ids, labels, _ in documents:
         for is_target, run in groupby(range(len(ids)), lambda i, labels=labels: labels[i] != -100):
             if is_target:
                 run = list(run)
@@ -115,7 +115,7 @@ def check(ours, theirs, text, chat, documents, warnings):
         return
     turns = [i for i, message in enumerate(chat["messages"]) if message["role"] == "assistant"]
     theirs_ids = (theirs(rendered(turn + 1), add_special_tokens=False).input_ids for turn in turns)
-    assert {tuple(ids) for ids, _ in documents} <= set(map(tuple, theirs_ids))
+    assert {tuple(ids) for ids, *_ in documents} <= set(map(tuple, theirs_ids))
     found = sorted(answers(documents, ours), key=lambda answer: answer[0].count("Other"))
     for turn, (context, answer, last) in zip(turns, found, strict=True):
         assert "Other" not in answer and "assistant" not in answer.split("Mine")[0]
