@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from torchtitan_packing.model.transformers.anatomy import THRESHOLDS
+from torchtitan_packing.model.transformers.config import is_multimodal
 
 VOCAB_SIZE, POSITIONS = 256, 512
 BOS, PAD, EOS = range(3)
@@ -103,12 +104,19 @@ def _shrunk(kind: Any, threshold: int, overrides: dict[str, Any]) -> Any:
     return kind(**fields | overrides)
 
 
-def tiny_model(model_type: str, threshold: int = 16, *, causal: bool = True, **overrides: Any) -> Any:
-    """In float32 and `eval()` mode. Its weights are large and none is zero, so that no leak can hide."""
+def tiny_model(
+    model_type: str, threshold: int = 16, *, causal: bool = True, whole: bool = False, **overrides: Any
+) -> Any:
+    """In float32 and `eval()` mode. Its weights are large and none is zero, so that no leak can hide.
+
+    `whole` gives a multimodal type with all its parts, as its checkpoints have them.
+    """
     if hasattr(transformers.CONFIG_MAPPING[model_type], "is_decoder"):
         overrides = {"is_decoder": causal} | overrides
     config = tiny_config(model_type, threshold, **overrides)
     auto: Any = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
+    if whole and is_multimodal(config):
+        auto = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
         if auto.from_config(config).num_parameters() > _MOST_PARAMETERS:
             raise ValueError(f"The config of {model_type} does not shrink.")

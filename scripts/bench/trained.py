@@ -1,6 +1,7 @@
 """One step of a transformers model as our trainer takes it, from stored weights to an export, on one rank."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from torchtitan_packing.model.spec import ModelSettings, saved_tensors
 from torchtitan_packing.model.transformers.spec import TransformersSpec
 from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.parallelize import build_model
-from torchtitan_packing.training.distributed.ranks import connect
 from torchtitan_packing.training.forward import make_loss
 from torchtitan_packing.training.probe import probe_isolation
 
@@ -33,14 +33,18 @@ def as_trained(original: Any, documents: list[Tensor], dtype: torch.dtype) -> bo
         "input": torch.cat([ids[:-1] for ids in documents])[None],
         "seq_lens": torch.tensor([[len(ids) - 1 for ids in documents]]),
     }
-    with tempfile.TemporaryDirectory() as folder, connect(torch.device("cpu"), 60):
+    with tempfile.TemporaryDirectory() as folder:
         original.save_pretrained(folder)
         spec = TransformersSpec.from_settings(ModelSettings(flavor="", vocab_size=0, pretrained=folder))
         mesh = build_mesh("cpu")
         model = build_model(spec, mesh, mesh.device, seed=0, param_dtype=dtype, ac_mode="full").eval()
         spec.load_pretrained(model, folder)
         probe_isolation(spec, model, mesh, 32)
-        loss = make_loss(model, mesh)(batch, torch.cat([ids[1:] for ids in documents])[None]).total
+        step = partial(make_loss(model, mesh), batch, torch.cat([ids[1:] for ids in documents])[None])
+        model.train()
+        step().total.backward()  # with dropout, so it only has to run
+        model.eval().zero_grad()
+        loss = step().total
         loss.backward()
         norm = get_total_norm([w.grad.full_tensor() for w in model.parameters() if w.grad is not None])
         weights = {name: getattr(w, "full_tensor", w.clone)() for name, w in saved_tensors(model)[0].items()}
@@ -50,6 +54,9 @@ def as_trained(original: Any, documents: list[Tensor], dtype: torch.dtype) -> bo
             type(model.lm).from_pretrained(path, attn_implementation=attention)
             for path in (folder, Path(folder, "export"))
         )
+        # Loading thaws what a model's own code freezes, such as a table of sines.
+        for weight, built in zip(exported.parameters(), original.parameters()):
+            weight.requires_grad_(built.requires_grad)
         right = summed_loss(exported, documents)
         right.backward()
         right_norm = get_total_norm([w.grad for w in exported.parameters() if w.grad is not None])

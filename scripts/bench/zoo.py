@@ -29,6 +29,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from torchtitan_packing import hf
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.training.distributed.ranks import connect
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "models.md"
 TABLE_HEADING = "## Every type\n"
@@ -38,6 +39,7 @@ THRESHOLD, LAYOUTS = 144, [[31, 177, 4, 44], [153, 11, 66]]
 WORDS = 200
 TOLERANCE = 1e-3  # of any one token's logits, and of the gradient
 CPU_SECONDS, BYTES = 120, 8 << 30
+NO_BACKWARD = "reformer"  # in eval() mode
 
 
 def random_documents() -> list[Tensor]:
@@ -94,7 +96,7 @@ def causal(model: Any, documents: list[Tensor]) -> dict[str, str]:
         flat = DataCollatorForLanguageModeling(PAD, padding_free=True)(rows) | {"use_cache": False}
         trl = verdict(lambda: close(logits_of(model, flat, [sum(widths)]), alone))
         plain = verdict(lambda: close(logits_of(model, collator(rows), widths), alone), check)
-    trains = model.config.model_type != "reformer"  # whose backward pass refuses to run in eval() mode
+    trains = model.config.model_type != NO_BACKWARD
     right = gradient(model, logits_alone(model, documents)) if trains else None
     handle = hf.isolate(model)
 
@@ -137,10 +139,13 @@ def left(model: Any, documents: list[Tensor]) -> dict[str, str]:
 
 
 def trainer(model: Any, documents: list[Tensor]) -> dict[str, str]:
-    return {
-        name: verdict(partial(as_trained, model, documents, getattr(torch, name)))
-        for name in ("float32", "bfloat16")
-    }
+    if model.config.model_type == NO_BACKWARD:
+        return {"unbuilt": "Its gradient cannot be compared."}
+    with connect(torch.device("cpu"), 60):
+        return {
+            name: verdict(partial(as_trained, model, documents, getattr(torch, name)))
+            for name in ("float32", "bfloat16")
+        }
 
 
 TASKS = {"causal": causal, "trainer": trainer, "masked": masked, "left": left}
@@ -150,7 +155,7 @@ def run_type(task: str, model_type: str, file: Path) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
     try:
-        model = tiny_model(model_type, THRESHOLD, causal=task != "masked")
+        model = tiny_model(model_type, THRESHOLD, causal=task != "masked", whole=task == "trainer")
         documents = random_documents()
         with torch.no_grad():
             logits_alone(model, [min(documents, key=len)])

@@ -71,6 +71,13 @@ def test_a_packed_document_has_its_own_logits_and_gradients(model_type):
     check_isolation(model, COLLATOR, 40)
 
 
+def test_a_bias_that_a_mixer_returns_is_kept_in_a_batch_of_one_document():
+    model = tiny_model("gpt_neox_japanese")
+    right = alone(model, [[9]])
+    isolate(model)
+    assert error(packed(model, [[9]]), right) < 1e-4
+
+
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 @pytest.mark.parametrize(("model_type", "reentrant"), [("lfm2", True), ("mamba", False), ("gemma2", False)])
 def test_checkpointed_blocks_see_their_own_batch(model_type, reentrant):

@@ -19,7 +19,7 @@ from torchtitan_packing.model.spec import LoRASettings, ModelSettings, RowSplit
 from torchtitan_packing.model.transformers.spec import TransformersSpec
 from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.forward import make_loss
-from torchtitan_packing.training.probe import probe_isolation
+from torchtitan_packing.training.probe import observe, probe_isolation
 
 
 @pytest.fixture
@@ -68,6 +68,7 @@ def check_step(model, reference, mesh, batch, labels, compile_backend=None):
         ("granite", {"logits_scaling": 4.0}, "selective"),
         ("gpt_neox", {}, "full"),  # stores its output matrix under another name
         ("mamba2", {}, "full"),
+        ("llama4_text", {}, "full"),  # names itself, with its head, as its decoder
     ],
 )
 def test_the_loss_and_gradients_are_the_models_own(tmp_path, mesh, model_type, fields, checkpointing):
@@ -210,6 +211,7 @@ def test_overrides_reach_nested_and_derived_fields(tmp_path):
         ({}, {"overrides": {"dim": 3}}, "dim is set .* but Qwen3Config has no such field"),
         ({}, {"overrides": {"hidden_size": "wide"}}, "cannot read the model's config: .*hidden_size"),
         ({"model_type": "bamba", "z_loss_coefficient": 0.1}, {}, "such as a z-loss"),
+        ({"model_type": "dory"}, {}, "DoryForCausalLM has logit_scale beside its output matrix"),
         ({}, {"lora": LoRASettings(rank=2, targets=("lm_head",))}, "names 'lm_head'; .* are q_proj, k_proj"),
         ({}, {"assets": "builtin"}, "needs a model"),
     ],
@@ -246,6 +248,14 @@ def test_compiling_and_context_parallelism_are_refused_beyond_plain_attention(
         build_model(spec, mesh, mesh.device, seed=0, compile_backend="aot_eager")
     with pytest.raises(UserError, match=f"context_parallel_degree is 2, .* has {cause}"):
         spec.split_rows(spec.build(), RowSplit(2, None, None))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "granite_swa"])
+def test_the_probe_reads_the_positions_that_reach_rope(tmp_path, mesh, model_type):
+    spec = fresh(model_type, tmp_path)
+    model = build_model(spec, mesh, mesh.device, seed=0)
+    _, positions = observe(spec, model, mesh, rows([(20, 4), (1, 23)])[0])
+    assert positions.tolist() == [[*range(20), *range(4)], [0, *range(23)]]
 
 
 def test_a_model_that_cannot_compute_in_bfloat16_is_refused_by_name(tmp_path, mesh):

@@ -30,7 +30,10 @@ _KERNELS = {
 def stack_of(model: Any) -> Any:
     """The text model's embeddings and blocks, with no head."""
     decoder = model.get_decoder()
-    return decoder if hasattr(decoder, "config") else model.base_model  # some heads are called "decoder"
+    stack = decoder if hasattr(decoder, "config") else model.base_model  # some heads are called "decoder"
+    if model.get_output_embeddings() in stack.modules():  # Llama 4's decoder is the model with its head
+        return next((child for child in stack.children() if hasattr(child, "config")), stack)
+    return stack
 
 
 def _file_of(module: nn.Module) -> ModuleType:
@@ -56,6 +59,11 @@ def widest_head(stack: nn.Module) -> int | None:
         getattr(module, name, None) for module in filter(is_attention, stack.modules()) for name in names
     )
     return max(filter(None, sizes), default=None)
+
+
+def rotary_embeddings(stack: nn.Module) -> list[nn.Module]:
+    """Those that serve all blocks."""
+    return [module for name, module in stack.named_modules() if re.fullmatch(r"rotary_embs?(\.\d+)?", name)]
 
 
 def follows_longest_position(module: nn.Module) -> bool:

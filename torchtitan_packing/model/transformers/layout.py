@@ -132,9 +132,12 @@ def _split(value: Any, layout: Layout) -> Sequence[Any]:
 
 
 def _join(parts: Sequence[Any], lengths: list[int], rows: tuple[int, int]) -> Any:
-    """The parts' tokens as `rows`. What is not a result for each token, such as a final state, becomes None."""
+    """The parts' tokens as `rows`.
+
+    What they share, such as a bias, is kept. Any other result that is not one for each token becomes None.
+    """
     first = parts[0]
-    if len(parts) > 1 and all(part is first for part in parts):  # such as a bias
+    if isinstance(first, nn.Parameter) or (len(parts) > 1 and all(part is first for part in parts)):
         return first
     if isinstance(first, Mapping):
         kind: Any = type(first)
