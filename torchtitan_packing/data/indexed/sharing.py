@@ -58,9 +58,10 @@ def is_first_rank() -> bool:
 
 
 def progress_bar(title: str, total: int, unit: str) -> tqdm:
-    """On the first rank's standard error. It also shows in a batch job's log file, once a second has passed."""
-    pace = {"delay": 1, "mininterval": 1, "miniters": 0}
-    return tqdm(desc=printable(title), total=total, unit=unit, disable=not is_first_rank(), **pace)
+    """On the first rank's standard error. It also shows in a batch job's log file."""
+    return tqdm(
+        desc=printable(title), total=total, unit=unit, disable=not is_first_rank(), mininterval=1, miniters=0
+    )
 
 
 def write_whole(path: Path, *chunks: bytes | memoryview) -> None:
