@@ -11,12 +11,18 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torchtitan_packing.train", "torch._dynamo"])
+_PORTS: set[int] = set()
 
 
 def free_port() -> int:
+    """Never the same twice: a port's store can outlive its process group, and give out stale addresses."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        port = probe.getsockname()[1]
+    if port in _PORTS:
+        return free_port()
+    _PORTS.add(port)
+    return port
 
 
 def start_ranks(
