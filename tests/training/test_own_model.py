@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from tests.training.launch import ROOT, differing, refusal, train
 from torchtitan_packing.cli.main import main
@@ -34,6 +35,18 @@ class Noisy(Spec):
         model.forward = noisy
         return model
 
+class Routed(Spec):
+    def build(self):
+        model = super().build()
+        model.expert = nn.Parameter(torch.ones(32))
+
+        def route(_, args, x):
+            chosen = args[0][..., None] % 37 == 5
+            return x + chosen * model.expert if chosen.any() else x
+
+        model.tokens.register_forward_hook(route)
+        return model
+
 class Leaky(Spec):
     def build(self):
         model = super().build()
@@ -48,7 +61,7 @@ class Local(DecoderSpec):
     def build(self):
         return LocalDecoder(self.config)
 
-for spec in (Noisy, Leaky, Local):
+for spec in (Noisy, Routed, Leaky, Local):
     register_model(spec.__name__, spec)
 """
 OWN = ["--experimental.custom_import", "my_model", "--model.overrides", "{dim = 32}", "--checkpoint.enable"]
@@ -103,3 +116,10 @@ def test_a_subclass_of_the_decoder_trains_with_its_own_masks(tmp_path):
     flags = "--experimental.custom_import my_model --checkpoint.enable"
     local, stock = (train(tmp_path / name, flags, f"--model.name {name}") for name in ("Local", "llama3"))
     assert local.column("loss") != stock.column("loss") and local.tensors(6).keys() == stock.tensors(6).keys()
+
+
+@pytest.mark.skipif(not hasattr(FSDPModule, "set_reduce_scatter_unused_params"), reason="needs torch 2.13")
+def test_a_weight_that_only_some_ranks_use_trains_as_on_one(tmp_path):
+    flags = OWN, "--model.name Routed --training.local_batch_size 1 --training.global_batch_size 2"
+    one, two = (train(tmp_path / str(ranks), *flags, ranks=ranks).tensors(6)["expert"] for ranks in (1, 2))
+    assert (one != 1).all() and torch.allclose(one, two, atol=1e-5)
