@@ -17,15 +17,11 @@ Tensors = tuple[dict[str, torch.Tensor], torch.Tensor]
 
 def _check_maps(rows: Sequence[Row], recipe: Recipe) -> None:
     """A file that was cut since its documents were packed must be noticed before they are read."""
-    checked = None
-    for row in rows:
-        for document, _, _, _ in row:
-            shard = recipe.sources[document.source].shards[document.file]
-            if isinstance(shard, MappedShard) and shard.tokens is not checked:
-                checked = shard.tokens
-                checked.check_length()
-                if shard.labels:
-                    shard.labels.check_length()
+    for source, file in {(piece.document.source, piece.document.file) for row in rows for piece in row}:
+        if isinstance(shard := recipe.sources[source].shards[file], MappedShard):
+            shard.tokens.check_length()
+            if shard.labels:
+                shard.labels.check_length()
 
 
 def _fill(row: Row, inputs: np.ndarray, labels: np.ndarray, seq_lens: np.ndarray) -> None:
