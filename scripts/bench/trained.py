@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from torchtitan_packing.model.spec import ModelSettings, saved_tensors
+from torchtitan_packing.model.transformers.attention import own_attention
 from torchtitan_packing.model.transformers.spec import TransformersSpec
 from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.parallelize import build_model
@@ -49,7 +50,7 @@ def as_trained(original: Any, documents: list[Tensor], dtype: torch.dtype) -> bo
         norm = get_total_norm([w.grad.full_tensor() for w in model.parameters() if w.grad is not None])
         weights = {name: getattr(w, "full_tensor", w.clone)() for name, w in saved_tensors(model)[0].items()}
         spec.export(weights, Path(folder, "export"), 32, torch.float32)
-        attention = model.lm.config._attn_implementation.removeprefix("packed_")
+        attention = own_attention(model.lm.config)
         stored, exported = (
             type(model.lm).from_pretrained(path, attn_implementation=attention)
             for path in (folder, Path(folder, "export"))

@@ -56,8 +56,8 @@ def measure_head(lm: Any) -> Head:
     name, matrix = type(lm).__name__, lm.get_output_embeddings()
     if not isinstance(matrix, nn.Linear):
         raise UserError(f"{name} does not end in one output matrix, which the chunked loss needs.")
-    for more in matrix.state_dict().keys() - {"weight", "bias"}:
-        raise UserError(f"{name} has {more} beside its output matrix, so its loss cannot be chunked.")
+    if more := matrix.state_dict().keys() - {"weight", "bias"}:
+        raise UserError(f"{name} has {min(more)} beside its output matrix, so its loss cannot be chunked.")
     outputs_V = torch.linspace(-20, 20, matrix.out_features, dtype=torch.float64)
     outputs_V[:2] = torch.tensor([_SMALL, -_LARGE])
     with refusing(f"The loss of {name} cannot be taken in chunks, as its head does not run on its own"):

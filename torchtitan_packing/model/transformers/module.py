@@ -26,9 +26,10 @@ class PackedLM(nn.Module):
         """This rank's part of each row."""
         self.rope_positions: Any = None
         """Called with the positions that reach the model's rotary embedding, for the probe to read."""
-        if isolation and not isolation.whole_model_per_segment:
-            for rotary in anatomy.rotary_embeddings(anatomy.stack_of(lm)):
-                self.rope_positions = nn.Identity()
+        rotaries = anatomy.rotary_embeddings(anatomy.stack_of(lm))
+        if isolation and not isolation.whole_model_per_segment and rotaries:
+            self.rope_positions = nn.Identity()
+            for rotary in rotaries:
                 rotary.register_forward_pre_hook(self._show_positions, with_kwargs=True)
 
     def _show_positions(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
