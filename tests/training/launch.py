@@ -126,6 +126,6 @@ def write_records(file, documents):
     return file
 
 
-def documents(count, first_id=10):
+def documents(count, first_id=10, ids=400):
     """Documents of 3 to 25 tokens, all different."""
-    return [[first_id + (7 * n + i) % 400 for i in range(3 + 5 * n % 23)] for n in range(count)]
+    return [[first_id + (7 * n + i) % ids for i in range(3 + 5 * n % 23)] for n in range(count)]

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from scripts.bench.forked import free_port
 from scripts.bench.tiny_models import tiny_config
 from tests.model.transformers.saved import assert_same_gradients, load, loss_alone, save, save_multimodal
-from tests.training.launch import differing, flags_for, metrics, tensors, train, write_records
+from tests.training.launch import differing, documents, flags_for, metrics, tensors, train, write_records
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.train import main as train_main
@@ -166,6 +166,20 @@ def test_a_bare_config_gives_the_same_weights_on_any_ranks_and_a_run_continues_f
     first, continued = metrics(root / "fresh_on_1")[0], metrics(root / "continued")[0]
     assert first["loss"] == continued["loss"] and first["aux_loss"] == continued["aux_loss"] > 1
     assert first["aux_loss"] == pytest.approx(metrics(root / "fresh_on_2")[0]["aux_loss"], rel=1e-3)
+
+
+def test_float32_weights_get_the_same_gradients_on_one_and_two_ranks_under_mixed_precision(tmp_path):
+    """Inkling's convolutions stay in float32, inside layers that run once for each document."""
+    save("inkling_text", tmp_path / "start")
+    start = ["--checkpoint.initial_load_path", tmp_path / "start", "--model.hf_assets_path", "builtin"]
+    data = ["--training.dataset", write_records(tmp_path / "data.jsonl", documents(40, first_id=3, ids=250))]
+    flags = [STEP, start, data, "--training.steps 1 --training.mixed_precision_param bfloat16"]
+    means = []
+    for ranks in (1, 2):
+        train(tmp_path / str(ranks), *flags, ranks=ranks)
+        saved = tensors(tmp_path / str(ranks) / "checkpoint/step-1")
+        means.append(torch.cat([v.flatten() for k, v in saved.items() if "sconv" in k and k.endswith("_avg")]))
+    assert (means[0] - means[1]).norm() < 1e-4 * means[0].norm()
 
 
 def test_verify_and_evaluate_take_these_models(root, capsys):

@@ -130,9 +130,12 @@ class ModelSpec(ABC):
         """The modules whose weights are gathered one after another. Tied weights must not lie in two."""
         return self.blocks(model)
 
-    def float32_modules(self, model: nn.Module, group: nn.Module) -> list[nn.Module]:
-        """The modules in a shard group that stay in float32 under mixed precision, such as routers."""
-        return []
+    def float32_weights(self, model: nn.Module) -> tuple[nn.Module, set[nn.Parameter]]:
+        """Returns an inner module, and those of its weights that stay in float32 under mixed precision.
+
+        The module must run once in each forward pass, and be no shard group.
+        """
+        return model, set()
 
     def init_weights(self, model: nn.Module, seed: int) -> None:
         """Fills the sharded model's weights and buffers, with values that do not depend on the ranks.

@@ -198,22 +198,35 @@ def test_an_override_of_any_spelling_is_written_in_the_files_spelling(fields, ov
     assert overridden(fields, overrides) == fields | written
 
 
-@pytest.mark.parametrize(("dtype", "checkpointing"), [(torch.float32, "selective"), (torch.bfloat16, "full")])
-def test_a_router_that_transformers_keeps_in_float32_computes_in_float32(
-    tmp_path, mesh, dtype, checkpointing
+@pytest.mark.parametrize(
+    ("model_type", "dtype", "checkpointing"),
+    [
+        ("deepseek_v3", torch.float32, "selective"),  # a router, which is a module of its own
+        ("deepseek_v3", torch.bfloat16, "full"),
+        ("kimi_linear", torch.float32, "full"),  # dt_bias, in a module with other weights
+        ("flint", torch.bfloat16, "selective"),  # attention sinks
+    ],
+)
+def test_each_weight_computes_in_the_dtype_that_transformers_gives_it(
+    tmp_path, mesh, model_type, dtype, checkpointing
 ):
-    save("deepseek_v3", tmp_path, num_hidden_layers=2)
+    save(model_type, tmp_path)
+    right = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).state_dict()
     model = loaded(
         tmp_path, mesh, dtype=dtype, param_dtype=torch.bfloat16, ac_mode=checkpointing, ac_option="op"
     )
-    layer, seen = model.lm.model.layers[1].mlp, []
-    for module in layer.gate, layer.shared_experts.up_proj:
-        module.register_forward_hook(
-            lambda module, *_: seen.append(module.weight.detach().clone()), prepend=True
-        )
+    seen = {}
+
+    def look(name, module, *_):
+        seen.update({n: w.detach().clone() for n, w in module.named_parameters(name, recurse=False)})
+
+    for name, module in model.lm.model.named_modules(prefix="model"):
+        module.register_forward_hook(partial(look, name), prepend=True)
     make_loss(model, mesh)(*rows()).total.backward()
-    assert seen[0].equal(load_file(tmp_path / "model.safetensors")["model.layers.1.mlp.gate.weight"])
-    assert seen[1].dtype == torch.bfloat16 and layer.gate.weight.grad.full_tensor().any()
+    assert {weight.dtype for weight in seen.values()} == {torch.bfloat16, torch.float32}
+    assert [name for name, w in seen.items() if w.dtype != right[name].dtype or not w.equal(right[name])] == []
+    in_float32 = [model.lm.get_parameter(name) for name in seen if right[name].dtype == torch.float32]
+    assert all(weight.grad.full_tensor().any() for weight in in_float32)
     assert clip_gradients(model, 1.0) > 0
 
 

@@ -54,13 +54,7 @@ def stays_float32(lm: Any, name: str, dtype: torch.dtype) -> bool:
     """Whether `from_pretrained` keeps the weight `name` in float32 in a model of `dtype`."""
     patterns = [*(lm._keep_in_fp32_modules_strict or ())]
     patterns += (lm._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
-    return any(re.search(pattern, name) for pattern in patterns)
-
-
-def float32_modules(lm: Any, unit: nn.Module) -> list[nn.Module]:
-    """The largest modules inside `unit` whose weights all stay in float32."""
-    kept = {weight for name, weight in unit.named_parameters() if stays_float32(lm, name, torch.bfloat16)}
-    return list(_outermost(unit, lambda module: set() < set(module.parameters()) <= kept))
+    return any(re.search(pattern, name.replace(".base_layer", "")) for pattern in patterns)  # as without peft
 
 
 def freeze_what_text_does_not_train(lm: Any) -> None:

@@ -154,8 +154,9 @@ class TransformersSpec(ModelSpec):
         logger.info("%s %s, so a rank gathers all its weights at once.", type(model.lm).__name__, cause)
         return parts.towers(model.lm)
 
-    def float32_modules(self, model: Any, group: nn.Module) -> list[nn.Module]:
-        return parts.float32_modules(model.lm, group)
+    def float32_weights(self, model: Any) -> tuple[nn.Module, set[nn.Parameter]]:
+        lm = model.lm
+        return lm, {w for name, w in lm.named_parameters() if parts.stays_float32(lm, name, torch.bfloat16)}
 
     def init_weights(self, model: Any, seed: int) -> None:
         draw_weights(model.lm, lambda: self._adapted("cpu")[0], seed)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -97,20 +98,17 @@ def build_model(
         )
     with torch.device("meta"):
         model = spec.build()
-    groups, in_float32 = spec.shard_groups(model), []
-    if param_dtype != torch.float32:  # An FSDP unit has one dtype, so each of these becomes a unit.
-        in_float32 = [module for group in groups for module in spec.float32_modules(model, group)]
-    if in_float32 and ac_option == "op":  # A unit's hooks run other operators when its block is recomputed.
-        ac_option = "1"
-    # Buffers, such as RoPE's frequencies, keep their precision too.
-    for weight in set(model.parameters()) - set(nn.ModuleList(in_float32).parameters()):
+    groups, (holder, in_float32) = spec.shard_groups(model), spec.float32_weights(model)
+    if param_dtype == torch.float32:
+        in_float32 = set()
+    for weight in set(model.parameters()) - in_float32:  # Buffers, such as RoPE's, keep their precision too.
         weight.data = weight.data.to(dtype)
     if mesh.cp_size > 1:
         spec.split_rows(model, row_split(mesh))
     blocks = spec.blocks(model)
     if compile_backend is None:
         apply_activation_checkpointing(blocks, ac_mode, ac_option)
-    elif spec.compiles_whole(model) and not in_float32:
+    elif spec.compiles_whole(model):
         apply_activation_checkpointing(blocks, ac_mode, ac_option)
         compile_blocks(blocks, compile_backend)
     else:  # One graph break inside a checkpoint would leave all of its block uncompiled.
@@ -119,11 +117,16 @@ def build_model(
     # Casting a block's inputs would round RoPE's cosines and sines. Its activations need no cast.
     precision = MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False)
     offload = CPUOffloadPolicy() if cpu_offload and device.type != "cpu" else OffloadPolicy()
-    _shard(in_float32, mesh, replace(precision, param_dtype=torch.float32), offload, False)
-    _shard(groups, mesh, precision, offload, reshard_after_forward != "never")
-    # The root keeps the last norm and the LM head, and with it a tied embedding. Those are needed
-    # again at once in the backward pass, so by default it does not reshard them.
-    _shard([model], mesh, precision, offload, reshard_after_forward == "always")
+    shard = partial(_shard, mesh=mesh, offload=offload)
+    # Outer units come first, as FSDP does not look inside a module that already is one. The root keeps the
+    # last norm and the LM head, which the backward pass needs at once, so by default it does not reshard them.
+    outside = set(model.parameters()) - set(nn.ModuleList(groups).parameters()) - in_float32
+    shard(model, outside, precision, reshard_after_forward == "always")
+    if in_float32:  # A unit has one dtype, so these weights leave their blocks for a unit of their own.
+        shard(holder, in_float32, replace(precision, param_dtype=torch.float32), False)
+    for group in groups:
+        left = {weight for weight in group.parameters() if not isinstance(weight, DTensor)}
+        shard(group, left, precision, reshard_after_forward != "never")
     model.to_empty(device="cpu" if cpu_offload else device)
     spec.init_weights(model, seed)
     for module in model.modules():  # FSDP fetches offloaded weights, but no buffers, such as a router's bias.
@@ -145,21 +148,28 @@ def compile_blocks(blocks: list[nn.Module], backend: str, fullgraph: bool = True
 
 
 def _shard(
-    units: list[nn.Module], mesh: Mesh, precision: MixedPrecisionPolicy, offload: OffloadPolicy, reshard: bool
+    module: nn.Module,
+    weights: set[nn.Parameter],
+    precision: MixedPrecisionPolicy,
+    reshard: bool,
+    *,
+    mesh: Mesh,
+    offload: OffloadPolicy,
 ) -> None:
-    for module in units:
-        sharded = fully_shard(
-            module,
-            mesh=mesh.weights,
-            mp_policy=precision,
-            offload_policy=offload,
-            reshard_after_forward=reshard,
-        )
-        # The loss is already divided by the targets of all ranks. On one rank, a factor costs a copy.
-        if mesh.weights.size() > 1:
-            sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
-        compat.reduce_unused_weights(sharded)
+    """Makes an FSDP unit of `weights`, which are gathered when `module` is called."""
+    sharded = fully_shard(
+        module,
+        mesh=mesh.weights,
+        mp_policy=precision,
+        offload_policy=offload,
+        reshard_after_forward=reshard,
+        ignored_params=set(module.parameters()) - weights,
+    )
+    # The loss is already divided by the targets of all ranks. On one rank, a factor costs a copy.
+    if mesh.weights.size() > 1:
+        sharded.set_gradient_divide_factor(1.0)
+    sharded.set_force_sum_reduction_for_comms(True)
+    compat.reduce_unused_weights(sharded)
 
 
 def reshard(model: nn.Module) -> None:
