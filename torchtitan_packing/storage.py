@@ -36,6 +36,10 @@ def is_url(location: object) -> bool:
     return "://" in str(location)
 
 
+def default_cache() -> str:
+    return os.environ.get("TORCHTITAN_PACKING_CACHE") or "~/.cache/torchtitan_packing"
+
+
 def filesystem_of(location: PathLike) -> tuple[Any, str]:
     """The fsspec file system of a URL or a local path, and the path in it. Listings are never cached."""
     if not is_url(location):
@@ -147,9 +151,9 @@ def downloaded(url: str, *patterns: str) -> Path:
         listing = filesystem.find(path, maxdepth=2, detail=True)
         if not listing:
             raise UserError(f"There is nothing at {url}.")
-        root = Path(os.environ.get("TORCHTITAN_PACKING_CACHE") or "~/.cache/torchtitan_packing").expanduser()
         # The listing has each file's size and tag, so changed files get a new folder.
-        folder = root / "downloads" / fsspec.utils.tokenize(url, sorted(listing.items()))
+        version = fsspec.utils.tokenize(url, sorted(listing.items()))
+        folder = Path(default_cache(), "downloads", version).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             for source in listing:

@@ -56,6 +56,20 @@ def test_a_decoder_gives_each_document_its_own_logits(model_type, attention):
     check_isolation(model, PackedCausalLMCollator(PAD))
 
 
+@pytest.mark.parametrize("flash", [None, "flash_attention_2"])
+def test_flash_attention_finds_the_documents_of_a_dispatched_batch(flash, monkeypatch):
+    from accelerate import Accelerator
+    from accelerate.data_loader import DataLoaderDispatcher
+    from transformers import modeling_flash_attention_utils as utils
+
+    monkeypatch.setattr(utils, "_loaded_implementation", flash)
+    Accelerator(cpu=True)
+    collator, model = PackedCausalLMCollator(PAD, mask_document_starts=False), tiny_model("llama")
+    [batch] = DataLoaderDispatcher(ROWS, batch_size=2, collate_fn=collator)
+    assert model(**batch).loss.item() == pytest.approx(model(**collator(ROWS)).loss.item(), rel=1e-5)
+    assert bool(utils._is_packed_sequence(batch["position_ids"], len(batch["input_ids"]))) == bool(flash)
+
+
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("model_type", collators._PACKED_ENCODERS)
 def test_an_encoder_gives_each_document_its_own_logits(model_type, attention):

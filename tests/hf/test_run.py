@@ -344,3 +344,14 @@ def test_each_script_has_its_own_flags(script, flag, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         runpy.run_path(str(SCRIPTS / script), run_name="__main__")
     assert flag in capsys.readouterr().out
+
+
+def test_gpus_whose_driver_is_too_old_are_refused_unless_the_cpu_is_asked_for(run, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert (
+        main(CausalArguments, ["--model_name_or_path", "llama", "--train_file", "text.jsonl", "--do_train"])
+        == 1
+    )
+    assert "driver" in capsys.readouterr().err
+    assert run("llama", "--do_eval")["eval_targets"] == TARGETS

@@ -178,7 +178,9 @@ def test_float32_weights_get_the_same_gradients_on_one_and_two_ranks_under_mixed
     for ranks in (1, 2):
         train(tmp_path / str(ranks), *flags, ranks=ranks)
         saved = tensors(tmp_path / str(ranks) / "checkpoint/step-1")
-        means.append(torch.cat([v.flatten() for k, v in saved.items() if "sconv" in k and k.endswith("_avg")]))
+        means.append(
+            torch.cat([v.flatten() for k, v in saved.items() if "sconv" in k and k.endswith("_avg")])
+        )
     assert (means[0] - means[1]).norm() < 1e-4 * means[0].norm()
 
 

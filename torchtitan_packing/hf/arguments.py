@@ -13,6 +13,7 @@ from transformers.hf_argparser import HfArg
 from torchtitan_packing.data.sources.settings import Overflow
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf.collators import EncoderMode
+from torchtitan_packing.training.distributed.ranks import usable_gpus
 
 _CONFIG_READERS: dict[str, Any] = {
     ".json": json.loads,
@@ -144,7 +145,8 @@ def parse_arguments(kind: type[Arguments], argv: list[str]) -> tuple[Any, Any]:
         argv = _flags_from_file(Path(argv[0])) + argv[1:]
     parser = _Parser((kind, TrainingArguments), allow_abbrev=False)
     try:
-        parser.parse_args(argv)  # names an unknown flag before any other mistake
+        if not parser.parse_args(argv).use_cpu:  # This names an unknown flag before any other mistake.
+            usable_gpus()
         arguments, training = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
     except ValueError as error:
         raise UserError(str(error)) from error

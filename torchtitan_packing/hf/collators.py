@@ -1,10 +1,8 @@
 """Turn packed rows into batches that keep a transformers model's attention inside each document."""
 
-import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cache
 from importlib import import_module
 from typing import Any, Literal, get_args
 
@@ -17,8 +15,6 @@ from torchtitan_packing.data.dataset import accelerate_loader, may_wrap
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf.rows import Row, StreamRow, label_pieces, masked_pieces, pieces_of, unshifted
 from torchtitan_packing.segments import IGNORE_INDEX, mask_from_seq_lens, positions_from_seq_lens
-
-logger = logging.getLogger(__name__)
 
 EncoderMode = Literal["auto", "mask", "unpad"]
 
@@ -80,21 +76,26 @@ def _refuse_data_parallel_while_alive(collator: object) -> None:
         weakref.finalize(collator, register_module_module_registration_hook(on_new_submodule).remove)
 
 
-def _is_dispatched(collator: object) -> bool:
-    """Whether accelerate collates every batch on the first process, and sends each process a slice."""
+def _dispatched_parts(collator: object) -> int | None:
+    """If accelerate collates on the first process and sends slices, the processes that share one batch."""
     if (loader := accelerate_loader()) is None:
-        return False
+        return None
     from accelerate.data_loader import DataLoaderDispatcher
 
-    return isinstance(loader, DataLoaderDispatcher) and may_wrap(loader.collate_fn, collator, "data_collator")
+    if isinstance(loader, DataLoaderDispatcher) and may_wrap(loader.collate_fn, collator, "data_collator"):
+        return loader.state.num_processes if loader.split_batches else 1
+    return None
 
 
-@cache
-def _warn_of_dispatch() -> None:
-    logger.warning(
-        "accelerate dispatches these batches, so positions alone mark their documents. Flash attention then "
-        'needs hf.isolate(model). To avoid it, set accelerator_config={"dispatch_batches": False}.'
-    )
+def _for_dispatch(batch: dict[str, Tensor], parts: int) -> dict[str, Any]:
+    """accelerate would slice `cu_seq_lens` like rows, so positions alone must mark the documents."""
+    from transformers import modeling_flash_attention_utils as flash
+
+    # Flash attention reads positions only in a batch of one row. For the others, a longer row costs more.
+    if getattr(flash, "_loaded_implementation", True):
+        batch["labels"][:, 0] = IGNORE_INDEX
+        batch = {name: rows.unflatten(0, (parts, -1)).flatten(1) for name, rows in batch.items()}
+    return batch | {"use_cache": ()}  # accelerate sends only tensors and tuples, so this stands in for False.
 
 
 def _flash_boundaries(seq_lens: Tensor) -> dict[str, Any]:
@@ -145,10 +146,8 @@ class PackedCausalLMCollator:
         for row, labels, places in zip(rows, batch["labels"], positions):
             if self.mask_document_starts and isinstance(row, Mapping):
                 labels[places == 0] = IGNORE_INDEX
-        if _is_dispatched(self):
-            _warn_of_dispatch()
-            # accelerate can send only tensors and tuples, so an empty tuple stands in for False.
-            return batch | {"use_cache": ()}
+        if parts := _dispatched_parts(self):
+            return _for_dispatch(batch, parts)
         return batch | _flash_boundaries(seq_lens) | {"use_cache": False}
 
 

@@ -26,7 +26,6 @@ from torchtitan_packing.model.hf_files import (
     ADAPTER_CONFIG,
     CONFIG,
     SIDE_FILES,
-    PathLike,
     StoredTensors,
     base_model,
     model_folder,
@@ -35,7 +34,7 @@ from torchtitan_packing.model.hf_files import (
 )
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.segments import IGNORE_INDEX
-from torchtitan_packing.storage import new_folder
+from torchtitan_packing.storage import PathLike, new_folder
 from torchtitan_packing.training.checkpoint.folder import GenerationDefaults
 from torchtitan_packing.training.checkpoint.load import SavedWeights, check_weights_fit
 from torchtitan_packing.training.plan import Plan
@@ -53,11 +52,13 @@ _OF_TOKENIZER = ["*token*", "vocab*", "merges.txt", "*.model", "tekken.json", "*
 def find_generation_defaults(
     data_plan: DataPlan, pretrained: str | None, earlier: GenerationDefaults | None = None
 ) -> GenerationDefaults:
-    """Reads the first documents of the largest sources and every template, and adds to an earlier stage's."""
-    tokenizer, earlier = (
-        data_plan.tokenizer,
-        earlier or GenerationDefaults(False, (), _base_configs(pretrained)),
-    )
+    """Finds whether documents begin with BOS, and which tokens end an answer.
+
+    It reads every source's template and the first documents of the largest sources. The result includes
+    `earlier`, which is what the run's earlier stages found.
+    """
+    tokenizer = data_plan.tokenizer
+    earlier = earlier or GenerationDefaults(False, (), _base_configs(pretrained))
     ends, bos = [*earlier.end_ids], {earlier.adds_bos}
     for template, documents in _samples(data_plan):
         ends += _template_ends(template, documents, tokenizer)
@@ -149,12 +150,13 @@ def export_run(
             "--average does not take a LoRA run, because the mean of adapters is not the mean of their models. "
             "Export one step with --step."
         )
-    habits = saved.habits or _habits_of_data(plan)
+    template = saved.chat_template or plan.state.chat_template
+    defaults = saved.habits or _defaults_from_data(plan, template or plan.tokenizer.chat_template)
     if not adapter:
         # The config can name the base model's new place.
         places = filter(None, (plan.base_model, spec.pretrained))
-        spec.pretrained = next(filter(None, (_base_at(path, habits) for path in places)), None)
-        if habits.first_model and not spec.pretrained:
+        spec.pretrained = next(filter(None, (_base_at(path, defaults) for path in places)), None)
+        if defaults.first_model and not spec.pretrained:
             logger.warning(
                 "The base model is gone or has changed, so the export lacks its other files and any tensors "
                 "that were not trained. checkpoint.initial_load_path can name its new place."
@@ -166,8 +168,8 @@ def export_run(
         output,
         context_length=saved.context_length or spec.context_length or plan.training.seq_len,
         tokenizer=plan.tokenizer,
-        habits=habits,
-        chat_template=saved.chat_template or plan.state.chat_template,
+        defaults=defaults,
+        chat_template=template,
         dtype=getattr(torch, plan.checkpoint.export_dtype) if is_set else None,
         adapter=adapter,
     )
@@ -180,19 +182,19 @@ def export_last(plan: Plan) -> None:
         logger.info("Exported the model to %s.", output)
 
 
-def _habits_of_data(plan: Plan) -> GenerationDefaults:
+def _defaults_from_data(plan: Plan, template: str | None) -> GenerationDefaults:
     """For a checkpoint of format 1 or of torchtitan, which records none."""
     try:
         return find_generation_defaults(plan.open_dataset().plan, plan.base_model)
     except UserError as error:
-        logger.warning("The data cannot be read, so the export stops on EOS alone: %s", error)
-        return GenerationDefaults()
+        logger.warning("The data cannot be read, so stop tokens come from the chat template alone: %s", error)
+        return GenerationDefaults(end_ids=tuple(_template_ends(template, [], plan.tokenizer)))
 
 
-def _base_at(path: str, habits: GenerationDefaults) -> str | None:
+def _base_at(path: str, defaults: GenerationDefaults) -> str | None:
     """The base model that `path` leads to, if its config.json is still the one that the run started from."""
     with suppress(UserError):
-        if _base_configs(path).get(CONFIG, {}) == habits.first_model.get(CONFIG):
+        if _base_configs(path).get(CONFIG, {}) == defaults.first_model.get(CONFIG):
             return base_model(path)
     return None
 
@@ -204,7 +206,7 @@ def export_hf(
     *,
     context_length: int,
     tokenizer: HuggingFaceTokenizer | None = None,
-    habits: GenerationDefaults = GenerationDefaults(),  # noqa: B008 (it is frozen)
+    defaults: GenerationDefaults = GenerationDefaults(),  # noqa: B008 (it is frozen)
     chat_template: str | None = None,
     dtype: torch.dtype | None = None,
     adapter: bool = False,
@@ -224,16 +226,16 @@ def export_hf(
                 if base:
                     left_out = _OF_OTHER_WEIGHTS + ([] if keeps_tokenizer else _OF_TOKENIZER)
                     _copy(model_folder(base), folder, [*SIDE_FILES, f"{_TEMPLATES}/*"], left_out)
-                for name, content in habits.first_model.items():
+                for name, content in defaults.first_model.items():
                     write_json(folder / name, content)
                 spec.export(weights, folder, context_length, dtype)
             if tokenizer is not None:
                 if not keeps_tokenizer:
-                    _write_tokenizer(folder, tokenizer, habits.adds_bos, context_length)
+                    _write_tokenizer(folder, tokenizer, defaults.adds_bos, context_length)
                 if chat_template and chat_template != chat_template_in(folder):
                     _write_template(folder, chat_template)
                 if not adapter:
-                    _write_token_ids(folder, tokenizer, habits, keeps_tokenizer)
+                    _write_token_ids(folder, tokenizer, defaults, keeps_tokenizer)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error}") from None
 
@@ -258,14 +260,14 @@ def _tokenizes_alike(base: Path, tokenizer: HuggingFaceTokenizer) -> bool:
 
 
 def _write_token_ids(
-    folder: Path, tokenizer: HuggingFaceTokenizer, habits: GenerationDefaults, keeps_tokenizer: bool
+    folder: Path, tokenizer: HuggingFaceTokenizer, defaults: GenerationDefaults, keeps_tokenizer: bool
 ) -> None:
     """Adds the tokens that training taught the model to stop on. With none, the base model's files stay."""
     config = read_json(folder / CONFIG)
-    generation = habits.first_model.get(_GENERATION, {})
+    generation = defaults.first_model.get(_GENERATION, {})
     known = generation.get("eos_token_id", config.get("text_config", config).get("eos_token_id"))
     known = known if isinstance(known, list) else [known]
-    ends = [i for i in dict.fromkeys([tokenizer.eos_id, *habits.end_ids, *known]) if i is not None]
+    ends = [i for i in dict.fromkeys([tokenizer.eos_id, *defaults.end_ids, *known]) if i is not None]
     if keeps_tokenizer and set(ends) <= set(known):
         return
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": ends if len(ends) > 1 else ends[0]}

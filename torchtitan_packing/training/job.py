@@ -81,10 +81,10 @@ def set_up(plan: Plan, ranks: Ranks, stack: ExitStack) -> Job:
     with ranks.together():  # This may take hours, so every rank first passes the cheap checks.
         loader.prepare()
     if plan.checkpoint.enable:
-        habits = ranks.from_first(
+        defaults = ranks.from_first(
             lambda: find_generation_defaults(loader.dataset.plan, plan.base_model, plan.state.habits)
         )
-        state = replace(state, habits=habits)
+        state = replace(state, habits=defaults)
     if plan.base_model and plan.reads_base_model:
         special_ids = ranks.from_first(lambda: special_ids_in_use(loader.dataset.plan))
         with ranks.together():

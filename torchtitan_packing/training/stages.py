@@ -79,19 +79,21 @@ def begin_stage(plan: Plan, ranks: Ranks, mesh: Mesh, state: RunState) -> tuple[
         loader = _open_loader(plan, mesh, state.data)
     with ranks.together():
         loader.prepare()
-    rows, seq_len, habits = plan.batch.global_rows, plan.training.seq_len, state.habits
+    rows, seq_len, defaults = plan.batch.global_rows, plan.training.seq_len, state.habits
     logger.info(
         "A planned stage begins at step %d, with %d rows of %d tokens.", state.step + 1, rows, seq_len
     )
     if plan.checkpoint.enable:
         data_plan = loader.dataset.plan
-        habits = ranks.from_first(lambda: find_generation_defaults(data_plan, plan.base_model, state.habits))
+        defaults = ranks.from_first(
+            lambda: find_generation_defaults(data_plan, plan.base_model, state.habits)
+        )
     is_declared = state.context_length in (plan.spec.context_length, plan.spec.max_seq_len)
     return loader, replace(
         state,
         global_batch_size=rows,
         context_length=state.context_length if is_declared else seq_len,
         chat_template=chat_template(plan, plan.tokenizer),
-        habits=habits,
+        habits=defaults,
         data=None,
     )

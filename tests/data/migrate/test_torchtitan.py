@@ -1,4 +1,5 @@
 import copy
+import re
 from itertools import islice
 
 import pytest
@@ -64,9 +65,18 @@ def test_two_ranks_are_told_where_the_data_goes_on(folder, titan_state, streamin
     states = [titan_state(streaming, 9, rank, 2)[0] for rank in range(2)]
     data = dataset(folder, 99, strategy="none", shuffle=False)
     data.load_torchtitan_state(states)
-    first = TEXTS.index(tokenizer().decode(targets(rows(data, 1))))
-    assert 8 <= first <= 16
-    assert "cannot be taken up exactly" in caplog.text and f"0 files and {first} records" in caplog.text
+    read = int(re.search(r"cannot be taken up exactly.* 0 files and (\d+) records", caplog.text)[1])
+    assert 8 <= read <= 16
+    assert tokenizer().decode(targets(rows(data, 1))) == next(filter(None, TEXTS[read:]))
+
+
+@pytest.mark.parametrize(("ranks", "wanted"), [(2, "2 files and 6 records"), (3, "0 files and 18 records")])
+def test_ranks_that_each_count_all_records_are_not_added_up(folder, ranks, wanted, caplog):
+    """As under datasets 4.7. Two ranks take turns at three files' records, and three have a file each."""
+    place = {"shard_idx": 2 if ranks == 2 else 0, "shard_example_idx": 6}
+    state = {"token_buffer": [], "data": {"examples_iterable": place, "epoch": 0}}
+    dataset(folder, 99, strategy="none", shuffle=False).load_torchtitan_state([state] * ranks)
+    assert wanted in caplog.text
 
 
 def test_a_buffer_that_is_not_from_the_data_is_reported(folder, caplog):

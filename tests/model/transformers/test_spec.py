@@ -224,10 +224,27 @@ def test_each_weight_computes_in_the_dtype_that_transformers_gives_it(
         module.register_forward_hook(partial(look, name), prepend=True)
     make_loss(model, mesh)(*rows()).total.backward()
     assert {weight.dtype for weight in seen.values()} == {torch.bfloat16, torch.float32}
-    assert [name for name, w in seen.items() if w.dtype != right[name].dtype or not w.equal(right[name])] == []
+    assert [
+        name for name, w in seen.items() if w.dtype != right[name].dtype or not w.equal(right[name])
+    ] == []
     in_float32 = [model.lm.get_parameter(name) for name in seen if right[name].dtype == torch.float32]
     assert all(weight.grad.full_tensor().any() for weight in in_float32)
     assert clip_gradients(model, 1.0) > 0
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "deepseek_v4",  # a linear layer that works on groups of heads
+        "inkling_text",  # peft scales the adapter of a lone expert in place
+    ],
+)
+def test_default_adapters_train_under_checkpointing_for_each_operator(tmp_path, mesh, model_type):
+    right = loss_alone(save(model_type, tmp_path), *rows())
+    model = loaded(tmp_path, mesh, {"lora": LoRASettings(rank=2)}, ac_mode="selective", ac_option="op")
+    total = make_loss(model, mesh)(*rows()).total
+    total.backward()
+    assert total.item() == pytest.approx(right.item(), rel=1e-5) and clip_gradients(model, 1.0) > 0
 
 
 def test_cpu_offload_leaves_buffers_on_the_device(tmp_path, mesh, monkeypatch):

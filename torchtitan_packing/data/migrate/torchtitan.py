@@ -62,10 +62,7 @@ def from_torchtitan(plan: DataPlan, states: Sequence[Mapping[str, Any]]) -> Load
                 "cursor (another tokenizer or data?), and are passed over. The data goes on at the next record."
             )
     else:
-        # Ranks that split a stream by file count their own files; ranks that split it by record count all.
-        is_strided = "StepExamplesIterable" in str(states[0].get("data"))
-        files = places[0].files if is_strided else sum(place.files for place in places)
-        records, stage = sum(place.records for place in places), start_state(plan).stage
+        (files, records), stage = _read_in_all(states, len(source.shards)), start_state(plan).stage
         cursors = (epoch_cursor(stage, source, places[0].epoch, lane) for lane in range(lanes))
         feeds = [(replace(own, files=own.files[files // lanes :], skip=records // lanes),) for own in cursors]  # type: ignore[misc]
         outcome = (
@@ -82,6 +79,16 @@ def from_torchtitan(plan: DataPlan, states: Sequence[Mapping[str, Any]]) -> Load
         return start_state(plan)
     own = tuple(FeedState(queued=queued, next_epoch=places[0].epoch + 1) for queued in feeds)
     return start_state(plan, [replace(describe(plan, source, 1.0, "stream"), feeds=own)])
+
+
+def _read_in_all(states: Sequence[Mapping[str, Any]], file_count: int) -> tuple[int, int]:
+    """The whole files, and the records behind them, that all of torchtitan's ranks have read together."""
+    first, (_, files, records) = _place(states[0]), map(sum, zip(*map(_place, states)))
+    if "StepExamplesIterable" in str(states[0].get("data")):
+        return first.files, records  # The ranks take turns at each file's records, and count their own.
+    if "data" in states[0] and file_count % len(states):
+        return first.files, first.records  # The same under datasets 4.7, where each rank counts all records.
+    return files, records
 
 
 def _place(state: Mapping[str, Any]) -> _Place:

@@ -32,7 +32,7 @@ from torchtitan_packing.data.store.index import SUMMARY, IndexedCorpus, check_in
 from torchtitan_packing.data.store.sharing import read_json, write_json
 from torchtitan_packing.data.store.store import VERSION, check_store, open_store, token_dtype, write_store
 from torchtitan_packing.errors import UserError, writing
-from torchtitan_packing.storage import is_url
+from torchtitan_packing.storage import default_cache, is_url
 
 logger = logging.getLogger(__name__)
 
@@ -104,8 +104,7 @@ def _cached(
 
 
 def _entry(source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | None, seed: int) -> Path:
-    setting = source.config.cache_dir or os.environ.get("TORCHTITAN_PACKING_CACHE")
-    root = local_folder(setting or "~/.cache/torchtitan_packing", "data.cache_dir")
+    root = local_folder(source.config.cache_dir or default_cache(), "data.cache_dir")
     content = [VERSION, identify(source, tokenizer, seed).digest()]
     if not source.stored:
         dtype = token_dtype(_id_limit(tokenizer, vocab_size))

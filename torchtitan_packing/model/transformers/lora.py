@@ -86,7 +86,8 @@ def _config(lm: Any, settings: Adapters) -> Any:
 
     inside = {weight for block in parts.blocks(lm) for weight in block.parameters() if weight.requires_grad}
     layers = {n: m for n, m in lm.named_modules() if isinstance(m, nn.Linear | Conv1D) and m.weight in inside}
-    linear = list(layers)
+    # peft would take DeepSeek-V4's block-diagonal layer for a plain one, and give its adapter the wrong shape.
+    linear = [name for name, layer in layers.items() if not type(layer).__name__.endswith("GroupedLinear")]
     stacks = [n for n, w in lm.named_parameters() if w in inside and w.ndim == 3 and "expert" in n]
     stacks = stacks if settings.experts else []
     config: Any = LoraConfig(

@@ -83,6 +83,7 @@ class RunState:
     """The run's `model.bos_token` and `model.eos_token`, if it set them."""
     chat_template: str | None = None
     habits: GenerationDefaults | None = None
+    """The generation defaults, under the name that state.json has for them."""
     skipped: tuple[int, ...] = ()
     """The steps that `training.skip_data_steps` has passed over."""
     kept_steps: tuple[int, ...] = ()

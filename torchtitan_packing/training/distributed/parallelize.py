@@ -62,7 +62,8 @@ def _per_op_contexts() -> Any:
 
     def policy(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         keep = op in kept
-        if op == torch.ops.aten.mm.default:
+        # A product of two weights, as in LoRA, is cheap, and peft may change its result in place.
+        if op == torch.ops.aten.mm.default and not isinstance(args[0], nn.Parameter):
             products[ctx.is_recompute] += 1
             keep = products[ctx.is_recompute] % 2 == 1
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE

@@ -92,16 +92,21 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
-def local_device() -> torch.device:
-    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if not gpus:
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
+def usable_gpus() -> int:
+    """Counts the GPUs. It refuses any that torch cannot start, or a job for them would crawl on the CPU."""
+    if (gpus := torch.cuda.device_count()) and not torch.cuda.is_available():
         raise UserError(
             f"This machine has {gpus} GPUs, but its NVIDIA driver cannot start CUDA {torch.version.cuda}. Update "
             "the driver, install a torch built for the CUDA version that nvidia-smi shows, or set "
             "CUDA_VISIBLE_DEVICES= to use the CPU."
         )
+    return gpus
+
+
+def local_device() -> torch.device:
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), usable_gpus()
+    if not gpus:
+        return torch.device("cpu")
     if ranks > gpus:
         raise UserError(
             f"This machine has {gpus} GPUs for {ranks} ranks. Lower NGPU (--nproc_per_node), "

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +13,15 @@ from tests.data.streams import dataset, tokenizer, write_jsonl
 from tests.training.launch import train
 from torchtitan_packing import HuggingFaceTokenizer
 from torchtitan_packing.cli.export import main as export
+from torchtitan_packing.config import parse_config
 from torchtitan_packing.training.checkpoint.folder import GenerationDefaults
-from torchtitan_packing.training.export import _write_template, _write_tokenizer, find_generation_defaults
+from torchtitan_packing.training.export import (
+    _write_template,
+    _write_tokenizer,
+    export_run,
+    find_generation_defaults,
+)
+from torchtitan_packing.training.plan import plan_weights
 
 transformers = pytest.importorskip("transformers")
 CHATML = (
@@ -68,6 +76,17 @@ def test_a_base_model_trained_on_chatml_stops_by_itself(tmp_path, base, caplog, 
     assert model.config.lineage == "ours"
 
 
+def test_a_checkpoint_of_format_1_stops_as_its_template_says_though_its_data_is_gone(tmp_path, base):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"messages": CHAT}] * 9)
+    flags = ["--model.hf_assets_path", str(base), "--training.dataset", str(data)]
+    train(tmp_path / "run", flags, "--checkpoint.enable --training.steps 1", ["--data.chat_template", CHATML])
+    data.unlink()
+    plan = plan_weights(parse_config([*flags, "--job.dump_folder", str(tmp_path / "run")]), None)
+    start = replace(plan.start, state=replace(plan.start.state, habits=None))  # as format 1 has it
+    export_run(replace(plan, start=start), tmp_path / "hf")
+    assert json.loads((tmp_path / "hf/generation_config.json").read_text())["eos_token_id"] == [EOS, IM_END]
+
+
 @pytest.mark.parametrize(
     ("record", "template", "bos_token", "adds_bos", "ends"),
     [
@@ -85,7 +104,7 @@ def test_a_base_model_trained_on_chatml_stops_by_itself(tmp_path, base, caplog, 
         ),
     ],
 )
-def test_habits_are_those_of_the_documents(tmp_path, base, record, template, bos_token, adds_bos, ends):
+def test_the_defaults_are_those_of_the_documents(tmp_path, base, record, template, bos_token, adds_bos, ends):
     tok = HuggingFaceTokenizer(base, bos_token=bos_token)
     recipe = dataset(write_jsonl(tmp_path / "a.jsonl", [record]), tok=tok, chat_template=template).plan
     assert find_generation_defaults(recipe, None) == GenerationDefaults(adds_bos, ends)
