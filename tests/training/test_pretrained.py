@@ -1,6 +1,7 @@
 """Folders as models are released, through the real trainer and `export`, in this process."""
 
 import json
+import re
 import shutil
 from itertools import islice
 from pathlib import Path
@@ -158,7 +159,7 @@ def test_a_window_of_zero_is_no_window():
 
 
 @pytest.mark.parametrize(("model_type", "zipped"), [("llama", True), ("qwen2", False)])
-def test_pickled_weights_and_a_processors_chat_template(model_type, zipped):
+def test_pickled_weights_and_a_processors_chat_template(model_type, zipped, capsys):
     release(model_type, vocab_size=259, tie_word_embeddings=True)
     write_tokenizer("base", CHAT_TOKENS)
     Path("base/chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
@@ -166,6 +167,9 @@ def test_pickled_weights_and_a_processors_chat_template(model_type, zipped):
     model = load("base")
     torch.save(model.state_dict(), "base/pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     Path("base/model.safetensors").unlink()
+    if not zipped and torch.__version__ >= "2.16":  # It no longer reads this format without running its code.
+        assert attempt() == 1 and re.search(r"pytorch_model.bin: .*re-save", capsys.readouterr().err)
+        return
     train("--optimizer.lr 0", like=model)
     assert load(export())(TOKENS).logits.equal(model(TOKENS).logits)
     assert weights("out").keys() == model.state_dict().keys() and not Path("out/pytorch_model.bin").exists()
