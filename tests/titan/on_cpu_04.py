@@ -113,6 +113,8 @@ def _qwen3_5(seq_len, parallelism):
     config = deepseek_v3.deepseek_v3_debugmodel(seq_len, parallelism=parallelism)
     model = qwen3_5.build_model_config("debugmodel_moe", seq_len=seq_len, parallelism=parallelism)
     model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = 2048
+    for layer in model.layers:  # Its balancing loss depends on which rows share a forward pass.
+        layer.feed_forward.router.aux_loss = None
     config.model, model.vision_encoder = model, None
     return config
 
@@ -138,10 +140,8 @@ def recipe(folder, model, name, data=1, tensor=1, pipeline=1, context=1, expert=
     make, layers = MODELS[model]
     config = make(SEQ_LEN, parallelism=parallelism)
     config.model.layers, config.model.local_compile_regions = config.model.layers[:layers], []
-    config.hf_assets_path, config.dump_folder = (
-        str(HuggingFaceTokenizer("builtin").folder),
-        f"{folder}/{name}",
-    )
+    config.hf_assets_path = str(HuggingFaceTokenizer("builtin").folder)
+    config.dump_folder = f"{folder}/{name}"
     config.training.steps, config.debug.seed = 3, 0
     config.training.num_tokens_per_microbatch_per_dp_rank = 2 * SEQ_LEN
     config.training.num_tokens_per_train_step = 4 * SEQ_LEN

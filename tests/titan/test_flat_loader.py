@@ -175,6 +175,5 @@ def test_its_trainer_gives_the_steps_of_one_rank_under_each_parallelism(tmp_path
     for name, options in JOBS[model].items():
         with subtests.test(name):
             for key in ("loss", "grad_norm", "validation_metrics/loss"):
-                assert metrics(name)[key] == pytest.approx(one[key][int("resume" in options) :], rel=1e-3), (
-                    key
-                )
+                wanted = one[key][int("resume" in options) :]
+                assert metrics(name)[key] == pytest.approx(wanted, rel=1e-3), key
