@@ -94,7 +94,7 @@ def test_odd_strings_get_the_ids_of_the_reference(parts):
     ]
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "torchtitan"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "torchtitan"])
 def test_real_text_gets_the_ids_of_the_reference(shared, hub_model, name):
     """torchtitan's tokenizer lacks some bytes, so the engine refuses some of its texts."""
     fast = HuggingFaceTokenizer(shared / "torchtitan/tokenizer" if name == "torchtitan" else hub_model(name))
@@ -145,7 +145,7 @@ def test_ids_and_offsets_of_markup_are_those_of_the_reference(tmp_path, parts, a
     choices = [*PARTS, "<think>", "<|eos|>", "<|bos|>", f"<{ESCAPE}|eos|>", "\u2126", "\u0344"]
     texts = ["".join(rng.choices(choices, k=rng.randrange(12))) for _ in range(1000)]
     found, wanted = (
-        [(ids.tolist(), offsets.tolist()) for ids, offsets in tok.encode_with_offsets(texts, markup=True)]
+        [(ids.tolist(), offsets.tolist()) for ids, offsets in tok.encode_markup(texts)]
         for tok in (fast, slow)
     )
     assert found == wanted

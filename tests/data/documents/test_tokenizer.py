@@ -90,7 +90,7 @@ def test_a_long_text_in_parts_gives_the_ids_of_the_whole(shared, hub_model, tmp_
     monkeypatch.setattr(engine, "_PART_CHARS", 1000)
     longest = []
     monkeypatch.setattr(
-        tok, "_ids", lambda texts, ids=tok._ids: longest.extend(map(len, texts)) or ids(texts)
+        tok.engine, "ids", lambda texts, ids=tok.engine.ids: longest.extend(map(len, texts)) or ids(texts)
     )
     assert tok.encode(text) == Tokenizer.from_file(str(tok.file)).encode(text).ids
     assert max(longest) < len(text) / 10
@@ -108,6 +108,8 @@ def test_a_long_text_with_no_word_edge_is_cut_too(monkeypatch, letters):
     )
     whole = tok.encode(text)
     monkeypatch.setattr(engine, "_PART_CHARS", 1000)
-    monkeypatch.setattr(tok, "_ids", lambda texts, ids=tok._ids: sizes.extend(map(len, texts)) or ids(texts))
+    monkeypatch.setattr(
+        tok.engine, "ids", lambda texts, ids=tok.engine.ids: sizes.extend(map(len, texts)) or ids(texts)
+    )
     assert tok.encode(text) == whole
     assert max(sizes) < 2000

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from torchtitan_packing.segments import IGNORE_INDEX
 
 # These only tie a call to its result, which their order does too. `inspect` lists them, with no warning.
 _LINKS = {"tool_call_id", "tool_calls.id", "tool_calls.type", "tool_calls.index"}
-_COMMON_WORDS = ("role", "content", "user", "assistant")
+_GROUP_CHARS = 1 << 20
 _TAG_AT_END = re.compile(r"<[^<>]+>\s*\Z")
 
 
@@ -188,12 +188,8 @@ class ChatRenderer:
             and not self._template.takes_arguments_as_text
         ):
             messages = list(map(with_parsed_arguments, messages))
-        chat = replace(
-            chat,
-            messages=self._escaped(messages),
-            tools=self._escaped(chat.tools),
-            variables=self._escaped(chat.variables),
-        )
+        messages, tools, variables = map(self._escaped, (messages, chat.tools, chat.variables))
+        chat = Conversation(messages, chat.targets, tools, variables)
         documents = self._finder.documents(chat)
         self._audit.check(chat, documents)
         for text, _ in documents:
@@ -203,8 +199,6 @@ class ChatRenderer:
     def _escaped(self, value: Any) -> Any:
         """Marks special tokens' strings in users' text, so that they are encoded as text."""
         if isinstance(value, str):
-            if value in _COMMON_WORDS:
-                return value
             if not value.isascii() and (reserved := RESERVED.search(value)):
                 raise BrokenRecord(f"a message holds the noncharacter {reserved[0]!a}")
             if self._source.config.special_tokens == "ids" or not note_special_text(
@@ -215,6 +209,8 @@ class ChatRenderer:
                 lambda match: match[0][0] + ESCAPE + match[0][1:], value
             )
         if isinstance(value, dict):
+            if value.keys() == {"role", "content"} and value["role"] in KNOWN_ROLES:  # like most messages
+                return value | {"content": self._escaped(value["content"])}
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         return [self._escaped(item) for item in value] if isinstance(value, list) else value
 
@@ -231,18 +227,26 @@ def note_special_text(text: str, tokenizer: HuggingFaceTokenizer, source: Source
     return bool(found)
 
 
-def chat_tokens(documents: list[Rendered], tokenizer: HuggingFaceTokenizer) -> list[Tokens]:
+def chat_tokens(documents: list[Rendered], tokenizer: HuggingFaceTokenizer) -> Iterator[Tokens]:
+    """Tokenizes and labels the documents in groups, which bounds the memory that their offsets take."""
+    ends = accumulate(len(document.text) for document in documents)
+    for _, group in groupby(documents, lambda _: next(ends) // _GROUP_CHARS):
+        yield from _labelled(list(group), tokenizer)
+
+
+def _labelled(documents: list[Rendered], tokenizer: HuggingFaceTokenizer) -> list[Tokens]:
     """A token is a target if any of its characters is, but not a role's token that strips the white space."""
-    result = []
-    for (text, spans), (ids, offsets) in zip(
-        documents, tokenizer.encode_with_offsets([d.text for d in documents], True)
-    ):
-        starts, ends = offsets.T
-        labels = np.full_like(ids, IGNORE_INDEX)
-        for start, end in spans.values():
-            first = ends.searchsorted(start, "right")
-            first += first < len(ids) and text[starts[first] : start].strip() in tokenizer.markup_tokens
-            tokens = slice(first, starts.searchsorted(end))
-            labels[tokens] = ids[tokens]
-        result.append(Tokens(ids, labels))
-    return result
+    texts = [document.text for document in documents]
+    encoded, at_char = tokenizer.encode_markup(texts), [0, *accumulate(map(len, texts))]
+    # From here on the documents are one text, since many small numpy calls would cost more than tokenizing.
+    text, counts = "".join(texts), [len(ids) for ids, _ in encoded]
+    ids, offsets = map(np.concatenate, zip(*encoded))
+    starts, ends = offsets.T + np.repeat(at_char[:-1], counts)
+    spans = [(at + a, at + b) for at, document in zip(at_char, documents) for a, b in document.spans.values()]
+    firsts = ends.searchsorted([start for start, _ in spans], "right").tolist()
+    lasts = starts.searchsorted([end for _, end in spans]).tolist()
+    labels = np.full_like(ids, IGNORE_INDEX)
+    for (start, _), first, last in zip(spans, firsts, lasts):
+        first += first < last and text[starts[first] : start].strip() in tokenizer.markup_tokens
+        labels[first:last] = ids[first:last]
+    return [Tokens(ids[a:b], labels[a:b]) for a, b in pairwise([0, *accumulate(counts)])]

@@ -49,20 +49,15 @@ class Encoder:
         if self._source.stored:
             return Block.of(self._source, batch, self.encode(batch))
         records = self._read_all(batch)
-        texts = [draft for record in records if type(record) is list for draft in record]
-        is_plain = all(type(text) is str for text in texts) and all(
-            type(record) is list for record in records
-        )
+        texts: list[Any] = [draft for record in records if type(record) is list for draft in record]
+        is_plain = {*map(type, records)} == {list} and {*map(type, texts)} == {str}
         if is_plain and not (self._as_markup or self._may_exceed_vocabulary):
             # The usual case in pretraining, which needs no array for each document.
-            self._note_special_text(cast(list[str], texts))
+            self._note_special_text(texts)
             self._refuse_if_templated(batch)
-            tokens, lengths = self._tokenizer.encode_documents(cast(list[str], texts))
+            tokens, lengths = self._tokenizer.encode_documents(texts)
             if (lengths > 1).all():
-                sizes, counts = (
-                    list(map(_utf8_size, cast(list[str], texts))),
-                    list(map(len, cast(list, records))),
-                )
+                sizes, counts = list(map(_utf8_size, texts)), list(map(len, cast(list, records)))
                 return Block.from_arrays(self._source, batch, tokens, None, lengths, sizes, counts)
         return Block.of(self._source, batch, self._encode_drafts(batch, records))
 
@@ -100,8 +95,7 @@ class Encoder:
         drafts = [draft for record in records if isinstance(record, list) for draft in record]
         texts = iter(self._text_ids([draft for draft in drafts if isinstance(draft, str)], True, True))
         self._refuse_if_templated(batch)
-        rendered = [draft for draft in drafts if isinstance(draft, Rendered)]
-        chats = iter(chat_tokens(rendered, self._tokenizer) if rendered else ())
+        chats = chat_tokens([draft for draft in drafts if isinstance(draft, Rendered)], self._tokenizer)
         results: list[Encoded] = []
         for (file, (record, _, line, _)), drafts_or_error in zip(batch, records):
             if isinstance(drafts_or_error, BrokenRecord):
@@ -174,7 +168,7 @@ class Encoder:
             ("" if text.startswith(bos) else bos) + text + ("" if text.rstrip().endswith(eos) else eos)
             for text in texts
         ]
-        return [ids for ids, _ in tokenizer.encode_with_offsets(framed, markup=True)]
+        return [ids for ids, _ in tokenizer.encode_markup(framed)]
 
     def _note_special_text(self, texts: list[str]) -> None:
         for text in texts:

@@ -10,12 +10,12 @@ from array import array
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
+from string import digits
 from typing import Any, Literal
 
 import fastokens
-from tokenizers import Regex, Tokenizer
-from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
+from tokenizers import AddedToken, Tokenizer
 
 from torchtitan_packing.errors import UserError
 
@@ -29,8 +29,6 @@ _CHECK_EVERY = 1000
 _CHECK_FIRST_CHARS = 1 << 12
 _VOCABULARY_SAMPLE = 256
 _ASCII = bytes(range(128))
-# A split at each digit and then by GPT-2's pattern (SmolLM2, StarCoder), as one pattern: 4 times as fast.
-_DIGITS_THEN_GPT2 = r" ?\p{L}+|\p{N}|'(?:[stmd]|re|ve|ll)| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
 _HARD_STRINGS = [
     "",
     " ",
@@ -60,16 +58,19 @@ def pre_tokenizer_steps(tokenizer: Tokenizer) -> list[dict[str, Any]]:
     return settings.get("pretokenizers", [settings])
 
 
-def _fast_copy(reference: Tokenizer) -> fastokens.Tokenizer:
-    text = reference.to_str()
-    match pre_tokenizer_steps(reference):
-        case [{"individual_digits": True}, {"use_regex": True, "add_prefix_space": False}]:
-            single = Sequence(
-                [Split(Regex(_DIGITS_THEN_GPT2), "isolated"), ByteLevel(False, use_regex=False)]
-            )
-            old, new = (steps.__getstate__().decode() for steps in (reference.pre_tokenizer, single))
-            text = text.replace(old, new, 1)
-    return fastokens.Tokenizer.from_json_str(text)
+def _digits_as_added_tokens(reference: Tokenizer) -> str | None:
+    """Restates a tokenizer that splits at each digit and then by GPT-2's pattern, as SmolLM2's does.
+
+    fastokens is fast only for a few whole patterns. But it also splits a text at each added token.
+    """
+    match pre_tokenizer_steps(reference), reference.normalizer:
+        case [{"individual_digits": True}, {"use_regex": True, "add_prefix_space": False} as gpt2], None:
+            fields = json.loads(reference.to_str()) | {"pre_tokenizer": gpt2}
+            plain = AddedToken().__getstate__()
+            for digit in digits:
+                fields["added_tokens"].append(plain | {"id": reference.token_to_id(digit), "content": digit})
+            return json.dumps(fields)
+    return None
 
 
 @lru_cache(1 << 16)
@@ -84,13 +85,12 @@ def _is_doubtful(character: str) -> bool:
     )
 
 
-def _without_doubtful(texts: list[str], found: Iterable[bytes | None]) -> list[bytes | None]:
-    """Replaces the ids of each text that has a doubtful character by None. It runs while fastokens works."""
-    beyond_ascii = (
-        () if text.isascii() else set(text.encode().translate(None, _ASCII).decode()) for text in texts
-    )
-    is_doubtful = [any(map(_is_doubtful, characters)) for characters in beyond_ascii]
-    return [None if doubtful else ids for doubtful, ids in zip(is_doubtful, found)]
+def _is_numeral(character: str) -> bool:
+    return unicodedata.category(character)[0] == "N"
+
+
+def _beyond_ascii(text: str) -> str:
+    return "" if text.isascii() else "".join(set(text.encode().translate(None, _ASCII).decode()))
 
 
 class _Fast:
@@ -98,20 +98,38 @@ class _Fast:
 
     def __init__(self, reference: Tokenizer) -> None:
         self.process = os.getpid()
-        self._tokenizer = _fast_copy(reference)
+        restated = _digits_as_added_tokens(reference)
+        self._tokenizer = fastokens.Tokenizer.from_json_str(restated or reference.to_str())
+        self._splits_at_numerals = restated is not None
         self._chars_left = 0
 
     def ids(self, texts: list[str]) -> list[bytes | None]:
         """None for a text that is left to the reference."""
+        found = self._start_encoding(texts)
+        characters = list(map(_beyond_ascii, texts))  # while fastokens works
+        return list(map(self._corrected, texts, characters, found))
+
+    def _corrected(self, text: str, beyond_ascii: str, ids: bytes | None) -> bytes | None:
+        if not beyond_ascii:
+            return ids
+        if any(map(_is_doubtful, beyond_ascii)):
+            return None
+        if self._splits_at_numerals and (numerals := "".join(filter(_is_numeral, beyond_ascii))):
+            # Only ASCII's digits are added tokens, so the text is cut at its other numerals here.
+            parts = list(self._start_encoding(re.split(f"([{numerals}])", text)))
+            return None if None in parts else b"".join(filter(None, parts))
+        return ids
+
+    def _start_encoding(self, texts: list[str]) -> Iterable[bytes | None]:
         chars = sum(map(len, texts))
         if chars < _SMALL_CHARS:
-            return _without_doubtful(texts, self._encode(texts))
+            return self._encode(texts)
         if self._chars_left <= 0:
             self._threads, self._chars_left = ThreadPoolExecutor(_THREADS, "engine"), _THREAD_LIFE_CHARS
         self._chars_left -= chars
         size = math.ceil(len(texts) / max(_THREADS // 2, 1))  # the loader has a few batches under way
         parts = self._threads.map(self._encode, [texts[at : at + size] for at in range(0, len(texts), size)])
-        return _without_doubtful(texts, (ids for part in parts for ids in part))
+        return chain.from_iterable(parts)
 
     def _encode(self, texts: list[str]) -> list[bytes | None]:
         try:

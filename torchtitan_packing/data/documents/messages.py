@@ -64,7 +64,10 @@ def chosen_as_completion(values: dict[str, Any]) -> dict[str, Any]:
 def conversation(values: dict[str, Any], has_tool_calls: bool) -> Conversation:
     """From a record's values by role. `has_tool_calls` says whether the template knows that field."""
     if "messages" in values:
-        turns = [(message, True) for message in _chat_messages(as_list(values["messages"], "messages"))]
+        items = as_list(values["messages"], "messages")
+        if len(values) == 1 and all(map(_is_plain, items)):  # the usual record, which needs no conversion
+            return Conversation(items, [n for n, m in enumerate(items) if m["role"] == "assistant"], [], {})
+        turns = [(message, True) for message in _chat_messages(items)]
     else:
         prompt, completion = values["prompt"], values["completion"]
         prompt = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt_text(values)}]
@@ -97,7 +100,7 @@ def conversation(values: dict[str, Any], has_tool_calls: bool) -> Conversation:
 
 def _chat_messages(items: list[Any]) -> list[Any]:
     """Converts OpenAI's Responses items and Anthropic's content blocks. Other messages stay as they are."""
-    if all(map(_is_plain, items)) or not all(isinstance(item, dict) for item in items):
+    if not all(isinstance(item, dict) for item in items):
         return items
     messages: list[Message] = []
     was_block = False

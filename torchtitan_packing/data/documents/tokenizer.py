@@ -7,9 +7,9 @@ import re
 import tempfile
 import unicodedata
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,6 +26,9 @@ from torchtitan_packing.data.documents.engine import (
 from torchtitan_packing.data.sources.settings import ASSETS, HUB_ID
 from torchtitan_packing.errors import DownloadBar, UserError
 from torchtitan_packing.storage import downloaded, is_url
+
+WithOffsets = tuple[np.ndarray, np.ndarray]
+"""A text's ids `[N]`, and their spans of characters `[N, 2]`."""
 
 _SIDE_FILES = ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"]
 FILES = [*_SIDE_FILES, "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
@@ -172,19 +175,16 @@ class HuggingFaceTokenizer:
         return np.frombuffer(bos + (eos + bos).join(bodies) + eos if bodies else b"", np.int32), lengths
 
     def _bodies(self, texts: Sequence[str]) -> list[bytes]:
-        short = iter(self._ids([text for text in texts if is_short(text)]))
+        short = iter(self.engine.ids([text for text in texts if is_short(text)]))
         return [next(short) if is_short(text) else self._encode_long(text) for text in texts]
 
-    def encode_with_offsets(self, texts: Sequence[str], markup: bool) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each text's ids `[N]` and their spans of characters `[N, 2]`.
-
-        With `markup`, special tokens' strings become their ids, as a chat template means them.
-        """
-        found = self._encode_markup_fast(texts) if markup else [None] * len(texts)
+    def encode_markup(self, texts: Sequence[str]) -> list[WithOffsets]:
+        """Here special tokens' strings become their ids, as a chat template means them."""
+        found = self._encode_markup_fast(texts)
         left = [text for text, result in zip(texts, found) if result is None]
         if left:
             self.engine.log_reference("for chats and markup whose offsets do not follow from their tokens")
-        encoded = iter(_reference_offsets(self._markup if markup else self._plain, left) if left else ())
+        encoded = iter(_reference_offsets(self._markup, left) if left else ())
         return [result or next(encoded) for result in found]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
@@ -319,9 +319,6 @@ class HuggingFaceTokenizer:
                 return None  # stated as null: the model has no BOS
         return None
 
-    def _ids(self, texts: list[str]) -> list[bytes]:
-        return self.engine.ids(texts)
-
     def _byte_lengths(self) -> np.ndarray | None:
         """Returns each id's length in bytes, if the fast engine runs and the tokenizer is a byte-level BPE."""
         steps, added = pre_tokenizer_steps(self._plain), self._plain.get_added_tokens_decoder()
@@ -344,7 +341,7 @@ class HuggingFaceTokenizer:
             t.content: _packed([i]) for i, t in added if t.content in self.markup_tokens or not t.normalized
         }
 
-    def _encode_markup_fast(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray] | None]:
+    def _encode_markup_fast(self, texts: Sequence[str]) -> list[WithOffsets | None]:
         """Encodes what lies between markup tokens as plain text. A text that needs the reference gets None."""
         if (lengths := self._token_bytes) is None:
             return [None] * len(texts)
@@ -352,18 +349,17 @@ class HuggingFaceTokenizer:
         cut = re.compile(f"({any_of(tokens).pattern})").split
         splits = [cut(text) for text in texts]
         plain = list(dict.fromkeys(piece for pieces in splits for piece in pieces[::2]))
-        ids_of = dict(zip(plain, map(np.ndarray.tobytes, self.encode_batch(plain)))) | tokens
+        ids_of = dict(zip(plain, self._bodies(plain))) | tokens
+        packed = [b"".join(map(ids_of.__getitem__, pieces)) for pieces in splits]
         return [
-            None
-            if ESCAPE in text or (normalizes and not unicodedata.is_normalized("NFC", text))
-            else _with_offsets(text, b"".join(map(ids_of.__getitem__, pieces)), lengths)
-            for text, pieces in zip(texts, splits)
+            None if ESCAPE in text or (normalizes and not unicodedata.is_normalized("NFC", text)) else found
+            for text, found in zip(texts, _with_offsets(texts, packed, lengths))
         ]
 
     def _encode_long(self, text: str) -> bytes:
         parts, ids = parts_of(self._plain, text), []
         while group := list(islice(parts, 8)):
-            encoded = self._ids([text[start:end] for start, end, _ in group])
+            encoded = self.engine.ids([text[start:end] for start, end, _ in group])
             ids += [part[4 * drop :] for (_, _, drop), part in zip(group, encoded)]
         return b"".join(ids)
 
@@ -373,22 +369,30 @@ def any_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
 
 
-def _with_offsets(text: str, packed: bytes, token_bytes: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Derives the offsets from the tokens' lengths. Returns None if the tokenizer has dropped some bytes."""
-    ids, encoded = np.frombuffer(packed, np.int32), text.encode()
-    lengths = token_bytes.take(ids)
-    ends = lengths.cumsum()
-    starts = ends - lengths
-    if not packed or ends[-1] != len(encoded):
-        return None
-    if not text.isascii():  # a token that holds part of a character spans all of it
-        inner = np.flatnonzero((np.frombuffer(encoded, np.uint8) & 0xC0) == 0x80)  # continuation bytes
-        starts, ends = starts - inner.searchsorted(starts, "right"), ends - inner.searchsorted(ends)
-    return ids, np.array([starts, ends]).T
+def _with_offsets(
+    texts: Sequence[str], packed: list[bytes], token_bytes: np.ndarray
+) -> Iterator[WithOffsets | None]:
+    """Derives the offsets from the tokens' lengths. Gives None for a text of which bytes were dropped.
+
+    All texts are taken as one, because a small numpy call costs a hand-over between the loader's threads.
+    """
+    ids, encoded = np.frombuffer(b"".join(packed), np.int32), [text.encode() for text in texts]
+    # Where each text begins, and the last ends: in tokens, in bytes and in characters.
+    at_token, at_byte, at_char = (np.cumsum([0, *map(len, each)]) for each in (packed, encoded, texts))
+    at_token //= 4
+    edges, counts = np.append(0, token_bytes.take(ids).cumsum()), np.diff(at_token)
+    dropped = at_byte - edges[at_token]
+    starts, ends = np.array([edges[:-1], edges[1:]]) + dropped[:-1].repeat(counts)
+    # A token that holds part of a character spans all of it.
+    inner = np.flatnonzero((np.frombuffer(b"".join(encoded), np.uint8) & 0xC0) == 0x80)  # continuation bytes
+    offsets = np.array([starts - inner.searchsorted(starts, "right"), ends - inner.searchsorted(ends)])
+    offsets -= at_char[:-1].repeat(counts)
+    for (first, last), lost in zip(pairwise(at_token.tolist()), np.diff(dropped).tolist()):
+        yield None if lost else (ids[first:last], offsets[:, first:last].T)
 
 
-def _reference_offsets(tokenizer: Tokenizer, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-    def encode_long(text: str) -> tuple[np.ndarray, np.ndarray]:
+def _reference_offsets(tokenizer: Tokenizer, texts: list[str]) -> list[WithOffsets]:
+    def encode_long(text: str) -> WithOffsets:
         parts = []
         for start, end, drop in parts_of(tokenizer, text):
             ids, offsets = _arrays(tokenizer.encode_batch([text[start:end]], add_special_tokens=False)[0])
@@ -399,7 +403,7 @@ def _reference_offsets(tokenizer: Tokenizer, texts: list[str]) -> list[tuple[np.
     return [_arrays(next(short)) if is_short(text) else encode_long(text) for text in texts]
 
 
-def _arrays(encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
+def _arrays(encoding: Encoding) -> WithOffsets:
     return np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
 
 

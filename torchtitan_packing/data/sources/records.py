@@ -110,6 +110,8 @@ def _parse_json(data: bytes) -> Any:
         raise BrokenRecord(too_deep) from None
     if type(value) is dict and _NESTED.isdisjoint(map(type, value.values())):
         return value
+    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+        return value
     level = [value]
     for _ in range(MAX_NESTING + 1):
         level = [item for item in level if isinstance(item, dict | list) and not _is_flat(item)]
