@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -35,8 +36,9 @@ from torchtitan_packing.model.hf_files import (
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.segments import IGNORE_INDEX
 from torchtitan_packing.storage import PathLike, new_folder
-from torchtitan_packing.training.checkpoint.folder import GenerationDefaults
+from torchtitan_packing.training.checkpoint.folder import GenerationDefaults, RunState
 from torchtitan_packing.training.checkpoint.load import SavedWeights, check_weights_fit
+from torchtitan_packing.training.distributed.ranks import Ranks
 from torchtitan_packing.training.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -47,6 +49,14 @@ _TEMPLATES = "additional_chat_templates"
 # These describe weights that an export does not have. params.json belongs to Mistral's consolidated files.
 _OF_OTHER_WEIGHTS = ["*.index.json", "params.json", "adapter_config.json", "trainer_state.json"]
 _OF_TOKENIZER = ["*token*", "vocab*", "merges.txt", "*.model", "tekken.json", "*.jinja", "chat_template.json"]
+
+
+def with_generation_defaults(state: RunState, plan: Plan, data_plan: DataPlan, ranks: Ranks) -> RunState:
+    """Adds what an export must know of this stage's data, if the run saves checkpoints."""
+    if not plan.checkpoint.enable:
+        return state
+    defaults = ranks.from_first(lambda: find_generation_defaults(data_plan, plan.base_model, state.habits))
+    return replace(state, habits=defaults)
 
 
 def find_generation_defaults(

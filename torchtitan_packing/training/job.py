@@ -26,7 +26,7 @@ from torchtitan_packing.training.distributed.batch_stats import BatchSource
 from torchtitan_packing.training.distributed.mesh import Mesh, build_mesh
 from torchtitan_packing.training.distributed.parallelize import build_model, check_compile_backend
 from torchtitan_packing.training.distributed.ranks import Ranks, set_model_timeout
-from torchtitan_packing.training.export import find_generation_defaults, special_ids_in_use
+from torchtitan_packing.training.export import special_ids_in_use, with_generation_defaults
 from torchtitan_packing.training.forward import LossFunction, make_loss
 from torchtitan_packing.training.optimizer import build_optimizer, optimizer_tensors
 from torchtitan_packing.training.plan import Plan, tokenizer_files
@@ -80,11 +80,7 @@ def set_up(plan: Plan, ranks: Ranks, stack: ExitStack) -> Job:
     check_later_stages(plan, ranks, mesh)
     with ranks.together():  # This may take hours, so every rank first passes the cheap checks.
         loader.prepare()
-    if plan.checkpoint.enable:
-        defaults = ranks.from_first(
-            lambda: find_generation_defaults(loader.dataset.plan, plan.base_model, plan.state.habits)
-        )
-        state = replace(state, habits=defaults)
+    state = with_generation_defaults(state, plan, loader.dataset.plan, ranks)
     if plan.base_model and plan.reads_base_model:
         special_ids = ranks.from_first(lambda: special_ids_in_use(loader.dataset.plan))
         with ranks.together():

@@ -15,7 +15,7 @@ from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.distributed.mesh import Mesh, check_row_length
 from torchtitan_packing.training.distributed.ranks import Ranks
-from torchtitan_packing.training.export import find_generation_defaults
+from torchtitan_packing.training.export import with_generation_defaults
 from torchtitan_packing.training.plan import Plan, batch_shape, build_loader, chat_template, check_seq_len
 
 logger = logging.getLogger(__name__)
@@ -79,21 +79,16 @@ def begin_stage(plan: Plan, ranks: Ranks, mesh: Mesh, state: RunState) -> tuple[
         loader = _open_loader(plan, mesh, state.data)
     with ranks.together():
         loader.prepare()
-    rows, seq_len, defaults = plan.batch.global_rows, plan.training.seq_len, state.habits
+    rows, seq_len = plan.batch.global_rows, plan.training.seq_len
     logger.info(
         "A planned stage begins at step %d, with %d rows of %d tokens.", state.step + 1, rows, seq_len
     )
-    if plan.checkpoint.enable:
-        data_plan = loader.dataset.plan
-        defaults = ranks.from_first(
-            lambda: find_generation_defaults(data_plan, plan.base_model, state.habits)
-        )
+    state = with_generation_defaults(state, plan, loader.dataset.plan, ranks)
     is_declared = state.context_length in (plan.spec.context_length, plan.spec.max_seq_len)
     return loader, replace(
         state,
         global_batch_size=rows,
         context_length=state.context_length if is_declared else seq_len,
         chat_template=chat_template(plan, plan.tokenizer),
-        habits=defaults,
         data=None,
     )

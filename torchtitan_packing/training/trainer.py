@@ -95,11 +95,10 @@ class Trainer:
         plan, job = self.plan, self.job
         first = self.state.step + 1
         ending = f"Training is complete at step {max(plan.training.steps, first - 1)}."
+        # Steps that were counted from a stream are an estimate, so such a run goes on while it has data.
+        steps = count(first) if self.state.steps_follow_data else range(first, plan.training.steps + 1)
         with profiling(plan.profiling, self.dump_folder, self.ranks, self.state.step) as after_step:
-            # Steps that were counted from a stream are an estimate, so such a run goes on while it has data.
-            for step in (
-                count(first) if self.state.steps_follow_data else range(first, plan.training.steps + 1)
-            ):
+            for step in steps:
                 begins_stage = step == next_start(self.plan) and not self._is_told_to_stop()
                 if begins_stage:
                     job = self._begin_stage(step)

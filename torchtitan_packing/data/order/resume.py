@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import fields, replace
+from itertools import product
 from typing import Any
 
 from torchtitan_packing.data.documents.transforms import identify
@@ -46,9 +47,8 @@ def choose_order(source: Source, packing: PackingConfig) -> Order:
         return "stream"
     if packing.order != "auto":
         return packing.order
-    if isinstance(
-        source.shards[0], LoaderShard
-    ):  # An iterable may have no end, and cannot tell if it changed.
+    # An iterable may have no end, and cannot tell if it changed.
+    if isinstance(source.shards[0], LoaderShard):
         return "global" if source.size else "stream"
     has_few_files = len(source.shards) <= packing.shuffle_files
     is_small = source.size is not None and source.size <= SMALL_SOURCE_BYTES
@@ -109,15 +109,10 @@ def resume(listed: DataPlan, saved: LoaderState) -> tuple[DataPlan, LoaderState]
         listed = replace(listed, packing=replace(listed.packing, overflow=before.packing.overflow))
     stays, sources = _match(listed, saved, is_new_stage)
     plan = replace(listed, sources=sources, repeat=before.repeat)
-    now = [
-        describe(
-            plan,
-            source,
-            share,
-            known[stays[new]].order if new in stays else choose_order(source, plan.packing),
-        )
-        for new, (source, share) in enumerate(zip(sources, plan.shares))
-    ]
+    now = []
+    for new, (source, share) in enumerate(zip(sources, plan.shares)):
+        order = known[stays[new]].order if new in stays else choose_order(source, plan.packing)
+        now.append(describe(plan, source, share, order))
     _check_fixed_settings(plan, before, [known[old] for old in stays.values()])
     read = {shard.name for source in sources for shard in source.shards}
     newer = [
@@ -164,24 +159,17 @@ def _match(plan: DataPlan, saved: LoaderState, is_new_stage: bool) -> tuple[dict
     known = [*saved.stage.sources, *saved.stage.parked]
     stays: dict[int, int] = {}
     sources = list(plan.sources)
-    for in_place in (
-        True,
-        False,
-    ):  # Two sources may have the same content, so those that did not move go first.
-        for new, source in enumerate(plan.sources):
-            for old, candidate in enumerate(known):
-                if (
-                    new in stays
-                    or (candidate.config.location == source.config.location) != in_place
-                    or old in stays.values()
-                ):
-                    continue
-                pinned = _with_saved_files(source, candidate)
-                identity = identify(pinned, plan.tokenizer, saved.stage.packing.seed)
-                if _is_same(pinned, identity, candidate) or (
-                    in_place and _is_repair(plan, pinned, identity, saved, old, is_new_stage)
-                ):
-                    stays[new], sources[new] = old, pinned
+    # Two sources may have the same content, so those that did not move are matched first.
+    pairs = list(product(enumerate(plan.sources), enumerate(known)))
+    for in_place, ((new, source), (old, candidate)) in product((True, False), pairs):
+        has_moved = candidate.config.location != source.config.location
+        if has_moved == in_place or new in stays or old in stays.values():
+            continue
+        pinned = _with_saved_files(source, candidate)
+        identity = identify(pinned, plan.tokenizer, saved.stage.packing.seed)
+        is_same = _is_same(pinned, identity, candidate)
+        if is_same or (in_place and _is_repair(plan, pinned, identity, saved, old, is_new_stage)):
+            stays[new], sources[new] = old, pinned
     return stays, sources
 
 
@@ -245,14 +233,11 @@ def _is_repair(
     if not (is_new_stage or all(now.files[file].size > then.files[file].size for file in changed)):
         return False
     for lane in saved.lanes.values():
-        own = {entry.file for entry in epoch_cursor(saved.stage, source, 0, lane.lane).files}.intersection(
-            changed
-        )
+        own = {entry.file for entry in epoch_cursor(saved.stage, source, 0, lane.lane).files} & set(changed)
         if own and (feed := lane.feeds[old]) and feed.next_epoch:
             left = _files_left(plan, source, feed) if feed.next_epoch == 1 else []
-            if own - {
-                entry.file for entry in left if not entry.position.record or entry.file in starts_alike
-            }:
+            may_change = {at.file for at in left if not at.position.record or at.file in starts_alike}
+            if not own <= may_change:
                 return False
     return True
 
@@ -374,12 +359,8 @@ def _next_stage(
                 feeds = tuple(
                     _with_newest_files(feed, stage, source, lane) for lane, feed in enumerate(feeds)
                 )
-            logger.info(
-                "Data stage %d: %s gains %s.",
-                plan.stage,
-                source.name,
-                first_few([shard.name for shard in newer[new]]),
-            )
+            names = first_few([shard.name for shard in newer[new]])
+            logger.info("Data stage %d: %s gains %s.", plan.stage, source.name, names)
         now[new] = replace(now[new], feeds=feeds, tokens=old.tokens)
         logger.info("Data stage %d: %s goes on where it was.", plan.stage, source.name)
     parked = [old for number, old in enumerate(known) if old and number not in stays.values()]
@@ -393,9 +374,8 @@ def _with_newest_files(feed: FeedState, stage: Stage, source: Source, lane: int)
     """The newest files are read at the end of the lane's current epoch. Later epochs have them anyway."""
     if not feed.next_epoch:
         return feed
-    return replace(
-        feed, queued=(*feed.queued, epoch_cursor(stage, source, feed.next_epoch - 1, lane, slice(-1, None)))
-    )
+    newest = epoch_cursor(stage, source, feed.next_epoch - 1, lane, groups=slice(-1, None))
+    return replace(feed, queued=(*feed.queued, newest))
 
 
 def _paused_sources(
