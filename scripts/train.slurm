@@ -20,6 +20,7 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-570}
 
 out_of_time= status=0
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+trap : TERM  # A preemption may signal this script too, which must outlive the save.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m torchtitan_packing.training.launch \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc_per_node="${NGPU:-gpu}" \
     --rdzv_backend=c10d --rdzv_id="$SLURM_JOB_ID" --rdzv_endpoint="${hosts%%$'\n'*}:${RDZV_PORT:-29500}" \

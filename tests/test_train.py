@@ -135,6 +135,15 @@ def test_of_the_other_slurm_jobs_only_a_preempted_one_is_requeued(tmp_path, stat
     assert (tmp_path / "requeued").exists() == requeued and run.statuses == [0 if requeued else status]
 
 
+def test_a_preemption_that_signals_the_batch_script_too_waits_for_the_save(tmp_path):
+    (tmp_path / "save").write_text(f"echo began; sleep 1; touch {tmp_path}/saved; exit 143")
+    process, log = submit(tmp_path, STEP=f"sh {tmp_path}/save", PREEMPTED="2026-01-01T09:00:00")
+    launch.wait_for_text(log, "began")
+    process.terminate()
+    assert ended(tmp_path, (process, log)).statuses == [0]
+    assert (tmp_path / "saved").exists() and (tmp_path / "requeued").exists()
+
+
 @pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_ranks_get_expandable_segments_unless_the_user_has_set_the_allocator(monkeypatch, own):
     variables = {own: "max_split_size_mb:64"} if own else {}

@@ -20,6 +20,7 @@ from torchtitan_packing.hf import (
     PackedMLMCollator,
     check_isolation,
     collators,
+    isolate,
     pack_dataset,
 )
 
@@ -56,18 +57,21 @@ def test_a_decoder_gives_each_document_its_own_logits(model_type, attention):
     check_isolation(model, PackedCausalLMCollator(PAD))
 
 
-@pytest.mark.parametrize("flash", [None, "flash_attention_2"])
-def test_flash_attention_finds_the_documents_of_a_dispatched_batch(flash, monkeypatch):
+def test_dispatched_batches_are_refused_where_flash_attention_would_miss_their_documents():
     from accelerate import Accelerator
     from accelerate.data_loader import DataLoaderDispatcher
-    from transformers import modeling_flash_attention_utils as utils
 
-    monkeypatch.setattr(utils, "_loaded_implementation", flash)
+    def dispatched():
+        return list(DataLoaderDispatcher(ROWS, batch_size=2, collate_fn=PackedCausalLMCollator(PAD)))[0]
+
     Accelerator(cpu=True)
-    collator, model = PackedCausalLMCollator(PAD, mask_document_starts=False), tiny_model("llama")
-    [batch] = DataLoaderDispatcher(ROWS, batch_size=2, collate_fn=collator)
-    assert model(**batch).loss.item() == pytest.approx(model(**collator(ROWS)).loss.item(), rel=1e-5)
-    assert bool(utils._is_packed_sequence(batch["position_ids"], len(batch["input_ids"]))) == bool(flash)
+    model = tiny_model("llama")
+    assert worst_error(model, dispatched()) < 1e-4
+    model.config._attn_implementation = "flash_attention_2"
+    with pytest.raises(UserError, match="LlamaForCausalLM.*isolate.*dispatch_batches"):
+        dispatched()
+    isolate(model)
+    assert dispatched()["position_ids"].equal(PackedCausalLMCollator(PAD)(ROWS)["position_ids"])
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])

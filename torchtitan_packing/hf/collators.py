@@ -1,8 +1,10 @@
 """Turn packed rows into batches that keep a transformers model's attention inside each document."""
 
+import gc
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from importlib import import_module
 from typing import Any, Literal, get_args
 
@@ -14,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchtitan_packing.data.dataset import accelerate_loader, may_wrap
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf.rows import Row, StreamRow, label_pieces, masked_pieces, pieces_of, unshifted
+from torchtitan_packing.model.transformers.isolate import handle_of
 from torchtitan_packing.segments import IGNORE_INDEX, mask_from_seq_lens, positions_from_seq_lens
 
 EncoderMode = Literal["auto", "mask", "unpad"]
@@ -76,26 +79,32 @@ def _refuse_data_parallel_while_alive(collator: object) -> None:
         weakref.finalize(collator, register_module_module_registration_hook(on_new_submodule).remove)
 
 
-def _dispatched_parts(collator: object) -> int | None:
-    """If accelerate collates on the first process and sends slices, the processes that share one batch."""
+def _is_dispatched(collator: object) -> bool:
+    """Whether accelerate collates every batch on the first process, and sends each process a slice."""
     if (loader := accelerate_loader()) is None:
-        return None
+        return False
     from accelerate.data_loader import DataLoaderDispatcher
 
-    if isinstance(loader, DataLoaderDispatcher) and may_wrap(loader.collate_fn, collator, "data_collator"):
-        return loader.state.num_processes if loader.split_batches else 1
-    return None
+    return isinstance(loader, DataLoaderDispatcher) and may_wrap(loader.collate_fn, collator, "data_collator")
 
 
-def _for_dispatch(batch: dict[str, Tensor], parts: int) -> dict[str, Any]:
-    """accelerate would slice `cu_seq_lens` like rows, so positions alone must mark the documents."""
-    from transformers import modeling_flash_attention_utils as flash
+@lru_cache(1)
+def _refuse_bare_flash_attention(loader: weakref.ref[Any]) -> None:
+    """Runs once for a loader. A collator is not told its model, so it looks at every model of the process."""
+    from transformers import PreTrainedModel
 
-    # Flash attention reads positions only in a batch of one row. For the others, a longer row costs more.
-    if getattr(flash, "_loaded_implementation", True):
-        batch["labels"][:, 0] = IGNORE_INDEX
-        batch = {name: rows.unflatten(0, (parts, -1)).flatten(1) for name, rows in batch.items()}
-    return batch | {"use_cache": ()}  # accelerate sends only tensors and tuples, so this stands in for False.
+    gc.collect()
+    for model in (found for found in gc.get_objects() if issubclass(type(found), PreTrainedModel)):
+        if (
+            model.can_generate()
+            and "flash" in str(model.config._attn_implementation)
+            and not handle_of(model)
+        ):
+            raise UserError(
+                f"accelerate dispatches these batches without their boundaries, so the flash attention of "
+                f"{type(model).__name__} would mix their documents. Call hf.isolate(model), or set "
+                'accelerator_config={"dispatch_batches": False}.'
+            )
 
 
 def _flash_boundaries(seq_lens: Tensor) -> dict[str, Any]:
@@ -146,8 +155,10 @@ class PackedCausalLMCollator:
         for row, labels, places in zip(rows, batch["labels"], positions):
             if self.mask_document_starts and isinstance(row, Mapping):
                 labels[places == 0] = IGNORE_INDEX
-        if parts := _dispatched_parts(self):
-            return _for_dispatch(batch, parts)
+        if _is_dispatched(self):  # accelerate would slice `cu_seq_lens` like rows, so positions must do.
+            _refuse_bare_flash_attention(weakref.ref(accelerate_loader()))
+            # accelerate can send only tensors and tuples, so an empty tuple stands in for False.
+            return batch | {"use_cache": ()}
         return batch | _flash_boundaries(seq_lens) | {"use_cache": False}
 
 

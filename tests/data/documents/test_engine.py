@@ -105,6 +105,15 @@ def test_real_text_gets_the_ids_of_the_reference(shared, hub_model, name):
     assert [ids.tolist() for ids in fast.encode_batch(texts)] == [encoding.ids for encoding in wanted]
 
 
+def test_a_numeral_is_no_word_edge_for_an_added_token():
+    slow = reference(pre_tokenizer=DIGITS)
+    slow.add_tokens([AddedToken("zebu", single_word=True)])
+    texts = ["½  zebu٣", "zebu1", "a zebu ٣"]
+    assert [array("I", ids).tolist() for ids in Engine(slow, "auto").ids(texts)] == [
+        encoding.ids for encoding in slow.encode_batch(texts)
+    ]
+
+
 def test_the_log_names_the_engine(caplog):
     caplog.set_level(logging.INFO)
     refused = Engine(reference(normalizer=normalizers.BertNormalizer()), "auto")

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from scripts.bench.memory import peak_megabytes
 from scripts.bench.tiny_models import tiny_config
-from tests.model.transformers.saved import assert_same_gradients, loss_alone, save
+from tests.model.transformers.saved import assert_same_gradients, loss_alone, save, save_multimodal
 from tests.training.one_rank import gradients, one_rank, whole
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.spec import LoRASettings, ModelSettings, RowSplit
@@ -245,6 +245,18 @@ def test_default_adapters_train_under_checkpointing_for_each_operator(tmp_path, 
     total = make_loss(model, mesh)(*rows()).total
     total.backward()
     assert total.item() == pytest.approx(right.item(), rel=1e-5) and clip_gradients(model, 1.0) > 0
+
+
+def test_a_float32_tower_is_not_gathered_for_text(tmp_path, mesh, monkeypatch):
+    kind = type(save_multimodal("gemma3", tmp_path))
+    monkeypatch.setattr(kind, "_keep_in_fp32_modules_strict", ["vision_tower", "q_norm"])
+    model = loaded(tmp_path, mesh, dtype=torch.bfloat16, param_dtype=torch.bfloat16)
+    tower, seen = model.lm.model.vision_tower, set()
+    model.lm.model.language_model.register_forward_pre_hook(
+        lambda *_: seen.update((type(weight).__name__, weight.dtype) for weight in tower.parameters())
+    )
+    make_loss(model, mesh)(*rows()).total.backward()
+    assert seen == {("DTensor", torch.float32)}
 
 
 def test_cpu_offload_leaves_buffers_on_the_device(tmp_path, mesh, monkeypatch):

@@ -63,8 +63,11 @@ def _digits_as_added_tokens(reference: Tokenizer) -> str | None:
 
     fastokens is fast only for a few whole patterns. But it also splits a text at each added token.
     """
-    match pre_tokenizer_steps(reference), reference.normalizer:
-        case [{"individual_digits": True}, {"use_regex": True, "add_prefix_space": False} as gpt2], None:
+    added = reference.get_added_tokens_decoder().values()
+    if reference.normalizer is not None or any(token.single_word for token in added):
+        return None  # These would see a text otherwise once it is cut.
+    match pre_tokenizer_steps(reference):
+        case [{"individual_digits": True}, {"use_regex": True, "add_prefix_space": False} as gpt2]:
             fields = json.loads(reference.to_str()) | {"pre_tokenizer": gpt2}
             plain = AddedToken().__getstate__()
             for digit in digits:

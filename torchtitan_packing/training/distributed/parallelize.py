@@ -123,11 +123,14 @@ def build_model(
     # last norm and the LM head, which the backward pass needs at once, so by default it does not reshard them.
     outside = set(model.parameters()) - set(nn.ModuleList(groups).parameters()) - in_float32
     shard(model, outside, precision, reshard_after_forward == "always")
-    if in_float32:  # A unit has one dtype, so these weights leave their blocks for a unit of their own.
-        shard(holder, in_float32, replace(precision, param_dtype=torch.float32), False)
+    # A unit has one dtype, so float32 weights leave the groups that also have others, for a unit of their own.
+    whole = [group for group in groups if in_float32.issuperset(group.parameters())]
+    full_precision = replace(precision, param_dtype=torch.float32)
+    if loose := in_float32 - set(nn.ModuleList(whole).parameters()):
+        shard(holder, loose, full_precision, False)
     for group in groups:
         left = {weight for weight in group.parameters() if not isinstance(weight, DTensor)}
-        shard(group, left, precision, reshard_after_forward != "never")
+        shard(group, left, full_precision if group in whole else precision, reshard_after_forward != "never")
     model.to_empty(device="cpu" if cpu_offload else device)
     spec.init_weights(model, seed)
     for module in model.modules():  # FSDP fetches offloaded weights, but no buffers, such as a router's bias.
