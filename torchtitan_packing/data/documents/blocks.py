@@ -158,7 +158,7 @@ class BlockReader:
     """Tokenizes the records from a cursor on, and cuts them into blocks. With a `pool`, it works ahead."""
 
     def __init__(
-        self, source: Source, encode: Callable[[Batch], Block], cursor: Cursor, pool: Executor | None = None
+        self, source: Source, encode: Callable[[Batch], Block], cursor: Cursor, pool: Executor | None
     ) -> None:
         self.cursor = cursor
         """Where the next block starts."""

@@ -199,7 +199,7 @@ class StreamFeed:
         self._open: list[OpenBlock] = []
         self._ahead: Iterator[tuple[OpenBlock, FeedState]] | None = None
 
-    def block(self, turn: int, oldest_needed: Callable[[], int] = int) -> OpenBlock | None:
+    def block(self, turn: int, oldest_needed: Callable[[], int]) -> OpenBlock | None:
         """The block that holds `turn`, or None at the end. Blocks before `oldest_needed` may be let go."""
         while not (self._open and turn < self._open[-1].turns.stop):
             if not self._open_next(oldest_needed()):

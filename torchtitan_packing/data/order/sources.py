@@ -114,7 +114,7 @@ def listing_once(run_once: RunOnce) -> Iterator[None]:
         _run_once.reset(token)
 
 
-def open_sources(configs: Sequence[SourceConfig], pins: Pins = Pins()) -> list[Source]:
+def open_sources(configs: Sequence[SourceConfig], pins: Pins) -> list[Source]:
     """A config's `dataset` may also be a path object, or a dataset of the `datasets` library."""
     named = [
         _with_registered_options(replace(config, dataset=_as_name(config.dataset))) for config in configs

@@ -152,7 +152,7 @@ class DataFile:
         """For a local file that is read by other means than `open`."""
         try:
             if self.is_local:
-                self._check(local_state(self.url), 0)
+                self._check(local_state(self.url))
         except OSError as error:
             raise cannot_read(self.name, error) from error
 
@@ -169,7 +169,7 @@ class DataFile:
         checksum = FileChecksum(self.size, head, zlib.crc32(tail), total if is_whole else None, self.tag)
         return replace(self, pinned=checksum)
 
-    def _check(self, seen: FileStat, position: int) -> None:
+    def _check(self, seen: FileStat) -> None:
         if seen.size != self.size and min(seen.size, self.size) >= 0:
             raise self._changed(f"it had {self.size:,} bytes and has {seen.size:,}")
         if (seen.tag and seen.tag == self.tag) or seen in self._passed:

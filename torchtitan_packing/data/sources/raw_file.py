@@ -24,10 +24,10 @@ def local_state(file: str | int) -> FileStat:
 class RawFile(io.RawIOBase):
     """A seekable file that reopens at its position after a failed read, or after `MAX_OPEN` closed it.
 
-    `check` is called with the file's stat and the position at the first read, and when the stat changes.
+    `check` is called with the file's stat at the first read, and when the stat changes.
     """
 
-    def __init__(self, url: str, size: int, check: Callable[[FileStat, int], None]) -> None:
+    def __init__(self, url: str, size: int, check: Callable[[FileStat], None]) -> None:
         self._url, self._size, self._check = url, size, check
         self._position, self._key = 0, object()
         self._seen: FileStat | None = None
@@ -74,7 +74,7 @@ class RawFile(io.RawIOBase):
                     stream, seen = connect(self._url, self._position)
                 block = stream.read(count)
             if seen and seen != self._seen:
-                self._check(seen, self._position)
+                self._check(seen)
                 self._seen = seen
             if not block and self._position < self._size:
                 raise ConnectionError(f"it ended at byte {self._position} of {self._size}")

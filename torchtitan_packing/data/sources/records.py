@@ -5,7 +5,7 @@ import logging
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from operator import add, attrgetter, sub
+from operator import add, attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -168,9 +168,6 @@ class Counts:
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*map(add, as_numbers(self), as_numbers(other)))
-
-    def __sub__(self, other: "Counts") -> "Counts":
-        return Counts(*map(sub, as_numbers(self), as_numbers(other)))
 
 
 as_numbers = attrgetter(*(field.name for field in fields(Counts)))  # without the deep copies of `astuple`
