@@ -12,6 +12,7 @@ from typing import Any
 
 from torchtitan_packing.data.documents.template import template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.sources.listing import relative_names
 from torchtitan_packing.data.sources.records import BrokenRecord, parse, place
 from torchtitan_packing.data.sources.settings import OPTIONS_WITHOUT_EFFECT_ON_TOKENS, ReadOptions
 from torchtitan_packing.data.sources.source import Source, SourceIdentity
@@ -63,7 +64,7 @@ def identify(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) -> Sour
     return SourceIdentity(
         tokenizer.identity,
         {key: value for key, value in reading.items() if value != getattr(ReadOptions, key, None)},
-        tuple(source.file_names),
+        tuple(relative_names([shard.name for shard in source.shards])),
         tuple(shard.checksum for shard in source.shards),
     )
 

@@ -78,7 +78,11 @@ def without(spans: Spans, consumed: Spans) -> Spans:
 
 def lay_out(spans: Spans, layout: Layout) -> tuple[Spans, np.ndarray]:
     """The pieces, one row after another, and the number of each row's first piece, with one for the end."""
-    return _STRATEGIES[layout.strategy](spans, layout.seq_len, layout.max_documents)
+    if layout.strategy == "none":
+        pieces = _cut(spans, layout.seq_len)
+        return pieces, np.arange(len(pieces.starts) + 1)
+    strategy = {"bfd": _best_fit, "wrapped": _wrapped}[layout.strategy]
+    return strategy(spans, layout.seq_len, layout.max_documents)
 
 
 def _cut(spans: Spans, seq_len: int, columns: np.ndarray | int = 0) -> Spans:
@@ -112,11 +116,3 @@ def _wrapped(spans: Spans, seq_len: int, most: int) -> tuple[Spans, np.ndarray]:
     if most:  # A row with too many pieces becomes several rows.
         starts_row = (numbers - np.maximum.accumulate(numbers * starts_row)) % most == 0
     return pieces, np.append(numbers[starts_row], len(numbers))
-
-
-def _one_a_row(spans: Spans, seq_len: int, most: int) -> tuple[Spans, np.ndarray]:
-    pieces = _cut(spans, seq_len)
-    return pieces, np.arange(len(pieces.starts) + 1)
-
-
-_STRATEGIES = {"bfd": _best_fit, "wrapped": _wrapped, "none": _one_a_row}

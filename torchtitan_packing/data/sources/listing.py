@@ -3,11 +3,11 @@
 import glob
 import logging
 import os
-import posixpath
 import re
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from posixpath import basename, dirname, relpath
 
 import fsspec
 from fsspec.utils import glob_translate
@@ -25,6 +25,7 @@ MANIFEST, STORE_SOURCE = "store.json", "store-source.json"
 
 _HUB_LIBRARIES = threading.Lock()  # they import their parts lazily, which threads must not race to
 _TRAINING_VARIANT = re.compile(r"(?<![a-z])train_[a-z]+")  # such as UltraChat's train_sft and train_gen
+_HIDDEN = re.compile(r"(^|/)[._]")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
 
 
@@ -113,10 +114,8 @@ def _list_path(location: str, options: ReadOptions) -> list[DataFile]:
     if not filesystem.isdir(path):
         return files_at(paths)
 
-    names = {p: posixpath.relpath(p, path) for p in paths}
-    names = {
-        p: n for p, n in names.items() if not re.search(r"(^|/)[._]", n) and not _NOT_DATA.fullmatch(_base(n))
-    }
+    names = {p: relpath(p, path) for p in paths}
+    names = {p: n for p, n in names.items() if not (_HIDDEN.search(n) or _NOT_DATA.fullmatch(basename(n)))}
     data = {p: n for p, n in names.items() if options.format != "auto" or DataFile(p, 0).format}
     if any(name.startswith("documents/") for name in data.values()):  # Dolma keeps its tags beside them
         names = {p: n for p, n in names.items() if not n.startswith("attributes/")}
@@ -129,10 +128,6 @@ def _list_path(location: str, options: ReadOptions) -> list[DataFile]:
             first_few(sorted(left)),
         )
     return files_at(chosen)
-
-
-def _base(path: str) -> str:
-    return posixpath.basename(path)
 
 
 def natural_order(path: str) -> tuple[list[str | int], str]:
@@ -155,7 +150,7 @@ def _of_split(names: dict[str, str], split: str | None, location: str) -> tuple[
         return [path for path, name in names.items() if pattern.match(name)]
 
     sharded = matching([rules.SPLIT_PATTERN_SHARDED.format(split="*")])
-    split_of = {path: re.split(r"-\d{5}-of-", _base(path))[0] for path in sharded}
+    split_of = {path: re.split(r"-\d{5}-of-", basename(path))[0] for path in sharded}
     if not sharded:
         keywords = {str(name): words for name, words in rules.SPLIT_KEYWORDS.items()}
         keywords = keywords if not split or split in keywords else {split: [glob.escape(split)]} | keywords
@@ -191,12 +186,12 @@ def _sized(urls: list[str]) -> list[DataFile]:
         elif is_http(url):
             files.append(DataFile(url, *http_state(url)))
         else:
-            folder = posixpath.dirname(url)
+            folder = dirname(url)
             if folder not in folders:
                 filesystem, path = fsspec.url_to_fs(folder)
                 entries = filesystem.ls(path, detail=True)
-                folders[folder] = {_base(entry["name"]): seen_in(entry, entry["size"]) for entry in entries}
-            files.append(DataFile(url, *folders[folder][_base(url)]))
+                folders[folder] = {basename(e["name"]): seen_in(e, e["size"]) for e in entries}
+            files.append(DataFile(url, *folders[folder][basename(url)]))
     return files
 
 

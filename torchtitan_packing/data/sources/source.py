@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 
 from torchtitan_packing.data.sources.files import UNPACKING_ERRORS, DataFile, FileChecksum, cannot_read
-from torchtitan_packing.data.sources.listing import relative_names
 from torchtitan_packing.data.sources.records import (
     ALL_RECORDS,
     FIRST_RECORD,
@@ -92,10 +91,6 @@ class Source:
     @property
     def name(self) -> str:
         return self.config.name
-
-    @property
-    def file_names(self) -> list[str]:
-        return relative_names([shard.name for shard in self.shards])
 
     @property
     def size(self) -> int | None:

@@ -25,7 +25,6 @@ from torchtitan_packing.data.packing.rows import TokenShard
 from torchtitan_packing.data.sources.listing import MANIFEST
 from torchtitan_packing.data.sources.reading import Cursor, FileCursor
 from torchtitan_packing.data.sources.records import SourceWarnings
-from torchtitan_packing.data.sources.settings import local_folder
 from torchtitan_packing.data.sources.source import FileShard, Source, short_digest
 from torchtitan_packing.data.store.corpus import Corpus, MappedShard
 from torchtitan_packing.data.store.index import SUMMARY, IndexedCorpus, check_index
@@ -104,21 +103,18 @@ def _cached(
 
 
 def _entry(source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | None, seed: int) -> Path:
-    root = local_folder(source.config.cache_dir or default_cache(), "data.cache_dir")
+    if is_url(root := source.config.cache_dir or default_cache()):
+        raise UserError(
+            f"data.cache_dir is {root}. Tokens are mapped into memory: give a local or mounted folder."
+        )
     content = [VERSION, identify(source, tokenizer, seed).digest()]
     if not source.stored:
         dtype = token_dtype(_id_limit(tokenizer, vocab_size))
-        content += [
-            dtype,
-            source.config.on_broken_record,
-            code_of(source),
-            seed if source.transform else None,
-        ]
+        used_seed = seed if source.transform else None
+        content += [dtype, source.config.on_broken_record, code_of(source), used_seed]
     where = os.path.abspath(source.name) if not is_url(source.name) else source.name
-    return (
-        root
-        / f"{short_digest([where, source.config.config, source.config.split])[:12]}-{short_digest(content)}"
-    )
+    location = short_digest([where, source.config.config, source.config.split])[:12]
+    return Path(root).expanduser() / f"{location}-{short_digest(content)}"
 
 
 def _id_limit(tokenizer: HuggingFaceTokenizer, vocab_size: int | None) -> int:
