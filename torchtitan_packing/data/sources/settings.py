@@ -2,11 +2,10 @@
 
 import math
 import re
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, fields
 from pathlib import Path
 from types import NoneType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
 from torchtitan_packing.errors import UserError, shown
 
@@ -18,27 +17,17 @@ Format = Literal["auto", "json", "parquet", "arrow", "csv", "tsv", "text"]
 Overflow = Literal["split", "truncate", "drop", "error"]
 
 
-@cache
-def _choices(section: type) -> dict[str, tuple[Any, ...]]:
-    """Of the keys whose type is a `Literal`, alone or with None."""
-    found = {}
-    for key, kind in get_type_hints(section).items():
-        optional = NoneType in get_args(kind)
-        if get_origin(plain := get_args(kind)[0] if optional else kind) is Literal:
-            found[key] = (*get_args(plain), *([None] if optional else []))
-    return found
-
-
 def check_settings(settings: Any, section: str, **minimums: int) -> None:
-    for key, choices in _choices(settings.__class__).items():
-        if (value := getattr(settings, key)) not in choices:
-            raise UserError(
-                f"{section}.{key} is {value!r}; choose one of {', '.join(filter(None, choices))}."
-            )
-    for key in minimums:
-        value = getattr(settings, key)
-        if value < minimums[key]:
-            raise UserError(f"{section}.{key} is {value}; it must be at least {minimums[key]}.")
+    """Checks the keys whose type is a `Literal`, alone or with None, and those that have a minimum."""
+    for field in fields(settings):
+        key, kind, value = field.name, field.type, getattr(settings, field.name)
+        if value is not None and NoneType in get_args(kind):
+            kind = get_args(kind)[0]
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise UserError(f"{section}.{key} is {value!r}; choose one of {', '.join(get_args(kind))}.")
+    for key, minimum in minimums.items():
+        if (value := getattr(settings, key)) < minimum:
+            raise UserError(f"{section}.{key} is {value}; it must be at least {minimum}.")
 
 
 @dataclass(frozen=True, kw_only=True)
