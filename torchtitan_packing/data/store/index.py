@@ -17,7 +17,7 @@ from torchtitan_packing.data.sources.files import local_file
 from torchtitan_packing.data.sources.records import Counts, place
 from torchtitan_packing.data.sources.source import Source, short_digest
 from torchtitan_packing.data.store.corpus import Corpus, MappedArray
-from torchtitan_packing.data.store.sharing import read_json, share_out, write_json, write_whole
+from torchtitan_packing.data.store.sharing import T, read_json, share_out, write_json, write_whole
 from torchtitan_packing.data.store.store import CHECKED_ON_OPENING_BYTES
 from torchtitan_packing.errors import UserError, progress_bar
 
@@ -187,20 +187,15 @@ class IndexedCorpus:
             write_whole(folder / f"{number}.bin", words.data)
             write_json(folder / f"{number}.json", part, _PART_JSON)
 
-        try:
-            names = {SUMMARY, *(f"{number}.bin" for number in range(count))}
-            if not names <= {file.name for file in folder.glob("*")}:
-                folder.mkdir(parents=True, exist_ok=True)
-                with progress_bar(f"Indexing {self._source.name}", count, "part") as bar:
-                    for _ in share_out(folder, count, is_done, write):
-                        bar.update()
-                parts = [read_json((folder / f"{n}.json").read_bytes(), _PART_JSON) for n in range(count)]
-                write_json(folder / SUMMARY, _Summary(parts), _SUMMARY_JSON)
-            parts = read_json((folder / SUMMARY).read_bytes(), _SUMMARY_JSON).parts
-        except UserError:
-            raise
-        except ValueError as error:
-            raise _damaged(folder) from error
+        names = {SUMMARY, *(f"{number}.bin" for number in range(count))}
+        if not names <= {file.name for file in folder.glob("*")}:
+            folder.mkdir(parents=True, exist_ok=True)
+            with progress_bar(f"Indexing {self._source.name}", count, "part") as bar:
+                for _ in share_out(folder, count, is_done, write):
+                    bar.update()
+            parts = [_read(folder / f"{number}.json", _PART_JSON) for number in range(count)]
+            write_json(folder / SUMMARY, _Summary(parts), _SUMMARY_JSON)
+        parts = _read(folder / SUMMARY, _SUMMARY_JSON).parts
         files = [local_file(str(folder / f"{number}.bin")) for number in range(count)]
         arrays = [MappedArray(file, "<u4", part.sections[-1]) for file, part in zip(files, parts)]
         if any(mapped.file.size != mapped.end for mapped in arrays):
@@ -220,14 +215,16 @@ class IndexedCorpus:
 
 def check_index(folder: Path) -> None:
     """Compares every part of a complete index with its checksum."""
+    for number, part in enumerate(_read(folder / SUMMARY, _SUMMARY_JSON).parts):
+        if zlib.crc32((folder / f"{number}.bin").read_bytes()) != part.check:
+            raise _damaged(folder)
+
+
+def _read(file: Path, kind: TypeAdapter[T]) -> T:
     try:
-        parts = read_json((folder / SUMMARY).read_bytes(), _SUMMARY_JSON).parts
+        return read_json(file.read_bytes(), kind)
     except ValueError as error:
-        raise _damaged(folder) from error
-    if any(
-        zlib.crc32((folder / f"{number}.bin").read_bytes()) != part.check for number, part in enumerate(parts)
-    ):
-        raise _damaged(folder)
+        raise _damaged(file.parent) from error
 
 
 def _damaged(folder: Path) -> UserError:
