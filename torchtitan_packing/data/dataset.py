@@ -75,20 +75,11 @@ class HuggingFaceTextDataset(IterableDataset):
             path = os.fspath(dataset_path) if dataset_path else None
             mix = [SourceConfig(dataset=dataset_name, dataset_path=path, **read_options)]
         mix = [replace(entry, cache_dir=entry.cache_dir or options.cache_dir) for entry in mix]
-        saved = (
-            LoaderState.from_dict(state).stage.sources if state and state.get("version") == VERSION else ()
-        )
-        sources = open_sources(mix, pins_of(saved))
+        saved = LoaderState.from_dict(state) if state and state.get("version") == VERSION else None
+        sources = open_sources(mix, pins_of(saved.stage.sources if saved else ()))
+        passes = None if infinite else epochs
         # A resumed run reads only some of the listed files, so the whole list is kept for the next state.
-        self._listed = DataPlan(
-            sources,
-            as_tokenizer(tokenizer),
-            seq_len,
-            packing,
-            None if infinite else epochs,
-            stage,
-            vocab_size,
-        )
+        self._listed = DataPlan(sources, as_tokenizer(tokenizer), seq_len, packing, passes, stage, vocab_size)
         self._ended: bool
         self._process: int
         self._set(self._listed, start_state(self._listed))

@@ -89,10 +89,8 @@ class StepLoader:
             pool = ThreadPoolExecutor(1, "loading")
             own_tokens = self._global_rows // self.dataset.dp_world_size * self.dataset.seq_len
             chunk = min(max(_CHUNK_TOKENS // own_tokens, 1), 8)
-            self._running = (
-                pool,
-                read_ahead(map(self._step, repeat(self._engine)), pool, self._prefetch, chunk),
-            )
+            steps = map(self._step, repeat(self._engine))
+            self._running = pool, read_ahead(steps, pool, self._prefetch, chunk)
         try:
             step, self._state = next(self._running[1])
         except BaseException:

@@ -53,9 +53,8 @@ class _Scheduled:
             max(round(source.share * 2**64) * feed.whole.rows // max(feed.whole.counts.tokens, 1), 1)
             for source, feed in zip(stage.sources, feeds)
         ]
-        self.schedule = Schedule(
-            weights, None if stage.epochs is None else [feed.turns or 0 for feed in feeds]
-        )
+        totals = None if stage.epochs is None else [feed.turns or 0 for feed in feeds]
+        self.schedule = Schedule(weights, totals)
         self._slots: tuple[range, dict[int, int]] = range(0), {}
 
     def find(self, row: int) -> _Found | None:
@@ -92,9 +91,8 @@ class _Scheduled:
         """The rows that are sorted by cost together. A lone source's epoch ends before its next begins."""
         size = GROUPED_RUNS * self._stage.packing.group_rows
         first = row - row % size
-        limits = (
-            range(self.schedule.rows or first + size) if self._feeds[1:] else self._at_slot(row).block.turns
-        )
+        is_mix = len(self._feeds) > 1
+        limits = range(self.schedule.rows or first + size) if is_mix else self._at_slot(row).block.turns
         return range(max(first, limits.start), min(first + size, limits.stop))
 
 
@@ -173,10 +171,8 @@ class _Lane:
             heapq.heapreplace(due, (time + block.tokens_per_row / stage.sources[source].share, source))
         if run_rows:
             # All lanes use one key, so that a step's rows are of like cost in all of them.
-            group, key = (
-                range(first, first + len(picked)),
-                f"{stage.seed}/{stage.number}/runs/{first // size}",
-            )
+            key = f"{stage.seed}/{stage.number}/runs/{first // size}"
+            group = range(first, first + len(picked))
             slots: dict[int, int] = {}
             for row in group:
                 if row not in slots:

@@ -74,14 +74,8 @@ def _open(block: BlockState, corpus: IndexedCorpus, source: SourceState, first_t
     index, whole = corpus.index(source.layout, block.key, earlier), corpus.index(source.layout)
     turns = range(first_turn, first_turn + max(index.rows - skip, 0))
     block = replace(block, rows=len(turns), counts=whole.counts if block.cursor else block.counts)
-    return OpenBlock(
-        block,
-        index,
-        Permutation(index.rows, block.key),
-        skip,
-        turns,
-        whole.counts.tokens / max(whole.rows, 1),
-    )
+    tokens_per_row = whole.counts.tokens / max(whole.rows, 1)
+    return OpenBlock(block, index, Permutation(index.rows, block.key), skip, turns, tokens_per_row)
 
 
 def paused(feed: FeedState, source: SourceState, turns: int, others: Sequence[int]) -> FeedState:
@@ -93,9 +87,8 @@ def paused(feed: FeedState, source: SourceState, turns: int, others: Sequence[in
         rows = min(max(turns - own.start, 0), len(own))
         places = tuple(sorted(skip + turn - own.start for turn in others if turn in own))
         if rows or places:
-            block = replace(
-                block, consumed=(*earlier, Consumed(source.layout, skip + rows, places, _file_groups(source)))
-            )
+            consumed = Consumed(source.layout, skip + rows, places, _file_groups(source))
+            block = replace(block, consumed=(*earlier, consumed))
         # The last block stays even if it is finished: reading goes on behind it, and new files join its epoch.
         is_finished = block.rows == rows + len(places) and (len(own) > 0 or own.stop <= turns)
         if is_finished and number < len(feed.begun):
@@ -151,9 +144,8 @@ class GlobalFeed:
         else:
             epochs, rest = divmod(turn - self._firsts[-1], self.whole.rows)
             epoch = self._start.next_epoch + epochs
-            block = _open(
-                BlockState(epoch, self._key and f"{self._key}/{epoch}"), self.corpus, self._saved, turn - rest
-            )
+            state = BlockState(epoch, self._key and f"{self._key}/{epoch}")
+            block = _open(state, self.corpus, self._saved, turn - rest)
         self._last = block
         return block
 
@@ -182,17 +174,12 @@ class StreamFeed:
         state: FeedState,
         pools: tuple[Executor, Executor],
     ) -> None:
-        self.state, self._plan = state, plan
-        self._source, self._saved, self._stage, self._lane = (
-            plan.sources[number],
-            stage.sources[number],
-            stage,
-            lane,
-        )
+        self.state, self._plan, self._stage, self._lane = state, plan, stage, lane
+        self._source, self._saved = plan.sources[number], stage.sources[number]
         self._encoder = Encoder(self._source, plan.tokenizer, plan.vocab_size, stage.packing.seed)
         self._key = f"{stage.seed}/{stage.number}/{number}/{lane}" if stage.packing.shuffle else None
         # A light source has too little work to be worth a hand-over between threads.
-        self._pools = pools if self._saved.share >= _FULL_SHARE else None
+        self._packing, self._tokenizing = pools if self._saved.share >= _FULL_SHARE else (None, None)
         self._last_counts = Counts()
         if lane == 0 and stage.lanes > 1 and stage.epochs is None:
             _report_uneven_lanes(self._source, stage)
@@ -209,7 +196,7 @@ class StreamFeed:
     def _open_next(self, oldest_needed: int) -> bool:
         if self._ahead is None:
             self._open, blocks = [], self._blocks(self.state)
-            self._ahead = read_ahead(blocks, self._pools[0], 1) if self._pools else blocks
+            self._ahead = read_ahead(blocks, self._packing, 1) if self._packing else blocks
         try:
             block, rest = next(self._ahead)
         except StopIteration:
@@ -232,9 +219,7 @@ class StreamFeed:
             saved, rest = rest.begun[0], replace(rest, begun=rest.begun[1:])
             if saved.epoch >= epochs:  # A new stage has lowered them.
                 return
-            block, reader = reread(
-                self._source, self._encoder, saved, self._pools[1] if self._pools else None
-            )
+            block, reader = reread(self._source, self._encoder, saved, self._tokenizing)
             yield (opened := self._opened(saved, block, turn)), rest
             turn = opened.turns.stop
 
@@ -262,7 +247,7 @@ class StreamFeed:
                 raise _no_documents(self._source, self._last_counts)
 
     def _reader(self, cursor: Cursor) -> BlockReader:
-        return BlockReader(self._source, self._encoder.block, cursor, self._pools[1] if self._pools else None)
+        return BlockReader(self._source, self._encoder.block, cursor, self._tokenizing)
 
     def _opened(self, state: BlockState, block: Block, turn: int) -> OpenBlock:
         corpus = IndexedCorpus(self._source, Corpus([block]), [range(1)], block.broken, None)

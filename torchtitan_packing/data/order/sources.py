@@ -60,10 +60,8 @@ class DataPlan:
                 raise UserError(f"training.{key} is {value}; it must be at least 1.")
         for source in self.sources:
             # Stores of versions 1 and 2 record only the tokenizer's fingerprint.
-            if source.tokenizer and source.tokenizer not in (
-                self.tokenizer.identity,
-                self.tokenizer.fingerprint,
-            ):
+            made_with = source.tokenizer
+            if made_with and made_with not in (self.tokenizer.identity, self.tokenizer.fingerprint):
                 raise UserError(
                     f"The token store {source.name} was made with another tokenizer than {self.tokenizer.file}. "
                     "Set model.hf_assets_path to that one, or tokenize again."
@@ -73,10 +71,8 @@ class DataPlan:
         return Encoder(source, self.tokenizer, self.vocab_size, self.packing.seed)
 
     def layout(self, source: Source) -> Layout:
-        packing = self.packing
-        return Layout(
-            self.seq_len, packing.strategy, source.config.overflow or packing.overflow, packing.max_documents
-        )
+        overflow = source.config.overflow or self.packing.overflow
+        return Layout(self.seq_len, self.packing.strategy, overflow, self.packing.max_documents)
 
     def batch_tensors(self, rows: Sequence[Row]) -> Tensors:
         return batch_tensors(rows, self.seq_len, self.packing, self.vocab_size)
@@ -130,13 +126,10 @@ def open_sources(configs: Sequence[SourceConfig], pins: Pins) -> list[Source]:
     for number, (config, source) in enumerate(zip(configs, sources)):
         if not isinstance(config.dataset, str | os.PathLike):
             # The name of such a dataset stands for more of its content than a loader's checksum does.
-            head, shards = (
-                int(source.name.removeprefix("dataset-"), 16),
-                cast(list[LoaderShard], source.shards),
-            )
-            sources[number] = replace(
-                source, shards=[replace(s, checksum=s.checksum._replace(head=head)) for s in shards]
-            )
+            head = int(source.name.removeprefix("dataset-"), 16)
+            shards = cast(list[LoaderShard], source.shards)
+            shards = [replace(shard, checksum=shard.checksum._replace(head=head)) for shard in shards]
+            sources[number] = replace(source, shards=shards)
     return sources
 
 
@@ -161,9 +154,8 @@ def _with_code(config: SourceConfig, source: Source | None) -> Source:
     entry = _registered(config)
     if source is None:
         assert entry.loader
-        source = Source(
-            config, loader_shards(config.dataset, partial(entry.loader, config.dataset_path or entry.path))
-        )
+        load = partial(entry.loader, config.dataset_path or entry.path)
+        source = Source(config, loader_shards(config.dataset, load))
     if source.stored:
         return source
     return replace(
@@ -187,11 +179,8 @@ def _find(config: SourceConfig, pins: Pins) -> Source | None:
         return None
     local = os.path.abspath(config.dataset)
     is_elsewhere = entry.path and not Path(os.path.abspath(entry.path)).is_relative_to(local)
-    if (
-        is_elsewhere
-        and os.path.exists(local)
-        and not (config.dataset_path or config.location in pins.commits)
-    ):
+    is_settled = config.dataset_path or config.location in pins.commits
+    if is_elsewhere and os.path.exists(local) and not is_settled:
         raise UserError(
             f"The dataset {config.dataset} is both a registered name and the local {local}. Write "
             f"./{config.dataset} for the local one, or set training.dataset_path to {shown(str(entry.path))}."
@@ -237,13 +226,8 @@ def _open_stores(config: SourceConfig, folders: Sequence[str], pins: Pins) -> So
         )
     identity = stores[0][0].identity
     shards: list[Shard] = [shard for _, own in stores for shard in own]
-    return Source(
-        config,
-        shards,
-        stored=True,
-        tokenizer=identity.tokenizer,
-        origin=None if stores[1:] or in_bucket else identity,
-    )
+    origin = None if len(stores) > 1 or in_bucket else identity
+    return Source(config, shards, stored=True, tokenizer=identity.tokenizer, origin=origin)
 
 
 # Objects of `datasets` and transformers, which a program may give in place of a name or a tokenizer

@@ -198,13 +198,9 @@ class LoaderState:
                 f"The loader state has format version {stored['version']}; this release reads up to {VERSION}."
             )
         try:
-            [stage], lanes = stored["fingerprint"], map(_LANE.validate_python, stored["lanes"])
-            return cls(
-                _STAGE.validate_python(stage),
-                stored["row"],
-                {lane.lane: lane for lane in lanes},
-                stage["ended"],
-            )
+            [stage] = stored["fingerprint"]
+            lanes = {lane.lane: lane for lane in map(_LANE.validate_python, stored["lanes"])}
+            return cls(_STAGE.validate_python(stage), stored["row"], lanes, stage["ended"])
         except (KeyError, TypeError, ValueError) as error:
             raise incomplete(stored) from error
 
@@ -214,9 +210,8 @@ _STAGE, _LANE, _FEED = TypeAdapter(Stage), TypeAdapter(LaneState), TypeAdapter(F
 
 def with_lanes(stored: Mapping[str, Any], parts: Iterable[Iterable[Mapping[str, Any]]]) -> dict[str, Any]:
     """A stored state with the `lanes` of several states. Of a lane that several have, the furthest counts."""
-    lanes = sorted(
-        (lane for part in parts for lane in part), key=lambda lane: (lane["lane"], lane.get("row", 0))
-    )
+    lanes = [lane for part in parts for lane in part]
+    lanes.sort(key=lambda lane: (lane["lane"], lane.get("row", 0)))
     return {**stored, "lanes": tuple({lane["lane"]: lane for lane in lanes}.values())}
 
 

@@ -91,9 +91,8 @@ def _cut(spans: Spans, seq_len: int, columns: np.ndarray | int = 0) -> Spans:
     nth = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     row_starts = np.repeat(spans.starts - columns, counts) + nth * seq_len
     starts = np.maximum(row_starts, np.repeat(spans.starts, counts))
-    return Spans(
-        starts, np.minimum(row_starts + seq_len, np.repeat(spans.starts + spans.lengths, counts)) - starts
-    )
+    ends = np.minimum(row_starts + seq_len, np.repeat(spans.starts + spans.lengths, counts))
+    return Spans(starts, ends - starts)
 
 
 def _best_fit(spans: Spans, seq_len: int, most: int) -> tuple[Spans, np.ndarray]:

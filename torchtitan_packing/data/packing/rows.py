@@ -94,9 +94,8 @@ class Piece(NamedTuple):
         runs = first + np.flatnonzero(np.diff(self.is_target, prepend=False, append=False)).reshape(-1, 2)
 
         def size(start: int, end: int) -> int:
-            return len(
-                tokenizer.decode(document.ids[max(start - _CONTEXT_TOKENS, 0) : end].tolist()).encode()
-            )
+            ids = document.ids[max(start - _CONTEXT_TOKENS, 0) : end]
+            return len(tokenizer.decode(ids.tolist()).encode())
 
         if document.text_bytes and first + self.length == len(document.ids):
             return document.text_bytes - (size(1, first) - size(1, 1))
