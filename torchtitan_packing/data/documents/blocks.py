@@ -178,21 +178,16 @@ class BlockReader:
     def take(self, tokens: float = np.inf, records: float = _MOST_RECORDS) -> Block | None:
         """The fewest next records that reach one of the limits, or all that are left. None at the end."""
         taken: list[Block] = []
-        while (
-            tokens > 0
-            and records > 0
-            and (item := self._held.pop() if self._held else next(self._batches, None))
-        ):
+        while tokens > 0 and records > 0:
+            if (item := self._held.pop() if self._held else next(self._batches, None)) is None:
+                break
             cursor, batch = item
             count = int(min(records, batch.count, int(batch.offsets.searchsorted(tokens))))
             if count < batch.count:
                 self._held.append((cursor.skipping(count), batch[count:]))
             taken += [batch[:count]] if count else []
-            tokens, records, self.cursor = (
-                tokens - batch.offsets[count],
-                records - count,
-                cursor.skipping(count),
-            )
+            tokens, records = tokens - batch.offsets[count], records - count
+            self.cursor = cursor.skipping(count)
         return Block.join(taken) if taken else None
 
 

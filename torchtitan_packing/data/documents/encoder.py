@@ -148,9 +148,8 @@ class Encoder:
         if self._chat:
             return list(self._chat.render(values))
         if kind == "completion" and _is_bare(values):
-            prompt = "\n\n".join(
-                filter(None, [paragraphs(values, "system", "system_prompt"), prompt_text(values)])
-            )
+            system = paragraphs(values, "system", "system_prompt")
+            prompt = "\n\n".join(filter(None, [system, prompt_text(values)]))
             return [self._joined(prompt, as_text(values["completion"], "completion"))]
         raise UserError(
             f"{self._source.name} holds chat messages, and the tokenizer has no chat template. "
@@ -177,14 +176,9 @@ class Encoder:
 
     def _joined(self, prompt: str, completion: str) -> Tokens:
         """The prompt keeps the tokens that it has at inference, unless the two would then spell another text."""
-        head, tail, whole = (
-            self._text_ids([text], add_bos, add_eos)[0].tolist()
-            for text, add_bos, add_eos in [
-                (prompt, True, False),
-                (completion, False, True),
-                (prompt + completion, True, True),
-            ]
-        )
+        head = self._text_ids([prompt], add_bos=True, add_eos=False)[0].tolist()
+        tail = self._text_ids([completion], add_bos=False, add_eos=True)[0].tolist()
+        whole = self._text_ids([prompt + completion], add_bos=True, add_eos=True)[0].tolist()
         apart, decode = head + tail, self._tokenizer.decode
         # Some tokenizers put a space before every text, and so before the completion.
         ids = apart if apart == whole or decode(apart) == decode(whole) else whole

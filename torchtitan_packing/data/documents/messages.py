@@ -111,11 +111,8 @@ def _chat_messages(items: list[Any]) -> list[Any]:
         elif item.get("type") == "message":
             item = {key: value for key, value in item.items() if key not in ("type", "id", "status")}
         # The items of one response are one turn.
-        if (
-            (is_block or was_block)
-            and messages
-            and messages[-1].get("role") == item.get("role") == "assistant"
-        ):
+        both_answer = messages and messages[-1].get("role") == item.get("role") == "assistant"
+        if (is_block or was_block) and both_answer:
             last = messages.pop()
             item = last | item | {"content": _parts(last.get("content")) + _parts(item.get("content"))}
         messages.append(item)
@@ -141,10 +138,8 @@ def _without_blocks(message: Message) -> list[Message]:
             )
             thoughts += map(_part_text, _parts(thought))
         elif kind in ("tool_use", "function_call"):
-            function = {
-                "name": block.get("name"),
-                "arguments": block.get("input", block.get("arguments", {})),
-            }
+            arguments = block.get("input", block.get("arguments", {}))
+            function = {"name": block.get("name"), "arguments": arguments}
             calls.append({"type": "function", "function": function} | ({"id": link} if link else {}))
         elif kind in ("tool_result", "function_call_output"):
             result = block.get("content", block.get("output"))
@@ -273,17 +268,13 @@ def with_parsed_arguments(message: Message) -> Message:
     def parsed(call: dict[str, Any]) -> dict[str, Any]:
         if "function" in call:
             return call | {"function": parsed(call["function"])}
-        return (
-            call | {"arguments": _parsed(call["arguments"] or "{}")}
-            if isinstance(call.get("arguments"), str)
-            else call
-        )
+        if isinstance(call.get("arguments"), str):
+            return call | {"arguments": _parsed(call["arguments"] or "{}")}
+        return call
 
-    return (
-        message | {"tool_calls": list(map(parsed, message["tool_calls"]))}
-        if "tool_calls" in message
-        else message
-    )
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": list(map(parsed, message["tool_calls"]))}
 
 
 def _parsed(value: Any) -> Any:

@@ -137,11 +137,9 @@ class Template:
     def _as_read(self, message: Message) -> Message:
         if "reasoning_content" in message:  # templates differ in its name
             message = dict.fromkeys(REASONING, message["reasoning_content"]) | message
-        return (
-            message | {"content": [{"type": "text", "text": message["content"]}]}
-            if self._in_parts
-            else message
-        )
+        if self._in_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
 
     def _trial(self, answer: Message) -> str:
         messages = [PROBE_QUESTION, answer]

@@ -26,9 +26,8 @@ def transformed(source: Source, payload: Any, seed: int, file: int, record: int)
     """The records that one becomes. Each is a text or has columns."""
     # A loader may hand out the same object in every epoch, and the user's code may change it in place.
     sample = parse(payload) if isinstance(payload, bytes | BrokenRecord) else copy.deepcopy(payload)
-    samples = (
-        _called("sample_processor", source.sample_processor, sample) if source.sample_processor else [sample]
-    )
+    processor = source.sample_processor
+    samples = _called("sample_processor", processor, sample) if processor else [sample]
     records = [{"text": sample} if isinstance(sample, str) else sample for sample in samples]
     if not source.transform:
         return records

@@ -170,13 +170,8 @@ class TurnFinder:
         """Returns the text through message `turn`, the turn's start in it, and its end in the whole `text`."""
         messages = chat.messages[: turn + 1]
         through = text if len(messages) == len(chat.messages) else self._template.text(chat, messages)
-        if (
-            self._frame
-            and turn
-            and len(messages[-1]) == 2
-            and not chat.variables
-            and text.startswith(through)
-        ):
+        is_plain = turn and len(messages[-1]) == 2 and not chat.variables
+        if self._frame and is_plain and text.startswith(through):
             prompt, stop, rest = self._frame
             answer = messages[-1]["content"] + stop
             if through.endswith(prompt + answer + rest):  # the usual case, which needs no more renderings

@@ -102,6 +102,9 @@ class _ColumnRoles(NamedTuple):
 
     unused: frozenset[str]
 
+    def null_share(self, record: dict[str, Any]) -> float:
+        return sum(record[key] is None for key in self.content) / len(self.content)
+
 
 class Columns:
     """Looks up columns by role, and notes the ones that play none."""
@@ -121,13 +124,10 @@ class Columns:
         if not layouts:
             raise BrokenRecord(self._no_content(record))
         # Tables hold null in the columns of other shapes.
-        kind, content, keys, checked, unused = (
-            layouts[0]
-            if len(layouts) == 1
-            else min(
-                layouts, key=lambda fit: sum(record[key] is None for key in fit.content) / len(fit.content)
-            )
-        )
+        best = layouts[0]
+        if len(layouts) > 1:
+            best = min(layouts, key=lambda fit: fit.null_share(record))
+        kind, content, keys, checked, unused = best
         if not unused <= self._notes.unused:
             self._notes.unused |= unused
         is_good = all(self._passes(key, record, keys, kind) for key in checked)

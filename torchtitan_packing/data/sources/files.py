@@ -178,9 +178,8 @@ class DataFile:
             if self.tag and seen.tag:
                 raise self._changed(f"its tag was {self.tag} and is {seen.tag}")
             return
-        whole = (
-            bool(seen.tag) and self.pinned.whole is not None
-        )  # without a tag, this runs at every connection
+        # Without a tag this runs at every connection, so only the file's ends are read.
+        whole = bool(seen.tag) and self.pinned.whole is not None
         now = DataFile(self.url, self.size).with_checksum(whole).checksum
         if not now.matches(self.pinned, compare_tags=False):
             raise self._changed("its size is the same, and its content is not")

@@ -35,11 +35,9 @@ def list_files(location: str, options: ReadOptions, commit: str | None) -> tuple
         return [DataFile(location, *http_state(location))], None
     if is_url(location):
         files = with_retries(lambda: _list_path(location, options), location, first_contact=True)
-    elif _card_decides(Path(location, "README.md"), options):
+    elif _card_decides(Path(location, "README.md"), options):  # a clone of a hub dataset
         with _HUB_LIBRARIES:
-            files = _list_by_dataset_card(
-                os.path.abspath(location), options, None
-            )  # a clone of a hub dataset
+            files = _list_by_dataset_card(os.path.abspath(location), options, None)
     elif _may_be_hub_id(location):
         with _HUB_LIBRARIES:
             commit = commit or _hub_commit(location, options.revision)

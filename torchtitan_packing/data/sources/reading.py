@@ -91,9 +91,9 @@ def lane_share(files: range, lane: int, lanes: int, turn: int = 0) -> list[FileC
 
 
 def shuffled_files(files: list[FileCursor], seed: int, epoch: int, lane: int) -> list[FileCursor]:
-    return (
-        [files[i] for i in seeded("files", seed, epoch, lane).permutation(len(files))] if files[1:] else files
-    )
+    if len(files) < 2:
+        return files
+    return [files[i] for i in seeded("files", seed, epoch, lane).permutation(len(files))]
 
 
 def read_batches(shards: Sequence[Shard], cursor: Cursor) -> Iterator[tuple[Cursor, Batch]]:

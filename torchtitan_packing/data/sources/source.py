@@ -155,9 +155,8 @@ class FileShard:
     def records(self, start: RecordPosition = FIRST_RECORD, part: Part = ALL_RECORDS) -> Iterator[Record]:
         try:
             if self.size:
-                yield from of_part(
-                    _READERS[self.format](self.file, start, self.options, self.all_columns), part
-                )
+                read = _READERS[self.format]
+                yield from of_part(read(self.file, start, self.options, self.all_columns), part)
             else:
                 self.file.check()
         except UserError:

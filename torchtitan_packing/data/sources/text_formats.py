@@ -60,9 +60,8 @@ class _Lines:
                 self.offset += len(line)
                 self.number += 1
                 if self.offset - self.record_start[0] > limit:
-                    raise too_large(
-                        place(self._file.name, 0, self.record_start[1]), self._options.max_record_mb
-                    )
+                    where = place(self._file.name, 0, self.record_start[1])
+                    raise too_large(where, self._options.max_record_mb)
                 yield _without_bom(line, self._file) if first else line
 
 
@@ -228,11 +227,8 @@ def _find_header(
                 spaced = 0 < line.count(delimiter) == line.count(delimiter + " ")
                 while not names[-1]:
                     names.pop()
-                return (
-                    names,
-                    {"delimiter": delimiter, "skipinitialspace": spaced},
-                    RecordPosition(0, lines.offset, lines.number),
-                )
+                dialect = {"delimiter": delimiter, "skipinitialspace": spaced}
+                return names, dialect, RecordPosition(0, lines.offset, lines.number)
         seen.append(line)
     if not seen:
         return None
