@@ -39,7 +39,6 @@ _Fetched = tuple[range, dict[str, np.ndarray]]
 
 _MOST_SHARDS = 8192  # A loader state lists every shard, so those of a large store have several chunks each.
 _FETCHING_THREADS = 16
-_RANK_VARIABLES = [("RANK", "SLURM_PROCID", 0), ("WORLD_SIZE", "SLURM_NTASKS", 1)]
 
 
 @cache
@@ -131,16 +130,13 @@ def find_stores(location: str) -> list[str]:
 
     def find() -> set[str]:
         for pattern in (f"{path}/store*.json", f"{path}/*/store*.json"):
-            if found := [
-                file for file in files.glob(pattern) if posixpath.basename(file) in (MANIFEST, STORE_SOURCE)
-            ]:
+            matches = files.glob(pattern)
+            if found := [file for file in matches if posixpath.basename(file) in (MANIFEST, STORE_SOURCE)]:
                 return set(map(posixpath.dirname, found))
         return set()
 
-    return [
-        files.unstrip_protocol(store)
-        for store in sorted(with_retries(find, location, first_contact=True), key=natural_order)
-    ]
+    stores = with_retries(find, location, first_contact=True)
+    return [files.unstrip_protocol(store) for store in sorted(stores, key=natural_order)]
 
 
 def open_bucket_store(url: str) -> tuple[Manifest, list[BucketShard]]:
@@ -189,9 +185,8 @@ def write_bucket_store(
     writer.continue_from(_read(f"{url}/{STORE_SOURCE}"), url)
 
     count = len(writer.files_of_part)
-    rank, ranks = (
-        int(os.environ.get(a) or os.environ.get(b) or default) for a, b, default in _RANK_VARIABLES
-    )
+    rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+    ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
     with progress_bar(f"Tokenizing {source.name}", count, "part") as bar:
         for number in ((rank * count // ranks + n) % count for n in range(count)):
             if not exists(f"{number}.json"):

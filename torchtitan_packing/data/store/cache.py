@@ -50,9 +50,8 @@ def whole_corpus(
         if size is None or size > block_tokens * (1 if source.stored else _BYTES_PER_TOKEN):
             source.memo[key] = _cached(source, tokenizer, vocab_size, seed)
         elif source.stored:
-            source.memo[key] = IndexedCorpus(
-                source, Corpus(cast(list[TokenShard], source.shards)), source.file_groups, 0, None
-            )
+            corpus = Corpus(cast(list[TokenShard], source.shards))
+            source.memo[key] = IndexedCorpus(source, corpus, source.file_groups, 0, None)
         else:
             source.memo[key] = _in_memory(source, Encoder(source, tokenizer, vocab_size, seed))
     return source.memo[key]
@@ -137,18 +136,16 @@ def _tokenized(
         _check_room(source, store, id_limit)
         write_store(source, tokenizer, store, id_limit, keep_notes, seed)
     try:
-        for notes in (
-            read_json(file.read_bytes(), _NOTES_JSON) for file in sorted(entry.glob("notes-*.json"))
-        ):
+        for file in sorted(entry.glob("notes-*.json")):
+            notes = read_json(file.read_bytes(), _NOTES_JSON)
             source.notes.unused |= notes.unused
             for topic, message in notes.warnings.items():
                 source.notes.warn(topic, message)
         manifest, shards = open_store(store)
     except (ValueError, FileNotFoundError) as error:
         raise UserError(f"The cache of {source.name} is damaged. Delete {entry}.") from error
-    return [
-        replace(stored, name=text.name) for stored, text in zip(shards, source.shards)
-    ], manifest.counts.broken
+    named: list[TokenShard] = [replace(stored, name=text.name) for stored, text in zip(shards, source.shards)]
+    return named, manifest.counts.broken
 
 
 def _check_room(source: Source, store: Path, id_limit: int) -> None:

@@ -174,9 +174,8 @@ class MappedShard:
             labels = stack.enter_context(self.labels.reader()) if self.labels else None
             for first in range(start.record, self.count, _CHUNK_RECORDS):
                 offsets = self.record_offsets(first, min(first + _CHUNK_RECORDS, self.count))
-                yield from stored_records(
-                    first, offsets, self.inner_starts(offsets[0], offsets[-1]), part, tokens, labels
-                )
+                starts = self.inner_starts(offsets[0], offsets[-1])
+                yield from stored_records(first, offsets, starts, part, tokens, labels)
 
 
 def stored_records(
@@ -188,12 +187,8 @@ def stored_records(
         if part.low <= record % part.period < part.high:
             edges = [begin, *inner[bisect_right(inner, begin) : bisect_left(inner, end)], end]
             spans = [slice(start, stop) for start, stop in pairwise(edges) if stop - start > 1]
-            yield (
-                record,
-                0,
-                0,
-                tuple(Tokens(ids := tokens(span), labels(span) if labels else ids) for span in spans),
-            )
+            documents = (Tokens(ids := tokens(span), labels(span) if labels else ids) for span in spans)
+            yield record, 0, 0, tuple(documents)
 
 
 class Corpus:

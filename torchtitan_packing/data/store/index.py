@@ -106,9 +106,8 @@ class RowIndex:
         """The pieces of one part that lie in consumed rows."""
         places = Permutation(self.rows, key).places(np.arange(self._firsts[number], self._firsts[number + 1]))
         is_consumed = (places < consumed.rows) | np.isin(places, consumed.others)
-        firsts, _, pieces, cuts = np.split(
-            self.arrays[number].array.astype(np.int64), self._sections[number][1:-1]
-        )
+        words = self.arrays[number].array.astype(np.int64)
+        firsts, _, pieces, cuts = np.split(words, self._sections[number][1:-1])
         record, start, length = cuts.reshape(-1, 3).T
         every = Spans(
             np.append(bounds.records[:-1], bounds.records[record] + start),
@@ -153,9 +152,8 @@ class IndexedCorpus:
                 chats = [start for start, _ in long] if layout.overflow == "auto" else []
                 spans, counts = kept_spans(bounds, layout, chats)
                 if layout.overflow == "error" and counts.split:
-                    raise self._too_long(
-                        runs[number], bounds, spans.only(spans.lengths > layout.seq_len), layout
-                    )
+                    too_long = spans.only(spans.lengths > layout.seq_len)
+                    raise self._too_long(runs[number], bounds, too_long, layout)
                 pairs = [(index, old) for index, old in zip(before, earlier) if number < len(index.parts)]
                 if gone := [index.consumed_spans(number, bounds, key, old) for index, old in pairs]:
                     spans = without(spans, Spans(*map(np.concatenate, zip(*gone))))
@@ -168,9 +166,8 @@ class IndexedCorpus:
                 index = self._on_disk(self.folder / name, len(runs), build)
             else:
                 built = list(map(build, range(len(runs))))
-                index = RowIndex(
-                    self.corpus, [part for part, _ in built], [_InMemory(words) for _, words in built]
-                )
+                arrays = [_InMemory(words) for _, words in built]
+                index = RowIndex(self.corpus, [part for part, _ in built], arrays)
             # The offsets show both as records of no length.
             index.counts = replace(index.counts, empty=index.counts.empty - self._broken, broken=self._broken)
             self._indexes[name] = index

@@ -26,11 +26,8 @@ class MegatronShard(MappedShard):
 
     def offsets_at(self, records: np.ndarray) -> np.ndarray:
         sequences, count = self.offsets.array[records], self.pointers.count
-        starts = (
-            self.pointers.array[sequences.clip(0, count - 1)] // np.dtype(self.tokens.dtype).itemsize
-            if count
-            else 0
-        )
+        width = np.dtype(self.tokens.dtype).itemsize
+        starts = self.pointers.array[sequences.clip(0, count - 1)] // width if count else 0
         return np.where(sequences < count, starts, self.tokens.count)
 
     def extent(self, record: int) -> list[int]:

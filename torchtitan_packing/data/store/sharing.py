@@ -32,10 +32,7 @@ def share_out(
         lock = FileLock(folder / LOCKS / str(task))
         try:
             lock.acquire(blocking=wait)
-        except (
-            Timeout,
-            FileNotFoundError,
-        ):  # The locks' folder goes once another process finds all tasks done.
+        except (Timeout, FileNotFoundError):  # The locks' folder goes once a process finds all tasks done.
             return False
         try:
             if not is_done(task):

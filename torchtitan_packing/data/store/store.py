@@ -149,9 +149,8 @@ def open_store(folder: Path, known: Mapping[str, FileChecksum] = {}) -> tuple[Ma
         checksum = FileChecksum(part.tokens, whole=part.crc)
         if manifest.version < VERSION:
             files = pin_files([mapped.file for mapped in arrays.values()], known)
-            checksum = FileChecksum(
-                part.tokens, zlib.crc32(repr([file.checksum[:4] for file in files]).encode())
-            )
+            head = zlib.crc32(repr([file.checksum[:4] for file in files]).encode())
+            checksum = FileChecksum(part.tokens, head)
         for file, (first, count) in enumerate(zip(accumulate([0, *part.records]), part.records)):
             shard = MappedShard(
                 f"{folder}/{manifest.identity.names[len(shards)]}",
@@ -177,11 +176,9 @@ def check_store(folder: Path) -> int:
         is_whole = zlib.crc32(table.data) == part.crc
         for chunk in chunks_of(table) if is_whole else ():
             # Fresh maps for each chunk keep the resident memory small.
-            views = {name: mapped.file.map() for name, mapped in arrays.items()}
-            values = {name: np.frombuffer(view, arrays[name].dtype) for name, view in views.items()}
-            is_whole &= chunk.crc == chunk_crc(
-                {name: values[name][span] for name, span in chunk_spans(chunk, values).items()}
-            )
+            values = {name: np.frombuffer(mapped.file.map(), mapped.dtype) for name, mapped in arrays.items()}
+            slices = {name: values[name][span] for name, span in chunk_spans(chunk, values).items()}
+            is_whole &= chunk.crc == chunk_crc(slices)
             checked += len(chunk.tokens)
         if not is_whole:
             raise UserError(
@@ -260,9 +257,8 @@ class StoreWriter:
 
     def write_part(self, folder: Path, number: int, progress: Callable[[int], object]) -> None:
         source, dtype = self._source, self.blank.dtype
-        encode = Encoder(
-            source, self._tokenizer, min(self._vocab_size, np.iinfo(dtype).max + 1), self._seed
-        ).block
+        id_limit = min(self._vocab_size, np.iinfo(dtype).max + 1)
+        encode = Encoder(source, self._tokenizer, id_limit, self._seed).block
         part, files = self.part(folder, number), self.files_of_part[number]
         with writing(folder), ThreadPoolExecutor(BATCHES_AHEAD + min(os.cpu_count() or 1, 6)) as pool:
             reader = BlockReader(source, encode, part.cursor or Cursor(), pool)
@@ -294,14 +290,16 @@ def write_store(
     is_used = any(not file.name.startswith(".") for file in folder.iterdir())
     if not (folder / STORE_SOURCE).exists():
         if is_used:
-            what = (
-                "a store whose source cannot be checked" if (folder / MANIFEST).exists() else "no token store"
-            )
+            has_manifest = (folder / MANIFEST).exists()
+            what = "a store whose source cannot be checked" if has_manifest else "no token store"
             raise UserError(f"{folder} is not empty, and holds {what}. Choose another --output.")
         write_json(folder / STORE_SOURCE, writer.blank, MANIFEST_JSON)
     writer.continue_from((folder / STORE_SOURCE).read_bytes(), folder)
     if (folder / MANIFEST).exists():
         return read_manifest(folder)
+
+    def is_done(number: int) -> bool:
+        return not writer.part(folder, number).cursor
 
     def report(number: int) -> None:
         progress(number)
@@ -309,12 +307,7 @@ def write_store(
 
     count = len(writer.files_of_part)
     with progress_bar(f"Tokenizing {source.name}", count, "part") as bar:
-        for _ in share_out(
-            folder,
-            count,
-            lambda n: not writer.part(folder, n).cursor,
-            lambda n: writer.write_part(folder, n, report),
-        ):
+        for _ in share_out(folder, count, is_done, lambda number: writer.write_part(folder, number, report)):
             bar.update()
     manifest = replace(writer.blank, parts=tuple(writer.part(folder, number) for number in range(count)))
     if not (folder / MANIFEST).exists():
@@ -355,9 +348,8 @@ def _append(folder: Path, number: int, part: StorePart, dtype: str, block: Block
             part.records[file - files.start] += own.count
             part.token_sums[file - files.start] += own.token_sum
         part.tokens, part.starts = part.tokens + block.size, part.starts + len(arrays["starts"])
-        arrays["checksums"] = np.array(
-            [sum(part.records), part.tokens, part.starts, chunk_crc(arrays)], "<i8"
-        )
+        entry = [sum(part.records), part.tokens, part.starts, chunk_crc(arrays)]
+        arrays["checksums"] = np.array(entry, "<i8")
         part.chunks, part.crc = part.chunks + 1, zlib.crc32(arrays["checksums"].data, part.crc)
         documents, empty = len(block.lengths), int((block.records[:, 3] == 0).sum())
         part.counts += Counts(documents, block.size - documents, empty, block.broken)
