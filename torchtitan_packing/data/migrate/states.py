@@ -66,13 +66,9 @@ def migrated(listed: DataPlan, stored: Mapping[str, Any]) -> LoaderState:
     states = [describe(plan, source, share, order) for source, share in zip(sources, plan.shares)]
     for number, (state, described) in enumerate(zip(states, saved["sources"])):
         if not sources[number].stored:  # These digests have not changed their form, so a change still shows.
-            reading = state.identity.reading | {
-                k: v for k, v in described["reading"].items() if k in _DIGESTED_BY_EFFECT
-            }
-            identity = replace(
-                state.identity, reading={key: value for key, value in reading.items() if value is not None}
-            )
-            states[number] = replace(state, identity=identity)
+            digests = {k: v for k, v in described["reading"].items() if k in _DIGESTED_BY_EFFECT}
+            reading = {k: v for k, v in (state.identity.reading | digests).items() if v is not None}
+            states[number] = replace(state, identity=replace(state.identity, reading=reading))
 
     if order == "global":
         index = saved["index"]
@@ -119,28 +115,19 @@ def _reopened(described: Described, listed: DataPlan, all_described: list[Descri
     ]
 
     def candidates() -> Iterator[Source]:
-        in_place = [
-            s
-            for s in listed.sources
-            if s.config.location == config.location and s.commit == described["commit"]
-        ]
-        yield from in_place + [s for s in listed.sources if s.config.location not in saved_places]
+        in_place = [s for s in listed.sources if s.config.location == config.location]
+        yield from (s for s in in_place if s.commit == described["commit"])
+        yield from (s for s in listed.sources if s.config.location not in saved_places)
         with suppress(UserError):
             yield from open_sources([config], Pins({config.location: described["commit"]}))
 
     for source in candidates():
-        source = replace(
-            source,
-            shards=in_saved_order(source, paths, config) or source.shards,
-            joined=tuple(described.get("joined", ())),
-        )
+        ordered = in_saved_order(source, paths, config) or source.shards
+        source = replace(source, shards=ordered, joined=tuple(described.get("joined", ())))
         is_its_store = source.origin and source.origin.reading.get("digest") == _tokens_digest(described)
-        if is_its_store or (
-            len(source.shards) == described["files"] and _digest(source) == described["digest"]
-        ):
-            moved = replace(
-                config, **{key: getattr(source.config, key) for key in (*_LOCATION, *_MAY_CHANGE)}
-            )
+        if is_its_store or (len(ordered) == described["files"] and _digest(source) == described["digest"]):
+            changes = {key: getattr(source.config, key) for key in (*_LOCATION, *_MAY_CHANGE)}
+            moved = replace(config, **changes)
             shards = [replace(s, options=moved) if isinstance(s, FileShard) else s for s in source.shards]
             return replace(source, config=moved, shards=shards)
     raise UserError(

@@ -31,9 +31,8 @@ class _Place(NamedTuple):
     records: int
 
     def cursor(self, source: Source) -> Cursor:
-        return Cursor(
-            self.epoch, tuple(map(FileCursor, range(self.files, len(source.shards)))), skip=self.records
-        )
+        files = tuple(map(FileCursor, range(self.files, len(source.shards))))
+        return Cursor(self.epoch, files, skip=self.records)
 
 
 def dataset_states(loader: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -46,10 +45,8 @@ def from_torchtitan(plan: DataPlan, states: Sequence[Mapping[str, Any]]) -> Load
     """`states` has each torchtitan rank's dataset state. The source is streamed, as torchtitan streamed it."""
     places, source, lanes = [_place(state) for state in states], plan.sources[0], plan.packing.lanes
     if len(plan.sources) > 1 or plan.packing.order == "global":
-        feeds, outcome = (
-            None,
-            "A mix, or the global order, has no such place, so the data starts at its beginning.",
-        )
+        feeds = None
+        outcome = "A mix, or the global order, has no such place, so the data starts at its beginning."
     elif len(states) == 1 and lanes == 1:
         # With byte offsets in the cursor, later resumes need not count the records again.
         cursor, buffer = places[0].cursor(source), list(states[0]["token_buffer"])
@@ -111,9 +108,8 @@ def _place(state: Mapping[str, Any]) -> _Place:
 def _records_before(source: Source, place: _Place, most: int) -> Iterator[tuple[int, Record]]:
     """Up to `most` records of each file, backwards from `place`, and on round the end of the data."""
     batches = read_batches(source.shards, place._replace(records=0).cursor(source))
-    yield from reversed(
-        deque(islice((entry for _, batch in batches for entry in batch), place.records), most)
-    )
+    entries = (entry for _, batch in batches for entry in batch)
+    yield from reversed(deque(islice(entries, place.records), most))
     for back in range(1, len(source.shards) + 1):
         file = (place.files - back) % len(source.shards)
         yield from ((file, record) for record in reversed(deque(source.shards[file].records(), most)))

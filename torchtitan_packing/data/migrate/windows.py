@@ -50,9 +50,8 @@ class _Piece(NamedTuple):
     def cut(self, limit: int) -> tuple["_Piece", "_Piece | None"]:
         if self.length <= limit:
             return self, None
-        return self._replace(length=limit), self._replace(
-            start=self.start + limit, length=self.length - limit
-        )
+        rest = self._replace(start=self.start + limit, length=self.length - limit)
+        return self._replace(length=limit), rest
 
 
 class _Feed:
@@ -75,13 +74,8 @@ class _Feed:
             by_number[file]._replace(position=RecordPosition(*at))
             for file, at in cursor.get("open_files", ())
         ]
-        self._start(
-            replace(
-                start,
-                files=(*opened, *start.files[cursor.get("files_begun", 0) :]),
-                skip=cursor.get("skip", 0),
-            )
-        )
+        not_begun = start.files[cursor.get("files_begun", 0) :]
+        self._start(replace(start, files=(*opened, *not_begun), skip=cursor.get("skip", 0)))
         self._taken_before_epoch = -1 if self.taken or cursor.get("files_begun") else 0
         if given := saved.get("nth", 0):  # documents of the record at the cursor
             self.documents = deque(next(self._records, [])[given:])
@@ -120,9 +114,8 @@ class _Feed:
     def _start(self, cursor: Cursor) -> None:
         self.cursor, self._taken_before_epoch = cursor, self.taken
         self.documents = deque()
-        self._records = (
-            iter(()) if self._rules > 1 and self.is_past_the_end(cursor.epoch) else self._read(cursor)
-        )
+        is_over = self._rules > 1 and self.is_past_the_end(cursor.epoch)
+        self._records = iter(()) if is_over else self._read(cursor)
 
     def _read(self, start: Cursor) -> Iterator[list[_Piece]]:
         """Each record's documents. `cursor` always stands behind the last record given."""
@@ -130,12 +123,10 @@ class _Feed:
         for cursor, batch in read_batches(self._source.shards, start):
             for count, ((file, record), result) in enumerate(zip(batch, encoder.encode(batch)), 1):
                 self.cursor = cursor.skipping(count)
-                lengths = (
-                    [] if isinstance(result, BrokenRecord) else [len(tokens.ids) - 1 for tokens in result]
-                )
+                documents = () if isinstance(result, BrokenRecord) else result
                 yield [
-                    _Piece(self._number, start.epoch, file, *record[:3], 0, n, 0, i)
-                    for i, n in enumerate(lengths)
+                    _Piece(self._number, start.epoch, file, *record[:3], 0, len(tokens.ids) - 1, document=i)
+                    for i, tokens in enumerate(documents)
                 ]
 
     def _next_document(self) -> _Piece | None:
@@ -192,12 +183,8 @@ class _Lane:
     def _shuffled(self, rows: list[list[_Piece]], first_row: int) -> list[list[_Piece]]:
         stage, packing = self._stage, self._stage.packing
         if packing.shuffle:
-            rows = [
-                rows[i]
-                for i in seeded("rows", stage.seed, stage.number, self._lane, first_row).permutation(
-                    len(rows)
-                )
-            ]
+            rng = seeded("rows", stage.seed, stage.number, self._lane, first_row)
+            rows = [rows[i] for i in rng.permutation(len(rows))]
         turns = (first_row + np.arange(len(rows))) * packing.lanes + self._lane
         if packing.group_rows:
             rows, turns = sorted(rows, key=self._cost), turns // packing.group_rows
@@ -205,11 +192,8 @@ class _Lane:
             rows = sorted(rows, key=_main_source)
         else:
             return rows
-        keys = (
-            (turns.astype(np.uint64) + np.uint64(stage.seed % 2**32))
-            * np.uint64(0x9E3779B9)
-            % np.uint64(2**32)
-        )
+        shifted = turns.astype(np.uint64) + np.uint64(stage.seed % 2**32)
+        keys = shifted * np.uint64(0x9E3779B9) % np.uint64(2**32)
         return [rows[i] for i in np.argsort(np.argsort(keys, kind="stable"), kind="stable")]
 
     def _checksum(self, rows: list[list[_Piece]]) -> int:
@@ -218,10 +202,8 @@ class _Lane:
         return zlib.crc32(np.array([piece.length for piece in pieces] + places, "<i8").tobytes())
 
     def _cost(self, row: list[_Piece]) -> int:
-        return (
-            sum(piece.length**2 for piece in row)
-            + (self._stage.seq_len - sum(piece.length for piece in row)) ** 2
-        )
+        padding = self._stage.seq_len - sum(piece.length for piece in row)
+        return sum(piece.length**2 for piece in row) + padding**2
 
     def _take(self, limit: int) -> _Piece | None:
         if self.carried:
@@ -272,12 +254,8 @@ class _Lane:
         rows_left = min(len(rows) // 4, 3 if len(self.feeds) > 1 else len(rows))
         for number in sorted(range(len(rows)), key=gaps.__getitem__, reverse=True):
             row = rows[number]
-            if (
-                rows_left
-                and gaps[number]
-                and min(row) >= overdue
-                and len(carried) + len(row) <= _MOST_CARRIED_PIECES
-            ):
+            fits = len(carried) + len(row) <= _MOST_CARRIED_PIECES
+            if rows_left and gaps[number] and min(row) >= overdue and fits:
                 carried, rows[number], rows_left = carried + row, [], rows_left - 1
         self.carried += [pool[i]._replace(age=pool[i].age + 1) for i in sorted(carried)]
         return [[pool[i] for i in row] for row in in_arrival_order([row for row in rows if row])]
@@ -309,13 +287,11 @@ def migrated_lanes(
         pieces.sort(key=lambda piece: (*piece[:4], piece.document, piece.start))
         queued = [Cursor(pieces[0].epoch, leftovers=_leftovers(pieces))] if pieces else []
         # The lanes now split the files in another way, so an epoch that any lane has begun keeps the old split.
-        last = min(
-            max(other.feeds[source].cursor.epoch for other in lanes), feed.cursor.epoch + _MOST_EPOCHS_APART
-        )
+        furthest = max(other.feeds[source].cursor.epoch for other in lanes)
+        last = min(furthest, feed.cursor.epoch + _MOST_EPOCHS_APART)
         queued += [feed.cursor, *map(feed.epoch_start, range(feed.cursor.epoch + 1, last + 1))]
-        return FeedState(
-            (), tuple(queued), last + 1, counts=Counts(**saved[lane]["feeds"][source].get("counts", {}))
-        )
+        counts = Counts(**saved[lane]["feeds"][source].get("counts", {}))
+        return FeedState((), tuple(queued), last + 1, counts=counts)
 
     return [
         tuple(feed_state(source, lane) for lane in range(stage.lanes)) for source in range(len(plan.sources))
