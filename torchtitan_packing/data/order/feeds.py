@@ -179,7 +179,9 @@ class StreamFeed:
         self._encoder = Encoder(self._source, plan.tokenizer, plan.vocab_size, stage.packing.seed)
         self._key = f"{stage.seed}/{stage.number}/{number}/{lane}" if stage.packing.shuffle else None
         # A light source has too little work to be worth a hand-over between threads.
-        self._packing, self._tokenizing = pools if self._saved.share >= _FULL_SHARE else (None, None)
+        is_light = self._saved.share < _FULL_SHARE
+        self._packing_pool = None if is_light else pools[0]
+        self._tokenizing_pool = None if is_light else pools[1]
         self._last_counts = Counts()
         if lane == 0 and stage.lanes > 1 and stage.epochs is None:
             _report_uneven_lanes(self._source, stage)
@@ -196,7 +198,7 @@ class StreamFeed:
     def _open_next(self, oldest_needed: int) -> bool:
         if self._ahead is None:
             self._open, blocks = [], self._blocks(self.state)
-            self._ahead = read_ahead(blocks, self._packing, 1) if self._packing else blocks
+            self._ahead = read_ahead(blocks, self._packing_pool, 1) if self._packing_pool else blocks
         try:
             block, rest = next(self._ahead)
         except StopIteration:
@@ -219,7 +221,7 @@ class StreamFeed:
             saved, rest = rest.begun[0], replace(rest, begun=rest.begun[1:])
             if saved.epoch >= epochs:  # A new stage has lowered them.
                 return
-            block, reader = reread(self._source, self._encoder, saved, self._tokenizing)
+            block, reader = reread(self._source, self._encoder, saved, self._tokenizing_pool)
             yield (opened := self._opened(saved, block, turn)), rest
             turn = opened.turns.stop
 
@@ -247,7 +249,7 @@ class StreamFeed:
                 raise _no_documents(self._source, self._last_counts)
 
     def _reader(self, cursor: Cursor) -> BlockReader:
-        return BlockReader(self._source, self._encoder.block, cursor, self._tokenizing)
+        return BlockReader(self._source, self._encoder.block, cursor, self._tokenizing_pool)
 
     def _opened(self, state: BlockState, block: Block, turn: int) -> OpenBlock:
         corpus = IndexedCorpus(self._source, Corpus([block]), [range(1)], block.broken, None)
