@@ -1,4 +1,4 @@
-"""The checks that `verify` runs on a sample of the user's data. Each returns a summary, or raises `Failure`."""
+"""The checks that `verify` runs on a sample of the user's data. Each returns a summary, or raises `UserError`."""
 
 import json
 import time
@@ -29,6 +29,7 @@ from torchtitan_packing.data.sources.records import (
 )
 from torchtitan_packing.data.store.cache import check_checksums
 from torchtitan_packing.data.store.corpus import MappedShard
+from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.segments import IGNORE_INDEX
 from torchtitan_packing.training.distributed.mesh import Mesh
@@ -36,10 +37,6 @@ from torchtitan_packing.training.probe import observe, observing, probe_isolatio
 
 _FILES = 8
 _COMPARED_ROWS = 16
-
-
-class Failure(Exception):
-    """A check has found a fault."""
 
 
 @dataclass(frozen=True)
@@ -129,11 +126,11 @@ def check_targets(sample: Sample) -> str:
     found = [_pairs(inputs["input"].numpy(), labels.numpy()) for inputs, labels in rows]
     pairs = np.sort(np.concatenate([sample.pairs[:0], *found]))
     if not len(sample.pairs):
-        raise Failure("the data has no target")
+        raise UserError("the data has no target")
     if len(pairs) != len(sample.pairs):
-        raise Failure(f"the rows hold {len(pairs):,} targets, and the records {len(sample.pairs):,}")
+        raise UserError(f"the rows hold {len(pairs):,} targets, and the records {len(sample.pairs):,}")
     if not np.array_equal(pairs, sample.pairs):
-        raise Failure("some labels are not the next token of their document")
+        raise UserError("some labels are not the next token of their document")
     return f"{len(pairs):,} targets in {len(found):,} rows"
 
 
@@ -154,7 +151,7 @@ def check_resume(sample: Sample, ranks: int, new_ranks: int) -> str:
             state = resumed.state_dict()
         wanted = expected[rank::new_ranks]
         if len(seen) < len(wanted) or not all(map(_equal, seen, wanted)):
-            raise Failure(f"rank {rank} of {new_ranks} goes on with other rows after row {at:,}")
+            raise UserError(f"rank {rank} of {new_ranks} goes on with other rows after row {at:,}")
     return f"the same rows after row {at:,}"
 
 
@@ -176,7 +173,7 @@ def check_isolation(spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, dat
             leak = isolation.leak(subject, tokens, layouts, watched, subject.packed(tokens, layouts))
         if leak > isolation.LEAK:
             cause = "" if data_plan.packing.mask_documents else " (packing.mask_documents is off)"
-            raise Failure(f"changing a row's first document moves the logits of the others{cause}")
+            raise UserError(f"changing a row's first document moves the logits of the others{cause}")
     return f"relative error {error:.1e}"
 
 
@@ -186,7 +183,7 @@ def check_positions(spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, dat
         seen = observe(spec, model, mesh, data_plan.batch_tensors([row])[0])[1]
     if seen is None or seen[0, : len(expected)].tolist() != expected:
         cause = "" if data_plan.packing.reset_positions else " (packing.reset_positions is off)"
-        raise Failure(f"they do not count from 0 in each document{cause}")
+        raise UserError(f"they do not count from 0 in each document{cause}")
     return f"from 0 in each of {len(row)} segments"
 
 

@@ -1,10 +1,9 @@
 """`torchtitan-packing export`: a checkpoint as a folder that transformers loads."""
 
-import argparse
 from pathlib import Path
 from typing import cast
 
-from torchtitan_packing.cli.terminal import positive
+from torchtitan_packing.cli.terminal import command_parser, positive
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.errors import printable
 from torchtitan_packing.training.distributed.ranks import ALONE
@@ -14,10 +13,8 @@ from torchtitan_packing.training.resume import find_checkpoint
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="torchtitan-packing export",
-        description="Write a checkpoint as a transformers model. Also give the run's config file and flags.",
-        allow_abbrev=False,
+    parser = command_parser(
+        "export", "Write a checkpoint as a transformers model. Give the run's own config."
     )
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder, or its URL")
     which = parser.add_mutually_exclusive_group()

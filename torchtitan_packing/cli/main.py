@@ -4,6 +4,7 @@ import argparse
 import importlib
 import logging
 import sys
+from functools import partial
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.reporting.console import print_error, set_up_logging
@@ -17,17 +18,11 @@ COMMANDS = {
 }
 
 
-class _WarnOnce(logging.Filter):
+def _warn_once(seen: set[str], record: logging.LogRecord) -> bool:
     """Drops repeated warnings, because a command may read the same data several times."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        is_new = record.getMessage() not in self.seen
-        self.seen.add(record.getMessage())
-        return is_new or record.levelno < logging.WARNING
+    is_new = record.getMessage() not in seen
+    seen.add(record.getMessage())
+    return is_new or record.levelno < logging.WARNING
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -39,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
-    set_up_logging(sys.stderr).addFilter(_WarnOnce())  # standard output is for the result only
+    set_up_logging(sys.stderr).addFilter(partial(_warn_once, set()))  # stdout is for the result only
     try:
         return importlib.import_module(f"torchtitan_packing.cli.{command}").main(argv[1:])
     except (UserError, OSError) as error:

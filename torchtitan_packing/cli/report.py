@@ -23,17 +23,16 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
     f = figures
     scope = _SAMPLES[f["order"]] if f["sampled"] else "One epoch"
     lengths = ", ".join(f"{name} {value:,}" for name, value in f["lengths"].items())
+    overflow = f"{f['split']:,} split, {f['truncated']:,} truncated, {f['dropped']:,} dropped"
+    cut_share = f["cut_targets"] / max(f["targets"], 1)
     lines = [
         ("documents", f"{f['documents']:,} (tokens in one: {lengths})"),
         ("targets", f"{f['targets']:,} of {f['tokens']:,} input tokens"),
         ("rows", f"{f['rows']:,} of {f['seq_len']:,} tokens"),
         ("fill", f"{f['fill']:.3%}"),
         ("attention cost", f"{f['attention_cost']:.1%} of plain causal"),
-        (
-            "longer than a row",
-            f"{f['split']:,} split, {f['truncated']:,} truncated, {f['dropped']:,} dropped",
-        ),
-        ("answers cut from their start", _share(f["cut_targets"], f["targets"])),
+        ("longer than a row", overflow),
+        ("answers cut from their start", f"{f['cut_targets']:,} targets ({cut_share:.1%})"),
         ("tokens lost", f"{f['lost_tokens']:,}"),
         ("records skipped", f"{f['empty']:,} empty, filtered out or with no target, {f['broken']:,} broken"),
     ]
@@ -91,10 +90,6 @@ def _stage_lines(stage: dict[str, Any]) -> Iterator[list[str]]:
             _known(s["total_epochs"], ".3g"),
         ]
         shape = [""] * 3
-
-
-def _share(cut: int, targets: int) -> str:
-    return f"{cut:,} targets ({cut / max(targets, 1):.1%})"
 
 
 def _known(figure: float | None, form: str) -> str:

@@ -31,8 +31,8 @@ def positive(word: str) -> int:
     return int(word)
 
 
-def console(stderr: bool = False) -> Console:
-    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+def console() -> Console:
+    result = Console(markup=False, emoji=False, highlight=False)
     if not result.is_terminal:
         result.width = 1000  # so that redirected output is not wrapped
     return result

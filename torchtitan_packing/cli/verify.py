@@ -10,7 +10,6 @@ from torch import nn
 
 from torchtitan_packing.cli.checks import (
     BackendTimer,
-    Failure,
     Sample,
     check_isolation,
     check_positions,
@@ -87,7 +86,7 @@ def _line(name: str, check: Callable[[], str]) -> Line:
     logger.info("Checking: %s.", name)
     try:
         return Line(name, "pass", check())
-    except (Failure, UserError) as fault:
+    except UserError as fault:
         return Line(name, "FAIL", str(fault))
 
 
