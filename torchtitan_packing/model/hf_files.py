@@ -82,15 +82,22 @@ def base_model(path: str) -> str:
 
 
 @contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def refusing(what: str) -> Iterator[None]:
+    """Turns any error into a `UserError`: transformers, peft and pickle raise all types for bad input."""
     try:
         yield
-    except Exception as error:  # A damaged pickle can raise anything.
-        raise UserError(f"Cannot read {file}: {str(error)[:400]}") from None
+    except UserError:
+        raise
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{what}: {error}. The project's `hf` extra installs transformers and peft."
+        ) from None
+    except Exception as error:
+        raise UserError(f"{what}: {' '.join(str(error).split())[:400]}") from None
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    with _reading(file):
+    with refusing(f"Cannot read {file}"):
         content = json.loads(file.read_bytes())
     if not isinstance(content, dict):
         raise UserError(f"{file} must hold a JSON object.")
@@ -122,7 +129,8 @@ class StoredTensors(Mapping[str, Tensor]):
 
     def _read(self, name: str, *keys: str) -> list[tuple[str, Tensor]]:
         """The tensors `keys` of the file `name`, or else all of them."""
-        with _reading(file := self.folder / name):
+        file = self.folder / name
+        with refusing(f"Cannot read {file}"):
             if file.suffix == ".bin":
                 return [(key, self._unpickle(file)[key]) for key in keys or self._unpickle(file)]
             opened = safe_open(file, "pt")

@@ -3,15 +3,13 @@
 import copy
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.hf_files import CONFIG, model_folder, read_json, write_json
+from torchtitan_packing.model.hf_files import CONFIG, model_folder, read_json, refusing, write_json
 
 _PROCESSORS = "*processor_config.json"
 # Arguments of every config, which none has as attributes.
@@ -26,21 +24,6 @@ def read_files(path: str) -> dict[str, dict[str, Any]]:
         return {CONFIG: read_json(Path(path))}
     folder = model_folder(path)
     return {file.name: read_json(file) for file in [folder / CONFIG, *sorted(folder.glob(_PROCESSORS))]}
-
-
-@contextmanager
-def refusing(what: str) -> Iterator[None]:
-    """Turns any error into a `UserError`: transformers and peft raise all types for a bad setting."""
-    try:
-        yield
-    except UserError:
-        raise
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"{what}: {error}. The project's `hf` extra installs transformers and peft."
-        ) from None
-    except Exception as error:
-        raise UserError(f"{what}: {' '.join(str(error).split())[:400]}") from None
 
 
 def parse(fields: dict[str, Any]) -> Any:

@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.hf_files import StoredTensors
+from torchtitan_packing.model.hf_files import StoredTensors, refusing
 from torchtitan_packing.model.spec import LoRASettings
 from torchtitan_packing.model.transformers import parts
-from torchtitan_packing.model.transformers.config import refusing
 
 _ROUTERS = {"gate", "router"}
 

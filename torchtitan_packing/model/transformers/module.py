@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.hf_files import refusing
 from torchtitan_packing.model.transformers import anatomy
-from torchtitan_packing.model.transformers.config import refusing
 from torchtitan_packing.model.transformers.experts import Routers
 from torchtitan_packing.model.transformers.isolate import Isolation
 from torchtitan_packing.segments import IGNORE_INDEX

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.hf_files import refusing
 from torchtitan_packing.model.shards import fill, fitted, local_rows
 from torchtitan_packing.model.spec import saved_tensors
 from torchtitan_packing.model.transformers import lora, parts
-from torchtitan_packing.model.transformers.config import refusing
 
 
 def draw_weights(lm: Any, build: Callable[[], Any], seed: int) -> None:
