@@ -31,29 +31,22 @@ from torchtitan_packing.segments import seq_lens_to
 _numbers = itertools.count()
 
 
-class Patches:
-    def __init__(self) -> None:
-        self._undo: list[Callable[[], None]] = []
+def _wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """Makes `module.forward(...)` call `wrapper(its old forward, ...)`. Returns a function that undoes it.
 
-    def wrap_forward(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
-        """Makes `module.forward(...)` call `wrapper(its old forward, ...)`.
+    PEFT would bypass a hook. accelerate and TRL need a bound method with the old signature. And the
+    method finds the wrapper on its own module, so that a deep copy runs the copy's weights.
+    """
+    name = f"_wrapped_forward_{next(_numbers)}"
 
-        PEFT would bypass a hook. accelerate and TRL need a bound method with the old signature. And the
-        method finds the wrapper on its own module, so that a deep copy runs the copy's weights.
-        """
-        name = f"_wrapped_forward_{next(_numbers)}"
+    @wraps(type(module).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self, name)(*args, **kwargs)
 
-        @wraps(type(module).forward)
-        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return getattr(self, name)(*args, **kwargs)
-
-        self._undo.append(partial(_unwrap, module, name, forward, vars(module).get("forward")))
-        setattr(module, name, partial(wrapper, module.forward))
-        module.forward = MethodType(forward, module)
-
-    def undo(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+    undo = partial(_unwrap, module, name, forward, vars(module).get("forward"))
+    setattr(module, name, partial(wrapper, module.forward))
+    module.forward = MethodType(forward, module)
+    return undo
 
 
 def _unwrap(module: nn.Module, name: str, ours: Callable[..., Any], before: Any) -> None:
@@ -112,21 +105,20 @@ class Isolation:
         self._stack, self._mixers = stack, [] if self.whole_model_per_segment else list(anatomy.mixers(stack))
         self._is_sparse = any(map(anatomy.is_sparse, stack.modules()))
         self._layout: CallSegments | None = None
-        self._patches = Patches()
-        for mixer in self._mixers:
-            self._patches.wrap_forward(mixer, partial(self._run_mixer, mixer))
-        self._patches.wrap_forward(stack, self._run_stack)
+        self._undo = [_wrap_forward(mixer, partial(self._run_mixer, mixer)) for mixer in self._mixers]
+        self._undo.append(_wrap_forward(stack, self._run_stack))
         # Trainers enter at any of these: some skip the head, to compute the loss in chunks.
         for module in model.modules():
             if isinstance(module, PreTrainedModel) and stack in module.modules():
-                self._patches.wrap_forward(module, self._enter)
+                self._undo.append(_wrap_forward(module, self._enter))
         setattr(stack, _HANDLE, self)
 
     def remove(self) -> None:
         """Gives the model back as it was."""
         if vars(self._stack).get(_HANDLE) is self:
             delattr(self._stack, _HANDLE)
-            self._patches.undo()
+            while self._undo:
+                self._undo.pop()()
             use_stand_in(self._stack.config, False)
 
     @property
