@@ -70,20 +70,15 @@ def take_sample(dataset: HuggingFaceTextDataset, most_tokens: int) -> Sample:
     data_plan, sources, pairs = dataset.plan, [], [np.empty(0, np.int64)]
     for source, share in zip(data_plan.sources, data_plan.shares):
         shards, encoder = source.shards[:_FILES], data_plan.encoder(source)
-        heads = []
+        heads, overflow = [], data_plan.layout(source).overflow
         for file, shard in enumerate(shards):
-            records, count, room = (
-                shard.records(),
-                0,
-                most_tokens * share / len(shards),
-            )
+            records, count = shard.records(), 0
+            room = most_tokens * share / len(shards)
             while room > 0 and (batch := [(file, record) for record in islice(records, 64)]):
                 count += len(batch)
                 for result in encoder.encode(batch):
                     for ids, labels, _ in () if isinstance(result, BrokenRecord) else result:
-                        pairs.append(
-                            _kept_pairs(ids, labels, data_plan.seq_len, data_plan.layout(source).overflow)
-                        )
+                        pairs.append(_kept_pairs(ids, labels, data_plan.seq_len, overflow))
                         room -= len(ids)
             heads.append(_head(shard, count))
         sources.append(replace(source, shards=heads, config=replace(source.config, cache_dir=cache.name)))

@@ -26,9 +26,8 @@ def main(argv: list[str]) -> int:
     plan = plan_weights(parse_config(trainer_flags), last)
     others = [cast(Path, find_checkpoint(plan.checkpoint_folder, step, ALONE)) for step in earlier]
     export_run(plan, options.output, options.adapter, others)
-    exported = (
-        f"the mean of steps {', '.join(map(str, options.average))}" if earlier else plan.start.checkpoint
-    )
+    steps = ", ".join(map(str, [*earlier, last]))
+    exported = f"the mean of steps {steps}" if earlier else plan.start.checkpoint
     print(printable(f"Exported {exported} to {options.output}."))
     return 0
 

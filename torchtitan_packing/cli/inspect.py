@@ -58,11 +58,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _epoch(
-    plan: Plan,
-    options: argparse.Namespace,
-    progress: Callable[[int], None],
-) -> Result:
+def _epoch(plan: Plan, options: argparse.Namespace, progress: Callable[[int], None]) -> Result:
     figure = options.plot and plot.new_figure(options.plot)
     later = later_plans(plan)
     found = survey(plan.open_dataset().plan, options.max_tokens, progress)
@@ -76,11 +72,7 @@ def _epoch(
     return result, [*report.summary(result), *rows]
 
 
-def _step(
-    plan: Plan,
-    options: argparse.Namespace,
-    progress: Callable[[int], None],
-) -> Result:
+def _step(plan: Plan, options: argparse.Namespace, progress: Callable[[int], None]) -> Result:
     data_plan, rows = rows_of_step(plan, options.step, options.ranks, progress)
     pieces = [{"row": n, **describe(piece, data_plan)} for n, row in enumerate(rows, 1) for piece in row]
     targets = sum(piece.targets for row in rows for piece in row)

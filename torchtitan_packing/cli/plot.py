@@ -48,15 +48,13 @@ def draw(figure: Any, found: Survey, path: Path) -> None:
     axes["rows"].invert_yaxis()
 
     number = max(range(len(found.first_rows)), key=lambda i: min(len(found.first_rows[i]), 5))
-    inputs = {
-        key: value[0] for key, value in found.data_plan.batch_tensors([found.first_rows[number]])[0].items()
-    }
-    in_segment = positions_from_seq_lens(inputs["seq_lens"][None])[0]
-    axes["positions"].plot(inputs.get("positions", in_segment).numpy())
+    batch, _ = found.data_plan.batch_tensors([found.first_rows[number]])
+    in_segment = positions_from_seq_lens(batch["seq_lens"])
+    axes["positions"].plot(batch.get("positions", in_segment)[0].numpy())
     axes["positions"].set(xlim=(0, seq_len), xlabel="token", title=f"Positions of row {number + 1}")
 
     tokens = np.linspace(0, seq_len - 1, min(seq_len, _MASK_PIXELS)).astype(int)
-    starts = tokens - in_segment.numpy()[tokens]
+    starts = tokens - in_segment[0].numpy()[tokens]
     mask = (starts[:, None] <= tokens) & (tokens <= tokens[:, None])
     axes["mask"].imshow(mask, cmap="Blues", vmax=1.3, extent=(0, seq_len, seq_len, 0), aspect="auto")
     axes["mask"].set(xlabel="key", ylabel="query", title=f"Mask of row {number + 1}")

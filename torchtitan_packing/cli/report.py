@@ -82,13 +82,8 @@ def _stage_lines(stage: dict[str, Any]) -> Iterator[list[str]]:
     first, last = stage["start_step"], stage["start_step"] + stage["steps"] - 1
     shape = [f"{first:,}-{last:,}", f"{stage['global_batch_size']:,}", f"{stage['seq_len']:,}"]
     for s in stage["sources"]:
-        yield [
-            *shape,
-            s["name"],
-            f"{s['share']:.1%}",
-            _known(s["epochs"], ".3g"),
-            _known(s["total_epochs"], ".3g"),
-        ]
+        epochs = [_known(s[key], ".3g") for key in ("epochs", "total_epochs")]
+        yield [*shape, s["name"], f"{s['share']:.1%}", *epochs]
         shape = [""] * 3
 
 

@@ -55,9 +55,8 @@ def rows_of_step(
                 "after it, or an earlier release streamed it. Give the config that the step was trained with."
             )
         with_saved_files, _ = resume_data(dataset.plan, state)
-        dataset = (
-            dataset if start.state.data or done > start.state.step else dataset.variant(with_saved_files)
-        )
+        if not start.state.data and done <= start.state.step:
+            dataset = dataset.variant(with_saved_files)
     logger.info("Reading on from %s, at %d rows a step.", start.checkpoint or "the start of the data", batch)
 
     with closing(RowEngine(dataset.plan, dataset.state)) as engine:

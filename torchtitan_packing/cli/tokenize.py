@@ -31,9 +31,8 @@ def main(argv: list[str]) -> int:
         if is_url(folder):
             counts = write_bucket_store(source, tokenizer, folder, vocab_size, plan.packing.seed).counts
         else:
-            counts = write_store(
-                source, tokenizer, Path(folder).expanduser(), vocab_size, seed=plan.packing.seed
-            ).counts
+            path = Path(folder).expanduser()
+            counts = write_store(source, tokenizer, path, vocab_size, seed=plan.packing.seed).counts
         summary = (
             f"{source.name}: {counts.documents:,} documents with {counts.tokens:,} input tokens are in {folder}; "
             f"{counts.empty:,} empty and {counts.broken:,} broken records were skipped."

@@ -121,6 +121,5 @@ def _model_lines(
             yield Line(name, "FAIL", message) if backend == own else Line(name, "not run", first_line)
         else:
             if backend == own and small.position_encoder(model):
-                yield _line(
-                    "positions reach RoPE", partial(check_positions, small, model, mesh, row, data_plan)
-                )
+                check = partial(check_positions, small, model, mesh, row, data_plan)
+                yield _line("positions reach RoPE", check)

@@ -83,12 +83,11 @@ def load_rows(
 
 def _config(arguments: Arguments) -> SourceConfig:
     """The reading options among the flags, which only `run_clm.py` has."""
+    ignored = getattr(arguments, "ignore_columns", "").split(",")
     return SourceConfig(
         dataset="The data",
         special_tokens=getattr(arguments, "special_tokens", None),
-        ignore_columns=tuple(
-            filter(None, map(str.strip, getattr(arguments, "ignore_columns", "").split(",")))
-        ),
+        ignore_columns=tuple(name.strip() for name in ignored if name.strip()),
     )
 
 

@@ -49,13 +49,11 @@ def pack_dataset(
     Masks such as `completion_mask` and `assistant_masks` are applied to `labels`, which is added if need be.
     """
     if isinstance(dataset, datasets.DatasetDict):
-        return datasets.DatasetDict(
-            (
-                name,
-                pack_dataset(split, seq_length, strategy, overflow, repeat_ends=repeat_ends, overlap=overlap),
-            )
-            for name, split in dataset.items()
-        )
+        splits = {
+            key: pack_dataset(split, seq_length, strategy, overflow, repeat_ends=repeat_ends, overlap=overlap)
+            for key, split in dataset.items()
+        }
+        return datasets.DatasetDict(splits)
     for name, value, kind in (("strategy", strategy, Strategy), ("overflow", overflow, Overflow)):
         if value not in get_args(kind):
             raise UserError(f"{name} is {value!r}; choose one of {', '.join(get_args(kind))}.")

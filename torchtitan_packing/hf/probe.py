@@ -72,9 +72,8 @@ def _fault(subject: isolation.Subject, length: int) -> str | None:
     except _CRASHES as error:
         return f"it fails on a packed batch with {type(error).__name__}: {error}"
     # In long rows, Llama 4's temperature and longrope cause errors that low-precision rounding would hide.
-    limits = [
-        size for name, size in anatomy.thresholds(model.config).items() if re.search("floor|original", name)
-    ]
+    thresholds = anatomy.thresholds(model.config)
+    limits = [size for name, size in thresholds.items() if re.search("floor|original", name)]
     hidden = errors.low_precision and not handle_of(model) and min(limits, default=length + 1) <= length
     if hidden and (counter := anatomy.column_counter(model)):
         return errors.fault() or f"its {counter} follows the positions of the row, not of the document"

@@ -118,11 +118,10 @@ class _Batches:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         finite = self._loader.dataset.plan.epochs is not None
+        device = self._accelerator.device
         try:
             for step in self._loader:
-                if finite and not self._accelerator.reduce(
-                    torch.tensor(step.rows, device=self._accelerator.device)
-                ):
+                if finite and not self._accelerator.reduce(torch.tensor(step.rows, device=device)):
                     return
                 for inputs, labels in step.batches:
                     rows = [

@@ -55,10 +55,9 @@ def model_folder(path: PathLike, *weight_files: str) -> Path:
 def _download(hub_id: str, *weight_files: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    patterns = [*SIDE_FILES, *weight_files]
     try:
-        return Path(
-            snapshot_download(hub_id, allow_patterns=[*SIDE_FILES, *weight_files], tqdm_class=DownloadBar)
-        )
+        return Path(snapshot_download(hub_id, allow_patterns=patterns, tqdm_class=DownloadBar))
     except (OSError, ValueError) as error:
         raise UserError(f"{hub_id} is not a folder, and fetching it from the hub failed: {error}") from None
 

@@ -72,20 +72,13 @@ def data_config(job: Any, vocab_size: int) -> sections.JobConfig:
         return kind(**_values(job, name, kind, *(keys or field_types(kind))), **more)
 
     data = section("data", ReadOptions)
+    tokenizer = ("hf_assets_path", "bos_token", "eos_token", "tokenizer_engine")
     rows = ("dataset", "dataset_path", "seq_len", "local_batch_size")
     mix = _mix(getattr(job.training, "mix", ()), data)
     limits = {"vocab_size": vocab_size, "max_seq_len": longest_row(job)}
     own_options = _values(job, "validation", ReadOptions, *field_types(ReadOptions))
     return sections.JobConfig(
-        model=section(
-            "model",
-            sections.Model,
-            "hf_assets_path",
-            "bos_token",
-            "eos_token",
-            "tokenizer_engine",
-            overrides=limits,
-        ),
+        model=section("model", sections.Model, *tokenizer, overrides=limits),
         training=section(
             "training", sections.Training, *rows, "global_batch_size", "epochs", "data_stage", mix=mix
         ),

@@ -136,6 +136,5 @@ def _overridden(base: DecoderConfig, overrides: dict[str, Any]) -> DecoderConfig
     parts = {key.partition(".")[2]: value for key, value in overrides.items() if "." in key}
     if not parts:
         return decoder
-    return replace(
-        decoder, rope_scaling_args=replace(decoder.rope_scaling_args or RoPEScalingArgs(), **parts)
-    )
+    scaling = replace(decoder.rope_scaling_args or RoPEScalingArgs(), **parts)
+    return replace(decoder, rope_scaling_args=scaling)

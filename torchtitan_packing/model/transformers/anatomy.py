@@ -55,9 +55,8 @@ def _uses_registry(module: nn.Module) -> bool:
 
 def widest_head(stack: nn.Module) -> int | None:
     names = ("head_dim", "head_size", "attention_head_size", "qk_head_dim", "v_head_dim")
-    sizes = (
-        getattr(module, name, None) for module in filter(is_attention, stack.modules()) for name in names
-    )
+    attention = filter(is_attention, stack.modules())
+    sizes = (getattr(module, name, None) for module in attention for name in names)
     return max(filter(None, sizes), default=None)
 
 
@@ -140,10 +139,9 @@ def takes_boundaries(stack: Any) -> bool:
         source = inspect.getsource(type(stack).forward)
         return bool(re.search(r"create_compression_mask\([^)]*\*\*kwargs", source))
     names = [name for module in attention for name in _names_in(module)]
-    adds_to_mask = any(re.search("position_bias|dynamic_mask", name) for name in names)
-    return not adds_to_mask and any(
-        re.fullmatch(r"create_\w*causal_mask", name) for name in vars(_file_of(stack))
-    )
+    if any(re.search("position_bias|dynamic_mask", name) for name in names):
+        return False  # The attention adds values of its own to the mask.
+    return any(re.fullmatch(r"create_\w*causal_mask", name) for name in vars(_file_of(stack)))
 
 
 def beyond_plain_attention(stack: Any) -> str | None:
@@ -172,7 +170,7 @@ def thresholds(config: Any) -> dict[str, int]:
 
 def column_counter(stack: nn.Module) -> str | None:
     """The kind of module, if any, whose result follows the row's columns, whatever positions it is given."""
-    found = (
-        module for module in stack.modules() if _counts_columns(module) or follows_longest_position(module)
-    )
-    return next((type(module).__name__ for module in found), None)
+    for module in stack.modules():
+        if _counts_columns(module) or follows_longest_position(module):
+            return type(module).__name__
+    return None

@@ -71,11 +71,8 @@ def overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
     result = parse(fields).get_text_config()
     for key, value in (overrides | {"rope_parameters": rope} if rope else overrides).items():
         before, after = getattr(text, key, value), getattr(result, key, value)
-        if (
-            after == before
-            and isinstance(after, int | float | dict | None)
-            and _merged(after, value) != after
-        ):
+        unchanged = after == before and isinstance(after, int | float | dict | None)
+        if unchanged and _merged(after, value) != after:
             raise UserError(f"model.overrides sets {key} = {value!r}, but the model keeps it at {after!r}.")
     return fields
 
@@ -90,11 +87,9 @@ def _pop_rope_change(overrides: dict[str, Any], config: Any) -> dict[str, Any]:
     if "type" in change:
         change["rope_type"] = change.pop("type")
     # Where each type of layer has its own RoPE, the older spelling means that of full attention.
-    return (
-        {"full_attention": change}
-        if change and "full_attention" in current and change.keys() - current
-        else change
-    )
+    if "full_attention" in current and change.keys() - current:
+        return {"full_attention": change}
+    return change
 
 
 def _set_rope(table: dict[str, Any], current: dict[str, Any], change: dict[str, Any]) -> None:
@@ -109,9 +104,8 @@ def _set_rope(table: dict[str, Any], current: dict[str, Any], change: dict[str, 
                 _set_rope(table, current.get(name, {}), value)
         elif name in _ROPE_NUMBERS and name not in scaling:
             # Some families have names of their own, such as rotary_emb_base. Their values give them away.
-            keys = [
-                k for k in table if re.search("rope|rotary", k) and table[k] == current.get(name, "unset")
-            ]
+            old = current.get(name, "unset")
+            keys = [key for key in table if re.search("rope|rotary", key) and table[key] == old]
             table |= dict.fromkeys(keys or ([name] if older else []), value)
         elif older:
             also = {"type": value} if name == "rope_type" and "type" in scaling else {}
@@ -136,15 +130,13 @@ def language_model(config: Any) -> Any:
 
     name = f"model_type = {config.model_type!r}"
     multimodal = is_multimodal(config)
-    if config.is_encoder_decoder or not (
-        multimodal or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
+    has_lm_head = multimodal or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder or not has_lm_head:
         raise UserError(f"The model has {name}, which is no causal language model of transformers.")
     auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     options = {}
-    if config._attn_implementation is None and getattr(
-        config.get_text_config(), "attn_logit_softcapping", None
-    ):
+    caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    if config._attn_implementation is None and caps_scores:
         options["attn_implementation"] = "eager"  # The default, sdpa, leaves the cap out.
     with refusing(f"transformers cannot build the model of {name}"):
         return auto.from_config(

@@ -136,9 +136,8 @@ class Isolation:
             return forward(*args, **kwargs)
         if any(name.startswith(_MEDIA) and value is not None for name, value in given.items()):
             raise UserError("isolate keeps packed text apart, but this packed batch has images or audio.")
-        layout = CallSegments(
-            seq_lens_to(seq_lens, tokens.device), self.attn_type, self.head_size, self.attend
-        )
+        seq_lens = seq_lens_to(seq_lens, tokens.device)
+        layout = CallSegments(seq_lens, self.attn_type, self.head_size, self.attend)
         positions, replaced = given.get("position_ids"), ("seq_lens", "position_ids", *BOUNDARIES)
         call = {name: value for name, value in given.items() if name not in replaced} | {"use_cache": False}
         if not self.whole_model_per_segment:

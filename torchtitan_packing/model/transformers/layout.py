@@ -104,9 +104,8 @@ def once_a_segment(function: Callable[..., Any], layout: CallSegments, *args: An
     kwargs = {name: value for name, value in kwargs.items() if name not in BOUNDARIES}
     rows = _rows(layout, args, kwargs)
     calls = zip(_split(args, layout), _split(tuple(kwargs.values()), layout))
-    return _join(
-        [function(*part, **dict(zip(kwargs, values))) for part, values in calls], layout.lengths, rows
-    )
+    results = [function(*part, **dict(zip(kwargs, values))) for part, values in calls]
+    return _join(results, layout.lengths, rows)
 
 
 def as_one_row(function: Callable[..., Any], layout: CallSegments, *args: Any, **kwargs: Any) -> Any:

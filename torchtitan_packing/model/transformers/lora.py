@@ -38,9 +38,8 @@ def adapters_for(settings: LoRASettings | None, peft: dict[str, Any] | None) -> 
     if peft is None:
         # peft has no dropout for stacked experts.
         return Adapters(**asdict(settings), experts=not settings.dropout) if settings else None
-    if peft.get("peft_type") != "LORA" or re.match(
-        "pissa|olora|corda|loftq", str(peft.get("init_lora_weights"))
-    ):
+    alters_base = re.match("pissa|olora|corda|loftq", str(peft.get("init_lora_weights")))
+    if peft.get("peft_type") != "LORA" or alters_base:
         raise UserError("The adapter is no plain LoRA. Merge it with peft, and start from the merged model.")
     settings = settings or LoRASettings(rank=peft["r"])
     if settings.rank != peft["r"] or settings.targets:

@@ -52,9 +52,8 @@ def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterato
 
 def router_loss_weight(lm: Any) -> float:
     owners = (lm, lm.config.get_text_config())
-    weights = (
-        getattr(owner, name, 0) for owner in owners for name in ("router_aux_loss_coef", "aux_loss_coef")
-    )
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    weights = (getattr(owner, name, 0) for owner in owners for name in names)
     return next(filter(None, weights), 0.0)
 
 
@@ -96,10 +95,8 @@ def _run_head(lm: Any, outputs_V: Tensor) -> tuple[Tensor, float]:
     tokens = torch.zeros(1, 2, dtype=torch.long)
     width = getattr(lm.config.get_text_config(), "hidden_size", 1)
     hidden = OnlyHidden(last_hidden_state=torch.empty(1, 2, width, device="meta"))
-    with ExitStack() as stubs:
-        stubs.enter_context(
-            replacing_forward(lm.get_output_embeddings(), lambda _: outputs_V.repeat(1, 2, 1))
-        )
+    matrix = lm.get_output_embeddings()
+    with replacing_forward(matrix, lambda _: outputs_V.repeat(1, 2, 1)), ExitStack() as stubs:
         for module in lm.modules():
             if isinstance(module, PreTrainedModel) and module.get_output_embeddings() is None:
                 stubs.enter_context(replacing_forward(module, lambda *_, **__: hidden))

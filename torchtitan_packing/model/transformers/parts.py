@@ -97,9 +97,8 @@ def measure_cost(lm: Any) -> Cost:
     for name, module in dict.fromkeys([*layers.items(), ("", lm.get_output_embeddings())]):
         for weight in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
             if weight.ndim > 1:
-                per_token += (
-                    (6 if weight.requires_grad else 4) * weight.numel() * _share(name, weight, config)
-                )
+                flops = 6 if weight.requires_grad else 4
+                per_token += flops * weight.numel() * _share(name, weight, config)
 
     per_pair: Counter[tuple[int | None, int | None]] = Counter()
     window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)

@@ -102,10 +102,9 @@ class Source:
         if self.converter is None:
             return dict.fromkeys(self.patterns, weights[self.name])
         plain._weight_conversions = [self.converter]
-        reverted = revert_weight_conversion(plain, weights).items()
-        return {
-            self.keys[name.removeprefix(f"{plain.base_model_prefix}.")]: value for name, value in reverted
-        }
+        reverted = revert_weight_conversion(plain, weights)
+        prefix = f"{plain.base_model_prefix}."
+        return {self.keys[name.removeprefix(prefix)]: value for name, value in reverted.items()}
 
 
 def sources(plain: Any, keys: Iterable[str]) -> list[Source]:
@@ -170,9 +169,8 @@ def stored_form(
 
     shapes, (first_names, tied) = plain.state_dict(), saved_tensors(plain)
     covered = {tied.get(name, name) for source in sources(plain, base) for name in source.read(plain, base)}
-    stored = base | revert_weight_conversion(
-        plain, {n: t for n, t in first_names.items() if n not in covered}
-    )
+    added = {name: tensor for name, tensor in first_names.items() if name not in covered}
+    stored = base | revert_weight_conversion(plain, added)
     found = sources(plain, stored)
 
     def convert(weight: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
