@@ -13,9 +13,7 @@ from torchtitan_packing.training.resume import find_checkpoint
 
 
 def main(argv: list[str]) -> int:
-    parser = command_parser(
-        "export", "Write a checkpoint as a transformers model. Give the run's own config."
-    )
+    parser = command_parser("export", "Write a checkpoint as a transformers model. Give its run's config.")
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder, or its URL")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--step", type=int, metavar="N", help="the step (default: the newest complete one)")
