@@ -117,7 +117,7 @@ def _model_lines(
                 yield _line(name, partial(check_and_time, backend, small, model))
         except (UserError, RuntimeError) as error:  # such as a missing compiler
             message = str(error).strip()
-            first_line = message.splitlines()[0]
+            first_line = message.partition("\n")[0]
             yield Line(name, "FAIL", message) if backend == own else Line(name, "not run", first_line)
         else:
             if backend == own and small.position_encoder(model):

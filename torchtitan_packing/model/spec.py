@@ -102,6 +102,7 @@ class ModelSpec(ABC):
     """The base model, whose folder an export follows."""
 
     aux_loss_weight: float = 1.0
+    """The factor on the `aux_loss` that the model gives its head."""
 
     def __init__(self, settings: ModelSettings) -> None:
         self.settings, self.vocab_size = settings, settings.vocab_size

@@ -71,6 +71,7 @@ def test_every_target_comes_once_an_epoch_in_another_order(folder, strategy, gro
 
 def test_a_sorted_file_is_shuffled_as_a_whole_unless_shuffle_is_off(tmp_path, monkeypatch):
     monkeypatch.undo()
+    monkeypatch.chdir(tmp_path)
     path = write_ids(tmp_path / "sorted.jsonl", documents([2] * 4000))
 
     def places(**options):
