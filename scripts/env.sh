@@ -14,5 +14,10 @@ NEEDED=(torch torchdata datasets tokenizers fastokens jinja2 pydantic requests r
 if ! has_modules "${NEEDED[@]}"; then
     echo "Installing torchtitan_packing into $ENVIRONMENT" >&2
     has_modules torch || python -m pip install --quiet "${TORCH:-torch==2.13.0}"
+    if [ -n "${EXTRAS:-}" ]; then
+        # s3fs pins botocore, and moto needs the boto3 of that version. pip alone searches minutes for the pair.
+        python -m pip install --quiet --editable "$ROOT[s3]"
+        python -m pip install --quiet "boto3==$(python -c 'import botocore; print(botocore.__version__)')"
+    fi
     python -m pip install --quiet --editable "$ROOT${EXTRAS:+[$EXTRAS]}"
 fi
