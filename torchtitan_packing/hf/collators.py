@@ -90,16 +90,16 @@ def _is_dispatched(collator: object) -> bool:
 
 @lru_cache(1)
 def _refuse_bare_flash_attention(loader: weakref.ref[Any]) -> None:
-    """Runs once for a loader. A collator is not told its model, so it looks at every model of the process."""
+    """Refuses a model that uses flash attention without `isolate`. `loader` is only the cache's key.
+
+    A collator is not told its model, so this looks at every model of the process, once for each loader.
+    """
     from transformers import PreTrainedModel
 
     gc.collect()
     for model in (found for found in gc.get_objects() if issubclass(type(found), PreTrainedModel)):
-        if (
-            model.can_generate()
-            and "flash" in str(model.config._attn_implementation)
-            and not handle_of(model)
-        ):
+        uses_flash = model.can_generate() and "flash" in str(model.config._attn_implementation)
+        if uses_flash and not handle_of(model):
             raise UserError(
                 f"accelerate dispatches these batches without their boundaries, so the flash attention of "
                 f"{type(model).__name__} would mix their documents. Call hf.isolate(model), or set "
@@ -155,7 +155,7 @@ class PackedCausalLMCollator:
         for row, labels, places in zip(rows, batch["labels"], positions):
             if self.mask_document_starts and isinstance(row, Mapping):
                 labels[places == 0] = IGNORE_INDEX
-        if _is_dispatched(self):  # accelerate would slice `cu_seq_lens` like rows, so positions must do.
+        if _is_dispatched(self):  # accelerate would slice `cu_seq_lens` like rows, so it is left out.
             _refuse_bare_flash_attention(weakref.ref(accelerate_loader()))
             # accelerate can send only tensors and tuples, so an empty tuple stands in for False.
             return batch | {"use_cache": ()}

@@ -13,6 +13,7 @@ from torchtitan_packing.data.documents.messages import (
     KNOWN_ROLES,
     Conversation,
     conversation,
+    is_plain,
     with_parsed_arguments,
 )
 from torchtitan_packing.data.documents.template import RESERVED, Template
@@ -209,7 +210,7 @@ class ChatRenderer:
                 lambda match: match[0][0] + ESCAPE + match[0][1:], value
             )
         if isinstance(value, dict):
-            if value.keys() == {"role", "content"} and value["role"] in KNOWN_ROLES:  # like most messages
+            if is_plain(value):  # Most messages are, and only their content is the user's text.
                 return value | {"content": self._escaped(value["content"])}
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         return [self._escaped(item) for item in value] if isinstance(value, list) else value

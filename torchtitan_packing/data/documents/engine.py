@@ -59,13 +59,14 @@ def pre_tokenizer_steps(tokenizer: Tokenizer) -> list[dict[str, Any]]:
 
 
 def _digits_as_added_tokens(reference: Tokenizer) -> str | None:
-    """Restates a tokenizer that splits at each digit and then by GPT-2's pattern, as SmolLM2's does.
+    """Returns a faster tokenizer.json for a tokenizer that splits at digits and then by GPT-2's pattern.
 
-    fastokens is fast only for a few whole patterns. But it also splits a text at each added token.
+    SmolLM2's does that. fastokens is fast for GPT-2's pattern alone, and splits a text at each added token, so
+    the digits become added tokens. Returns None for any other tokenizer.
     """
     added = reference.get_added_tokens_decoder().values()
     if reference.normalizer is not None or any(token.single_word for token in added):
-        return None  # These would see a text otherwise once it is cut.
+        return None  # Cutting a text at digits could change what these match.
     match pre_tokenizer_steps(reference):
         case [{"individual_digits": True}, {"use_regex": True, "add_prefix_space": False} as gpt2]:
             fields = json.loads(reference.to_str()) | {"pre_tokenizer": gpt2}

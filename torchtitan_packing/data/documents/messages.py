@@ -65,7 +65,7 @@ def conversation(values: dict[str, Any], has_tool_calls: bool) -> Conversation:
     """From a record's values by role. `has_tool_calls` says whether the template knows that field."""
     if "messages" in values:
         items = as_list(values["messages"], "messages")
-        if len(values) == 1 and all(map(_is_plain, items)):  # the usual record, which needs no conversion
+        if len(values) == 1 and all(map(is_plain, items)):  # the usual record, which needs no conversion
             return Conversation(items, [n for n, m in enumerate(items) if m["role"] == "assistant"], [], {})
         turns = [(message, True) for message in _chat_messages(items)]
     else:
@@ -79,7 +79,7 @@ def conversation(values: dict[str, Any], has_tool_calls: bool) -> Conversation:
     messages, targets = _system(values, [_fields(message) for message, _ in turns[:1]]), []
     for given, by_default in turns:
         message, flag = given, None
-        if not _is_plain(given):
+        if not is_plain(given):
             fields = _fields(given)
             flag = _take_flag(fields)
             message = _message(fields, has_tool_calls)
@@ -151,7 +151,7 @@ def _without_blocks(message: Message) -> list[Message]:
     return results if results and not (texts or thoughts or calls) else [*results, rest]
 
 
-def _is_plain(message: Any) -> bool:
+def is_plain(message: Any) -> bool:
     """Whether a message needs no conversion, like most: it has a known role and text, and nothing else."""
     is_pair = isinstance(message, dict) and len(message) == 2
     return is_pair and message.get("role") in KNOWN_ROLES and isinstance(message.get("content"), str)

@@ -179,7 +179,7 @@ class HuggingFaceTokenizer:
         return [next(short) if is_short(text) else self._encode_long(text) for text in texts]
 
     def encode_markup(self, texts: Sequence[str]) -> list[WithOffsets]:
-        """Here special tokens' strings become their ids, as a chat template means them."""
+        """Encodes texts with their offsets. Special tokens' strings become their ids, as in a chat template."""
         found = self._encode_markup_fast(texts)
         left = [text for text, result in zip(texts, found) if result is None]
         if left:

@@ -59,7 +59,8 @@ def from_torchtitan(plan: DataPlan, states: Sequence[Mapping[str, Any]]) -> Load
                 "cursor (another tokenizer or data?), and are passed over. The data goes on at the next record."
             )
     else:
-        (files, records), stage = _read_in_all(states, len(source.shards)), start_state(plan).stage
+        files, records = _read_in_all(places, states[0], len(source.shards))
+        stage = start_state(plan).stage
         cursors = (epoch_cursor(stage, source, places[0].epoch, lane) for lane in range(lanes))
         feeds = [(replace(own, files=own.files[files // lanes :], skip=records // lanes),) for own in cursors]  # type: ignore[misc]
         outcome = (
@@ -78,14 +79,14 @@ def from_torchtitan(plan: DataPlan, states: Sequence[Mapping[str, Any]]) -> Load
     return start_state(plan, [replace(describe(plan, source, 1.0, "stream"), feeds=own)])
 
 
-def _read_in_all(states: Sequence[Mapping[str, Any]], file_count: int) -> tuple[int, int]:
+def _read_in_all(places: list[_Place], first_state: Mapping[str, Any], file_count: int) -> tuple[int, int]:
     """The whole files, and the records behind them, that all of torchtitan's ranks have read together."""
-    first, (_, files, records) = _place(states[0]), map(sum, zip(*map(_place, states)))
-    if "StepExamplesIterable" in str(states[0].get("data")):
+    first, records = places[0], sum(place.records for place in places)
+    if "StepExamplesIterable" in str(first_state.get("data")):
         return first.files, records  # The ranks take turns at each file's records, and count their own.
-    if "data" in states[0] and file_count % len(states):
+    if "data" in first_state and file_count % len(places):
         return first.files, first.records  # The same under datasets 4.7, where each rank counts all records.
-    return files, records
+    return sum(place.files for place in places), records
 
 
 def _place(state: Mapping[str, Any]) -> _Place:

@@ -110,7 +110,7 @@ def _parse_json(data: bytes) -> Any:
         raise BrokenRecord(too_deep) from None
     if type(value) is dict and _NESTED.isdisjoint(map(type, value.values())):
         return value
-    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:  # Each level of nesting needs a bracket.
         return value
     level = [value]
     for _ in range(MAX_NESTING + 1):

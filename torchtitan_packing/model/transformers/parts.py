@@ -54,7 +54,10 @@ def stays_float32(lm: Any, name: str, dtype: torch.dtype) -> bool:
     """Whether `from_pretrained` keeps the weight `name` in float32 in a model of `dtype`."""
     patterns = [*(lm._keep_in_fp32_modules_strict or ())]
     patterns += (lm._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
-    return any(re.search(pattern, name.replace(".base_layer", "")) for pattern in patterns)  # as without peft
+    own_name = name.replace(
+        ".base_layer", ""
+    )  # peft inserts this into the names of the layers that it wraps.
+    return any(re.search(pattern, own_name) for pattern in patterns)
 
 
 def freeze_what_text_does_not_train(lm: Any) -> None:
