@@ -52,9 +52,9 @@ SIZES = {
     r".*hidden_size|n_embd": 64,
     r".*intermediate_size.*|n_inner": 32,
 }
-JOB = """--training.dataset data.jsonl --training.seq_len 64 --training.local_batch_size 1 --checkpoint.enable
+JOB = """--training.dataset data.jsonl --training.seq_len 64 --training.local_batch_size 1 --training.steps 3
     --checkpoint.initial_load_path base --lr_scheduler.warmup_steps 1 --lr_scheduler.decay_ratio 0
-    --debug.seed 0"""
+    --metrics.log_freq 1 --debug.seed 0"""
 
 
 def shrunk(fields: dict[str, Any]) -> dict[str, Any]:
@@ -144,7 +144,7 @@ def check(fields: dict[str, Any]) -> str:
         check_export(str(dtype))
     if dropouts:
         first = run("full", "--training.steps", "1", *no_dropout)[0]
-    flags = "--training.steps 3 --optimizer.lr 3e-3 --lora.rank 4 --checkpoint.interval 2"
+    flags = "--optimizer.lr 3e-3 --lora.rank 4 --checkpoint.interval 2"
     losses = run("lora", *flags.split(), *no_dropout, step=2)
     right = loss_alone("base", 1)
     errors = [abs(first / right - 1), abs(losses[0] / right - 1), abs(losses[2] / loss_alone("lora", 3) - 1)]
@@ -158,10 +158,11 @@ def check(fields: dict[str, Any]) -> str:
     return f"{max(errors):.0e} | {len(changed)} of {len(before)}"
 
 
-def main() -> int:
+def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the models' names")
-    pattern, failures = parser.parse_args().pattern, 0
+    pattern = parser.parse_args(argv).pattern
+    failures = 0
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print("| model | largest relative error of a loss | tensors that LoRA changes |\n|---|---|---|")
@@ -171,7 +172,8 @@ def main() -> int:
                 try:
                     result = check(shrunk(model["config"]))
                 except Exception as error:
-                    failures, result = failures + 1, f"FAILS: {error!r:.300} |"
+                    failures += 1
+                    result = f"FAILS: {error!r:.300} |"
                     if torch.distributed.is_initialized():
                         torch.distributed.destroy_process_group()
             print(f"| {model['name']} | {result} |", flush=True)
@@ -179,4 +181,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -16,6 +16,23 @@ transformers = pytest.importorskip("transformers")
 TOKENS = torch.arange(5, 25)[None]
 
 
+def wholly_in_float64(llama):
+    """Its norms and RoPE compute in float32 whatever the dtype, and 30 layers blow that rounding up to 1e-3."""
+
+    def exact_norm(norm, inputs, output):
+        return torch.rms_norm(inputs[0], norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+    def exact_rotation(rope, inputs, output):
+        angles = (torch.arange(TOKENS.shape[1])[None, :, None] * rope.inv_freq).repeat(1, 1, 2)
+        return angles.cos(), angles.sin()
+
+    for name, module in llama.double().named_modules():
+        if name.endswith("norm"):
+            module.register_forward_hook(exact_norm)
+    llama.model.rotary_emb.register_forward_hook(exact_rotation)
+    return llama
+
+
 @torch.no_grad()
 def logit_error(run, step, exported):
     ours = DecoderSpec.from_description(read_state(run.folder / f"checkpoint/step-{step}").model).build()
@@ -23,9 +40,10 @@ def logit_error(run, step, exported):
     ours.load_state_dict(
         {name: saved.get(name, saved["tok_embeddings.weight"]) for name in ours.state_dict()}
     )
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(exported)
-    # In float32, the rounding of 30 layers alone comes near 1e-3 on some processors.
-    return (ours.double()(TOKENS) - theirs.double()(TOKENS).logits).abs().max()
+    ours.double()
+    ours.rope.frequencies = ours.rope.frequencies.double()
+    theirs = wholly_in_float64(transformers.AutoModelForCausalLM.from_pretrained(exported))
+    return (ours(TOKENS) - theirs(TOKENS).logits).abs().max()
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +117,7 @@ def test_smollm2_trains_and_is_exported(tmp_path, hub_model):
         run.lines[0]["loss"] < 7
     )  # Chance is 10.8, and the built-in tokenizer's ids would score about that.
     export(["--output", "hf", "--job.dump_folder", str(tmp_path), "--checkpoint.export_dtype", "float32"])
-    assert logit_error(run, 2, "hf") < 1e-3 < logit_error(run, 2, folder)
+    assert logit_error(run, 2, "hf") < 1e-8
+    assert logit_error(run, 2, folder) > 1e-3
     assert json.loads((Path("hf/config.json")).read_text())["max_position_embeddings"] == 8192
     assert len(transformers.AutoTokenizer.from_pretrained("hf")) == 49152
