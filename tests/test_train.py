@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from scripts.bench.forked import free_port
+from tests.support.forked import free_port
 from tests.training import launch
 from tests.training.launch import PATIENCE, ROOT, Run, differing, flags_for, metrics, spawn, torchrun, train
 from torchtitan_packing import UserError

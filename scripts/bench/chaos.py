@@ -20,9 +20,10 @@ from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from forked import start_ranks, wait_for
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # for the helpers in tests/
 
 from tests.bucket import Server, s3_server, use
+from tests.support.forked import start_ranks, wait_for
 from torchtitan_packing.cli.main import main as command
 from torchtitan_packing.storage import as_path
 from torchtitan_packing.training.checkpoint.folder import step_folders

@@ -13,6 +13,9 @@ from torchtitan_packing.data.order.sources import read_records
 from torchtitan_packing.data.sources.columns import column_value
 from torchtitan_packing.errors import UserError
 
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT))  # Some benchmarks use the helpers in tests/support.
+
 
 class Lengths(NamedTuple):
     """Of a set's documents, in characters, as a log-normal distribution."""
@@ -39,7 +42,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     data.add_argument(
         "--shared",
         type=Path,
-        default=Path(__file__).resolve().parents[3] / "shared",
+        default=ROOT.parent / "shared",
         help="the data and tokenizer of docs/performance.md. Without them, built-in ones stand in",
     )
     return result

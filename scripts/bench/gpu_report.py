@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from common import parser, texts, tokenizer_folder
+from common import ROOT, parser, texts, tokenizer_folder
 
-ROOT = Path(__file__).resolve().parents[2]
 # A part that is told to stop has this long to print what it has.
 GRACE_SECONDS = 10
 

@@ -16,8 +16,8 @@ import torch
 import transformers
 from gpt2_data import gpt2_documents
 from measure import packed_batches, seconds_by_turns
-from memory import peak_megabytes
 
+from tests.support.memory import peak_megabytes
 from torchtitan_packing import hf
 
 VOCAB_SIZE = 2048

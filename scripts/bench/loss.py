@@ -5,14 +5,18 @@ Memory is the allocator's peak beyond the inputs.
 """
 
 import argparse
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from memory import peak_megabytes
 from torch import Tensor
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # for the helpers in tests/
+
+from tests.support.memory import peak_megabytes
 from torchtitan_packing.training.loss import chunked_cross_entropy
 
 

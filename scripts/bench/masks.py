@@ -9,10 +9,10 @@ import time
 import torch
 from common import parser
 from measure import medians, packed_batches, seconds_by_turns, web_documents
-from memory import peak_megabytes
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
+from tests.support.memory import peak_megabytes
 from torchtitan_packing.segments import mask_from_seq_lens, positions_from_seq_lens
 
 # Rows, row length, and the goal for the ratio of speeds.

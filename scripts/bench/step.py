@@ -11,10 +11,10 @@ from functools import partial
 import torch
 from common import parser
 from measure import Batch, packed_batches, seconds_by_turns, web_documents
-from memory import peak_megabytes
 from torchtitan.components.loss import cross_entropy_loss
 from torchtitan.models.llama3 import Transformer, llama3_args
 
+from tests.support.memory import peak_megabytes
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.model.decoder.config import FLAVORS
 from torchtitan_packing.model.decoder.model import Decoder

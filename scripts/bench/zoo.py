@@ -11,6 +11,7 @@ import gc
 import json
 import multiprocessing.connection
 import resource
+import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +20,6 @@ from typing import Any
 
 import torch
 import transformers
-from tiny_models import BOS, EOS, PAD, tiny_model
 from tokenizers import Tokenizer, models
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -27,6 +27,9 @@ from trained import as_trained
 from transformers.models.auto import modeling_auto
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # for the helpers in tests/
+
+from tests.support.tiny_models import BOS, EOS, PAD, tiny_model
 from torchtitan_packing import hf
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.distributed.ranks import connect

@@ -44,7 +44,7 @@ def _decoder(attn_type, tokens):
 
 
 def _transformers(attn_type, tokens):
-    from scripts.bench.tiny_models import tiny_model
+    from tests.support.tiny_models import tiny_model
 
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
     model = tiny_model("mistral", threshold=300, sliding_window=140, **sizes).half()

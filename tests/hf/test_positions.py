@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from scripts.bench import tiny_models
 from tests.hf.models import PAD, tiny_model, transformers
+from tests.support import tiny_models
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf import derive_positions_from_mask
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from scripts.bench import tiny_models
 from tests.hf.models import PAD, tiny_model, tiny_tokenizer, transformers
+from tests.support import tiny_models
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf import (
     PackedCausalLMCollator,

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
-from scripts.bench.forked import free_port, wait_for
+from tests.support.forked import free_port, wait_for
 
 vars(torch.cpu).update(
     get_device_name=lambda _: "CPU",

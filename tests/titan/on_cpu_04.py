@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.fsdp import FSDPModule
 
-from scripts.bench.forked import free_port, wait_for
+from tests.support.forked import free_port, wait_for
 from torchtitan_packing import HuggingFaceTokenizer
 
 vars(torch.cpu).update(

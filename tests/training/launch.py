@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 
-from scripts.bench.forked import start_ranks, wait_for
+from tests.support.forked import start_ranks, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 240

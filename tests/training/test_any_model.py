@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 from transformers import AutoTokenizer
 
-from scripts.bench.forked import free_port
-from scripts.bench.tiny_models import tiny_config
 from tests.model.transformers.saved import assert_same_gradients, load, loss_alone, save, save_multimodal
+from tests.support.forked import free_port
+from tests.support.tiny_models import tiny_config
 from tests.training.launch import differing, documents, flags_for, metrics, tensors, train, write_records
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from scripts.bench.memory import peak_megabytes
+from tests.support.memory import peak_megabytes
 from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy, compiled_chunk_loss
 
 

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils.data import default_collate
 
-from scripts.bench.forked import free_port
 from tests.model.transformers.saved import loss_alone
+from tests.support.forked import free_port
 from tests.training.launch import metrics
 from torchtitan_packing import Decoder
 from torchtitan_packing.cli.main import main

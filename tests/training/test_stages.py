@@ -10,8 +10,8 @@ from functools import partial
 
 import pytest
 
-from scripts.bench.forked import free_port, wait_for
-from scripts.bench.tiny_models import tiny_config
+from tests.support.forked import free_port, wait_for
+from tests.support.tiny_models import tiny_config
 from tests.training.launch import attempt, documents, flags_for, metrics, refusal, train, write_records
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config

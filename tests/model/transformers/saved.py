@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from scripts.bench.tiny_models import tiny_config, tiny_model
+from tests.support.tiny_models import tiny_config, tiny_model
 
 transformers.logging.disable_progress_bar()
 

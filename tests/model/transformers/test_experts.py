@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts.bench.tiny_models import tiny_config
 from tests.model.transformers.saved import assert_same_gradients, documents_of, save
 from tests.model.transformers.test_spec import fresh, loaded, mesh, rows  # noqa: F401
+from tests.support.tiny_models import tiny_config
 from tests.training.launch import metrics, tensors
 from tests.training.one_rank import gradients
 from tests.training.test_pretrained import export, texts, train, weights  # noqa: F401

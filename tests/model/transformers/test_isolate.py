@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 
 transformers = pytest.importorskip("transformers")
 
-from scripts.bench.tiny_models import PAD, tiny_model  # noqa: E402
+from tests.support.tiny_models import PAD, tiny_model  # noqa: E402
 from tests.training.one_rank import one_rank  # noqa: E402
 from torchtitan_packing.errors import UserError  # noqa: E402
 from torchtitan_packing.hf import PackedCausalLMCollator, check_isolation, isolate  # noqa: E402

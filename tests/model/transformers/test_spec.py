@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
 
-from scripts.bench.memory import peak_megabytes
-from scripts.bench.tiny_models import tiny_config
 from tests.model.transformers.saved import assert_same_gradients, loss_alone, save, save_multimodal
+from tests.support.memory import peak_megabytes
+from tests.support.tiny_models import tiny_config
 from tests.training.one_rank import gradients, one_rank, whole
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.spec import LoRASettings, ModelSettings, RowSplit

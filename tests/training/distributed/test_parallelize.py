@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from scripts.bench.memory import peak_megabytes
 from tests.model.reference import logits_alone, loss_and_gradients, plain_config, random_batch, small_config
+from tests.support.memory import peak_megabytes
 from tests.training.one_rank import build_model, gradients, make_loss, one_rank, probe_isolation, whole
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder.config import FLAVORS
