@@ -1,25 +1,32 @@
 """The names, arguments, keys and commands in a release's user docs keep working.
 
-The pinned files never change. A deliberate break passes only if CHANGELOG.md names it in backticks.
+The pinned files never change. A deliberate break passes only if `ACCEPTED` lists it.
 """
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 
 from tests.released import interface
 
-RELEASED = json.loads((Path(__file__).parent / "3e1c648/interface.json").read_text())
-CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
-# The fields of these classes are config keys, and the changelog names them as such.
-SECTIONS = {"PackingConfig": "packing", "SourceConfig": "data", "DecoderConfig": "model"}
-
-
-def unannounced(breaks):
-    spans = re.findall(r"`([^`\n]+)`", CHANGELOG.read_text()) if CHANGELOG.exists() else []
-    return sorted(set(breaks) - set(re.findall(r"[\w.-]+", " ".join(spans))))
+HERE = Path(__file__).parent
+# For each release, the breaks since then. Each comes with the words by which CHANGELOG.md gives its upgrade step.
+ACCEPTED = {
+    "3e1c648": {
+        "packing.version": "`packing.version` is gone",
+        "torchtitan_packing.PackingConfig(version)": "`packing.version` is gone",
+        "packing.order": "`packing.order` is now",
+        "torchtitan_packing.PackingConfig(order)": "`packing.order` is now",
+        "packing.overflow": "`packing.overflow` is",
+        "torchtitan_packing.PackingConfig(overflow)": "`packing.overflow` is",
+        "data.special_tokens": "Set `data.special_tokens` to",
+        "torchtitan_packing.SourceConfig(special_tokens)": "Set `data.special_tokens` to",
+        "torchtitan_packing.hf.pack_dataset(overlap)": "Pass `overlap=False`",
+        "checkpoint.last_save_in_hf": "`checkpoint.last_save_in_hf` is supported",
+    },
+    "2f16523": {},
+}
 
 
 def broken_parameters(now, released):
@@ -53,30 +60,52 @@ def broken_parameters(now, released):
 def test_the_comparison_tells_a_break_from_an_addition(now, accepted):
     broken = broken_parameters(interface.parameters(now), interface.parameters(lambda a, b=1: 0))
     assert (not broken) == accepted
-    assert unannounced(["no.such_key"]) == ["no.such_key"]
 
 
-def test_documented_names_take_the_same_calls():
-    now, breaks = interface.names(), []
-    for name, released in RELEASED["names"].items():
-        short = name.rpartition(".")[2]
+def broken_names(released, now):
+    for name, parameters in released.items():
         if name not in now:
-            breaks.append(short)
-        elif released is not None:
-            prefix = f"{SECTIONS[short]}." if short in SECTIONS else ""
-            breaks += [prefix + parameter for parameter in broken_parameters(now[name], released)]
-    assert unannounced(breaks) == []
+            yield name
+        elif parameters is not None:
+            yield from (f"{name}({parameter})" for parameter in broken_parameters(now[name], parameters))
 
 
-def test_keys_keep_their_defaults_and_choices():
-    def is_kept(now, released):
-        keeps_choices = now["choices"] is None or set(released["choices"]) <= set(now["choices"])
-        return keeps_choices and now["default"] == released["default"]
+def broken_keys(released, now):
+    for key, then in released.items():
+        if key not in now:
+            yield key
+            continue
+        choices = now[key]["choices"]
+        keeps_choices = choices is None or set(then["choices"]) <= set(choices)
+        if not keeps_choices or now[key]["default"] != then["default"]:
+            yield key
 
-    now, keys = interface.keys(), RELEASED["keys"]
-    assert unannounced(key for key in keys if key not in now or not is_kept(now[key], keys[key])) == []
+
+def breaks_since(released):
+    found = set(broken_names(released["names"], interface.names()))
+    found |= set(broken_keys(released["keys"], interface.keys()))
+    for command, flags in released["commands"].items():
+        found |= {f"{command} {flag}" for flag in set(flags) - set(interface.flags(command))}
+    return found
 
 
-@pytest.mark.parametrize("command", RELEASED["commands"])
-def test_commands_keep_their_flags(command):
-    assert unannounced(set(RELEASED["commands"][command]) - set(interface.flags(command))) == []
+@pytest.mark.parametrize("release", ACCEPTED)
+def test_the_breaks_since_a_release_are_exactly_the_accepted_ones(release):
+    released = json.loads((HERE / release / "interface.json").read_text())
+    assert breaks_since(released) == ACCEPTED[release].keys()
+    changelog = (HERE.parents[1] / "CHANGELOG.md").read_text()
+    assert [words for words in ACCEPTED[release].values() if words not in changelog] == []
+
+
+def test_a_name_that_the_changelog_merely_mentions_is_not_excused():
+    released = {
+        "names": {"torchtitan_packing.hf.gone": None, "torchtitan_packing.hf.isolate": []},
+        "keys": {"training.steps": {"default": "5", "choices": None}},
+        "commands": {"export": ["--output", "--packing"]},
+    }
+    assert breaks_since(released) == {
+        "torchtitan_packing.hf.gone",
+        "torchtitan_packing.hf.isolate(model)",
+        "training.steps",
+        "export --packing",
+    }
