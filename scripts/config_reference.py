@@ -77,7 +77,12 @@ def reference() -> str:
         if name == "validation":
             own = [s for s in section_settings(ValidationSet) if s.owner is ValidationSet]
             lines += ["## [[validation.sets]]", "", inspect.getdoc(ValidationSet) or "", "", *_table(own)]
-    lines += ["## The demo", "", "With no config file, this is the base that flags override.", ""]
+    lines += [
+        "## The demo",
+        "",
+        "With no config file and no other model than `tiny`, this is the base that flags override.",
+        "",
+    ]
     lines += ["```toml", DEMO.read_text().partition("\n\n")[2].strip(), "```", ""]
     lines += ["## torchtitan's other keys", "", "These features are absent. Any other value is refused.", ""]
     lines += ["| key | accepted value | instead |", "|---|---|---|"]

@@ -43,7 +43,7 @@ CHAT_TEMPLATE = (
 COMMANDS = {
     "python": """case " $* " in
         *" -m pip "*) exit;;
-        *" -m torchtitan_packing.train "* | *" -m torchtitan_packing evaluate "*)
+        *" -m torchtitan_packing"[.\\ ]"train "* | *" -m torchtitan_packing evaluate "*)
             set -- "$@" --validation.steps 1 --validation.local_batch_size 2;;
         *" scripts/own_loop.py "*) set -- "$@" --training.dataset builtin_validation --training.seq_len 64;;
     esac

@@ -20,7 +20,7 @@ from torchtitan_packing import UserError, storage
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.errors import shown
+from torchtitan_packing.quoting import shown
 from torchtitan_packing.storage import as_path, names_in
 from torchtitan_packing.titan.microbatches import Microbatches
 from torchtitan_packing.training.checkpoint import folder as files
@@ -48,13 +48,22 @@ def train(folder, steps, flags=""):
     set_up_logging()
     config = parse_config(f"{JOB} --job.dump_folder {folder} --training.steps {steps} {flags}".split())
     try:
-        with connect(torch.device("cpu"), 60) as ranks, plan_training(config, ranks) as plan:
-            run_plan(plan, ranks, StopRequest())
+        with connect(torch.device("cpu"), 60) as ranks, plan_training(config, ranks) as planned:
+            run_plan(*planned, ranks, StopRequest())
     finally:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
     lines = map(json.loads, (as_path(folder) / "metrics.jsonl").read_text().splitlines())
     return [line["loss"] for line in lines if "loss" in line]
+
+
+def test_a_job_whose_plan_is_refused_does_not_take_the_folder_over(s3):
+    run = as_path(s3.url + "/run")
+    train(run, 2)
+    owner = (run / ".lock").read_text()
+    with pytest.raises(UserError, match="typo.jsonl"):
+        train(run, 4, "--training.dataset typo.jsonl")
+    assert (run / ".lock").read_text() == owner
 
 
 def test_a_run_in_a_bucket_outlasts_a_failed_upload_and_damage(s3):

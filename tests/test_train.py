@@ -45,7 +45,7 @@ def test_sigterm_to_torchrun_saves_and_the_script_resumes_bit_for_bit(tmp_path, 
     last = stopped.lines[-1]["step"]
     assert stopped.saved == [f"step-{last}"] and f"Told to stop after step {last}" in stopped.output
 
-    script = [ROOT / "scripts/run_train.sh", *flags_for(tmp_path, [JOB])]
+    script = [ROOT / "scripts/run_train.sh", *flags_for(tmp_path, [JOB, "--validation.no_enable"])]
     demo = str(ROOT / "torchtitan_packing/assets/demo.toml")
     run = ended(tmp_path, (spawn(script, log, NGPU="2", LOG_RANK="0,1", CONFIG_FILE=demo), log))
     assert run.statuses == [0] and "[rank1]" in run.output and "on 2 cpu rank(s)" in run.output, run.output

@@ -20,7 +20,8 @@ import fsspec
 from filelock import FileLock
 from upath import UPath
 
-from torchtitan_packing.errors import UserError, shown
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.quoting import shown
 
 PathLike = str | os.PathLike[str]
 

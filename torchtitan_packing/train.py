@@ -8,9 +8,10 @@ import torch
 
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.training.distributed.ranks import SharedError, connect, local_device, local_rank
+from torchtitan_packing.progress import local_rank
+from torchtitan_packing.training.distributed.ranks import SharedError, connect, local_device
 from torchtitan_packing.training.distributed.stopping import StopRequest
-from torchtitan_packing.training.export import export_last
+from torchtitan_packing.training.export.run import export_last
 from torchtitan_packing.training.plan import plan_training, plan_weights
 from torchtitan_packing.training.reporting.console import print_error, set_up_logging
 from torchtitan_packing.training.trainer import train
@@ -26,31 +27,30 @@ def main(argv: list[str]) -> int:
     set_up_logging()
     mistake = None
     try:
-        config, device = parse_config(argv), local_device()
+        config = parse_config(argv)
+        device = local_device()
     except UserError as error:
         # Connect all the same: torchrun would end the rank that is to print once another had left.
-        config, device, mistake = JobConfig(), torch.device("cpu"), error
+        mistake = error
+        config = JobConfig()
+        device = torch.device("cpu")
     if device.type == "cpu":  # With huge pages, large tensors take half as long to allocate and fill.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         with connect(device, config.comm.init_timeout_seconds) as ranks:
             try:
                 ranks.raise_first(mistake)
-                with plan_training(config, ranks) as plan:
-                    train(plan, ranks, stop)
+                with plan_training(config, ranks) as (plan, inputs):
+                    train(plan, inputs, ranks, stop)
             except SharedError as error:
                 if local_rank() == 0:
                     print_error(error)
                 ranks.gather(None)
                 return 1
         # After the ranks have parted, so that none has to wait for a large model.
-        if (
-            plan.checkpoint.enable
-            and plan.checkpoint.last_save_in_hf
-            and ranks.rank == 0
-            and not stop.is_set()
-        ):
-            export_last(plan_weights(config, step=None))
+        exports = plan.checkpoint.enable and plan.checkpoint.last_save_in_hf
+        if exports and ranks.rank == 0 and not stop.is_set():
+            export_last(*plan_weights(config, step=None))
     except (UserError, OSError) as error:
         print_error(error)
         return 1

@@ -19,7 +19,7 @@ from gpt2_data import gpt2_folder
 from loader import step_tokens
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer
-from torchtitan_packing.data.order.sources import read_records
+from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.store.bucket import write_bucket_store
 from torchtitan_packing.storage import filesystem_of
 
@@ -57,7 +57,7 @@ def main() -> None:
             os.symlink(f"{folder}/0.parquet", f"{folder}/{number}.parquet")
         files.put_file(f"{folder}/0.parquet", f"{path}/web.parquet")
         write_bucket_store(
-            HuggingFaceTextDataset(folder, None, tokenizer).plan.sources[0],
+            HuggingFaceTextDataset(folder, None, tokenizer).data.sources[0],
             tokenizer,
             f"{url}/store",
             tokenizer.vocab_size,

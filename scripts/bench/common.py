@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
-from torchtitan_packing.data.order.sources import read_records
+from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.sources.columns import column_value
 from torchtitan_packing.errors import UserError
 

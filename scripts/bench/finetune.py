@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from common import chat_file, parser
 from huggingface_hub import snapshot_download
 
-from torchtitan_packing.data.order.sources import read_records
+from torchtitan_packing.data.open import read_records
 
 
 class Run(NamedTuple):

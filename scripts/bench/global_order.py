@@ -53,7 +53,7 @@ def open_data(
 
 def engine_of(store: Path) -> RowEngine:
     data = open_data(store)
-    return RowEngine(data.plan, data.state)
+    return RowEngine(data.data, data.state)
 
 
 def size(folder: Path) -> int:

@@ -30,10 +30,11 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from torchtitan_packing import DecoderSpec
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention.backends import BACKENDS
 from torchtitan_packing.model.attention.kernels import use_fastest_kernel
-from torchtitan_packing.model.decoder.config import FLAVORS, DecoderConfig, training_flops
+from torchtitan_packing.model.decoder.config import FLAVORS, DecoderConfig
+from torchtitan_packing.model.decoder.flops import training_flops
 from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.model.settings import BACKENDS
 from torchtitan_packing.segments.lengths import upload
 from torchtitan_packing.training.distributed.mesh import Mesh, build_mesh
 from torchtitan_packing.training.distributed.parallelize import build_model

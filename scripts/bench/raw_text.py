@@ -35,7 +35,7 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
-from torchtitan_packing.data.order.sources import read_records
+from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.sources.settings import ASSETS
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"

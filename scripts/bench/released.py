@@ -30,7 +30,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
-from torchtitan_packing import HuggingFaceTokenizer
+from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer
 from torchtitan_packing.cli.main import main as command
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.train import main as train
@@ -115,7 +115,8 @@ def loss_alone(folder: str, step: int) -> float:
     """transformers' loss on the documents of a step, each on its own."""
     kind = getattr(transformers, json.loads(Path(folder, "config.json").read_text())["architectures"][0])
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    row, labels = next(islice(plan_preview(parse_config(JOB.split())).open_dataset(), step - 1, None))
+    plan, inputs = plan_preview(parse_config(JOB.split()))
+    row, labels = next(islice(HuggingFaceTextDataset.of(inputs.listed(plan.stages[0])), step - 1, None))
     lengths = row["seq_lens"][row["seq_lens"] > 0].tolist()
     logits = [model(input_ids=ids[None], use_cache=False).logits[0] for ids in row["input"].split(lengths)]
     return F.cross_entropy(torch.cat(logits), labels).item()

@@ -23,7 +23,8 @@ from gpt2_data import gpt2_documents
 
 from torchtitan_packing import DecoderSpec, HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.model.decoder.config import FLAVORS, training_flops
+from torchtitan_packing.model.decoder.config import FLAVORS
+from torchtitan_packing.model.decoder.flops import training_flops
 from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.forward import make_loss

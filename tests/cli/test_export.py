@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.cli.commands import export
 from tests.training.launch import train, write_records
-from torchtitan_packing.cli.export import main as export
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder.spec import DecoderSpec
 from torchtitan_packing.training.checkpoint.folder import read_state

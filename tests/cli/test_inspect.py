@@ -136,10 +136,10 @@ def test_a_step_of_another_stage_is_refused(tmp_path, capsys):
     first, second = "--checkpoint.enable --training.steps 2", "--training.seq_len 48 --training.data_stage 2"
     launch.train(tmp_path, first)
     run = launch.train(tmp_path, first, second, "--training.steps 4")
-    for step, flags in [(2, ""), (3, second), (4, second)]:
-        found = inspect(capsys, *launch.flags_for(tmp_path, [flags]), "--step", step)
+    for step in 2, 3, 4:
+        found = inspect(capsys, "--job.dump_folder", tmp_path, "--step", step)
         assert found["targets"] == run.lines[step - 1]["targets"]
-    for step, flags in [(2, second), (3, "")]:
+    for step, flags in [(2, second), (3, "--training.data_stage 1")]:
         assert main(["inspect", *launch.flags_for(tmp_path, [flags]), "--step", str(step)]) == 1
         assert f"Step {step} is not of training.data_stage" in capsys.readouterr().err
 

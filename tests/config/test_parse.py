@@ -103,7 +103,6 @@ def test_flag_values(parse, flags, key, value):
         ("", "--checkpoint.exclude_from_loading data", "checkpoint.exclude_from_loading .* 'dataloader'"),
         ("", "--checkpoint.no_enable --checkpoint.load_step 3", "needs checkpoint.enable"),
         ("", "--activation_checkpoint.mode memory_budget", "activation_checkpoint.mode is 'memory_budget'"),
-        ("", "--model.name flux", "model.name is 'flux'"),
         ("", "--profiling.enable_profiling --profiling.profile_freq 2", "profiling.profile_freq is 2"),
         ("[training]\nseq_len = 1\nseq-len = 2", "", "training.seq-len is set twice"),
         ("[[training.mix]]\nweight = 1", "", "training.mix.dataset is missing in source 1"),

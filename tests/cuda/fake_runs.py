@@ -59,8 +59,8 @@ def train(flags, ranks=1, fault=None):
     ):
         config = parse_config([*flags, "--job.dump_folder", folder, "--checkpoint.no_enable"])
         own = Ranks(0, ranks, torch.device("cuda", 0), group)
-        with plan_training(config, own) as plan:
-            trainer.train(plan, own, StopRequest())
+        with plan_training(config, own) as planned:
+            trainer.train(*planned, own, StopRequest())
     return {"steps": steps, "log": log.getvalue()}
 
 

@@ -15,7 +15,7 @@ AS_8B = (
     "--compile.enable --activation_checkpoint.mode selective --activation_checkpoint.selective_ac_option op"
 )
 MANY = """--parallelism.context_parallel_degree 2 --parallelism.data_parallel_replicate_degree 2
-    --training.global_batch_size 8 --validation.enable --validation.steps 1"""
+    --training.global_batch_size 8 --validation.dataset builtin_validation --validation.steps 1"""
 TRANSFORMERS = "--model.name transformers --model.tokenizer_path builtin --model.hf_assets_path"
 MISTRAL = {"model_type": "mistral", "num_hidden_layers": 1, "sliding_window": 16, "vocab_size": 2048}
 MISTRAL |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -83,7 +83,7 @@ def test_the_state_is_that_of_the_last_step_taken(folder):
 
 def test_finite_data_ends_in_empty_steps_and_the_figures_add_up(folder):
     ranks, total = loaders(folder, 2, 5, lanes=2), 0
-    while steps := [step for step in map(next, ranks) if step.rows]:
+    while steps := [step for step in map(next, ranks) if step.filled_rows]:
         for step in steps:
             assert step.targets == step.tokens == sum(step.source_tokens) == len(targets(step_rows(step)))
             total += step.targets
@@ -103,7 +103,7 @@ def test_an_error_comes_again_and_is_never_taken_for_the_end(tmp_path, monkeypat
     path = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1] * 33}] * 8 + [{"text": 5}])
     monkeypatch.setattr(reading, "_BATCH_RECORDS", 8)
     [loader], data = loaders(path, 1, 8), streamed(path, 32, window_rows=8)
-    assert next(loader).rows == len(rows(data, 8)) == 8
+    assert next(loader).filled_rows == len(rows(data, 8)) == 8
     for _ in range(2):
         with pytest.raises(UserError, match="line 9"):
             next(loader)

@@ -57,3 +57,14 @@ def test_a_loader_that_loads_the_state_after_set_epoch(make, drawn):
 def test_a_persistent_worker_hears_of_the_epoch(make):
     loader = DataLoader(data := make(), batch_size=None, num_workers=1, persistent_workers=True)
     assert passes(data, range(2), loader) == passes(make(), range(2))
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_dataset_that_a_worker_reads_gives_no_stale_state(tmp_path, context):
+    data = dataset(write_ids(tmp_path / "a.jsonl", DOCS))
+    start = data.state_dict()
+    next(iter(DataLoader(data, num_workers=1, multiprocessing_context=context)))
+    with pytest.raises(UserError, match="StatefulDataLoader"):
+        data.state_dict()
+    data.load_state_dict(start)
+    assert data.state_dict() == start

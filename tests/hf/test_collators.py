@@ -20,7 +20,6 @@ from torchtitan_packing.hf import (
     PackedMLMCollator,
     check_isolation,
     collators,
-    isolate,
     pack_dataset,
 )
 
@@ -57,21 +56,22 @@ def test_a_decoder_gives_each_document_its_own_logits(model_type, attention):
     check_isolation(model, PackedCausalLMCollator(PAD))
 
 
-def test_dispatched_batches_are_refused_where_flash_attention_would_miss_their_documents():
-    from accelerate import Accelerator
-    from accelerate.data_loader import DataLoaderDispatcher
+def test_batches_that_accelerate_would_slice_are_refused(monkeypatch):
+    from accelerate import Accelerator, PartialState
+    from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
-    def dispatched():
-        return list(DataLoaderDispatcher(ROWS, batch_size=2, collate_fn=PackedCausalLMCollator(PAD)))[0]
+    def first_batch(loader, **options):
+        return list(loader(ROWS, batch_size=2, collate_fn=PackedCausalLMCollator(PAD, **options)))[0]
 
     Accelerator(cpu=True)
-    model = tiny_model("llama")
-    assert worst_error(model, dispatched()) < 1e-4
-    model.config._attn_implementation = "flash_attention_2"
-    with pytest.raises(UserError, match="LlamaForCausalLM.*isolate.*dispatch_batches"):
-        dispatched()
-    isolate(model)
-    assert dispatched()["position_ids"].equal(PackedCausalLMCollator(PAD)(ROWS)["position_ids"])
+    with pytest.raises(UserError, match="StreamMixin.*dispatch_batches"):
+        first_batch(DataLoaderDispatcher)
+    assert worst_error(tiny_model("llama"), first_batch(DataLoaderShard)) < 1e-4
+    monkeypatch.setattr(PartialState(), "device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(UserError, match="nn.DataParallel.*torchrun --nproc_per_node=2"):
+        first_batch(DataLoaderShard)
+    assert "cu_seq_lens_q" in first_batch(DataLoaderShard, model_spans_gpus=True)
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])

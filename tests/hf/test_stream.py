@@ -44,6 +44,7 @@ def train(kind, data, folder, resume=None, batch=2, eval_data=None, **settings):
     settings = {
         "max_steps": 4,
         "save_strategy": "no",
+        "accelerator_config": {"dispatch_batches": False} if kind == "stock" else None,
     } | settings
     settings |= {"use_cpu": True, "bf16": False, "learning_rate": 0, "logging_steps": 1, "disable_tqdm": True}
     base, config = transformers.Trainer, transformers.TrainingArguments
@@ -151,11 +152,13 @@ def test_a_checkpoint_without_the_place_is_refused(tmp_path):
 
 def test_data_parallel_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(UserError, match="torchrun --nproc_per_node=2"):
-        train("stock", stream(), tmp_path)
-    gc.collect()
-    torch.nn.DataParallel(torch.nn.Identity())  # The refusal ends with the collator.
+        train("trainer", stream(), tmp_path)
+
+
+def test_a_stock_trainer_that_dispatches_its_batches_is_refused(tmp_path):
+    with pytest.raises(UserError, match="StreamMixin"):
+        train("stock", stream(), tmp_path, accelerator_config=None)
 
 
 class Wrapped(torch.utils.data.IterableDataset):
@@ -185,10 +188,8 @@ LANES = {"infinite": True, "packing": PackingConfig(lanes=2)}
 
 def one_of_two_ranks(folder):
     rank, results = int(os.environ["RANK"]), {}
-    own_reading = {"accelerator_config": {"dispatch_batches": False}}
     steps = -(-len(rows(stream())) // 6)
-    for name, settings in (("dispatched", {}), ("sharded", own_reading)):
-        results[name] = train("stock", stream(rank, 2), folder, batch=3, max_steps=steps, **settings)
+    results["stock"] = train("stock", stream(rank, 2), folder, batch=3, max_steps=steps)
     results["sft"] = train("sft", stream(**LANES), folder, save_strategy="steps", save_steps=2)
     results["finite"] = train("trainer", stream(), folder, batch=3, max_steps=99)
     found = {name: (seen, losses(trainer)) for name, (seen, trainer) in results.items()}

@@ -2,7 +2,7 @@
 
     python tests/released/record.py tests/released/COMMIT
 
-It uses only what users have: the trainer's flags, the commands, the dataset and the dump folder's files.
+Apart from `derived_values`, it uses only what users have: flags, commands, the dataset and the dump folder.
 """
 
 import json
@@ -19,6 +19,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig, SourceConfig
+from torchtitan_packing.config import parse_config
+from torchtitan_packing.training.plan import plan_preview
 
 SMALL = (
     "--model.dim 4 --model.n_heads 1 --model.n_kv_heads 1 --model.n_layers 1 --model.hidden_dim 8 "
@@ -181,17 +183,11 @@ def record_states():
     return states
 
 
-def record_derived():
-    from torchtitan_packing.config import parse_config
-    from torchtitan_packing.training.plan import plan_preview  # The one private name: edit it to fit.
-
-    derived = {}
-    for name, (flags, ranks) in CONFIGS.items():
-        plan = plan_preview(parse_config(flags.split()), ranks)
-        settings = plan.as_dict()
-        derived[name] = {key: settings[key.split(".")[0]][key.split(".")[1]] for key in KEYS}
-        derived[name] |= {"rows": plan.batch.global_rows, "rows of a pass": plan.batch.rows}
-    return derived
+def derived_values(flags, ranks):
+    plan, _ = plan_preview(parse_config(flags.split()), ranks)
+    values = {key: plan.record[key.split(".")[0]][key.split(".")[1]] for key in KEYS}
+    batch = plan.stages[0].batch
+    return values | {"training.steps": plan.steps, "rows": batch.global_rows, "rows of a pass": batch.rows}
 
 
 def write_json(name, entries):
@@ -205,5 +201,5 @@ if __name__ == "__main__":
         write_inputs()
         write_json("later_steps.json", record_runs())
         write_json("states.json", record_states())
-        write_json("derived.json", record_derived())
+        write_json("derived.json", {name: derived_values(*config) for name, config in CONFIGS.items()})
         shutil.copytree(folder, output, dirs_exist_ok=True)

@@ -9,14 +9,36 @@ import pytest
 from tests.released import record
 from tests.training.launch import metrics
 from torchtitan_packing.cli.main import main as command
-from torchtitan_packing.config import parse_config
 from torchtitan_packing.train import main as train
-from torchtitan_packing.training.plan import plan_preview
 
 RELEASE = Path(__file__).parent / "2f16523"
 
 # The derived values that differ from the release's on purpose. CHANGELOG.md has the upgrade steps.
-CHANGED = {}
+NOT_THE_DEMO = {"activation_checkpoint.mode": "selective", "metrics.log_freq": 10}
+ROWS_OF_2048 = {"training.seq_len": 2048, "validation.seq_len": 2048}
+ONE_ROW = {"rows": 1, "rows of a pass": 1}  # The data has fewer than 200 rows.
+FIFTEEN_ROWS = NOT_THE_DEMO | ONE_ROW | {"training.steps": 15, "lr_scheduler.warmup_steps": 2}
+CHANGED = {
+    "tiny for epochs or steps": {"training.steps": 7, "lr_scheduler.warmup_steps": 1},
+    "named validation set": {"validation.enable": True},
+    "1B without a file": {
+        **NOT_THE_DEMO,
+        **ROWS_OF_2048,
+        "training.steps": 10000,
+        "optimizer.lr": 8e-4,
+        "lr_scheduler.warmup_steps": 200,
+        "lr_scheduler.decay_ratio": None,
+        "rows": 64,
+        "rows of a pass": 8,
+    },
+    "file with a weighted mix": {"training.steps": 9, "lr_scheduler.warmup_steps": 1},
+    "fine-tune on text": NOT_THE_DEMO | ROWS_OF_2048 | ONE_ROW | {"training.steps": 1},
+    "fine-tune on chats": FIFTEEN_ROWS,
+    "fine-tune on 8 ranks": FIFTEEN_ROWS,
+    "fine-tune from a file": ONE_ROW,
+    "fine-tune for steps": NOT_THE_DEMO | ROWS_OF_2048 | ONE_ROW | {"lr_scheduler.decay_ratio": None},
+    "LoRA": ONE_ROW | {"training.steps": 5},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -61,10 +83,6 @@ def test_the_store_gives_the_rows_of_its_text():
 
 @pytest.mark.parametrize("name", record.CONFIGS)
 def test_unset_keys_change_only_on_purpose(name):
-    flags, ranks = record.CONFIGS[name]
-    plan = plan_preview(parse_config(flags.split()), ranks)
-    settings = plan.as_dict()
-    now = {key: settings[key.split(".")[0]][key.split(".")[1]] for key in record.KEYS}
-    now |= {"rows": plan.batch.global_rows, "rows of a pass": plan.batch.rows}
+    now = record.derived_values(*record.CONFIGS[name])
     differing = {key: now[key] for key, value in recorded("derived")[name].items() if now[key] != value}
     assert differing == CHANGED.get(name, {})

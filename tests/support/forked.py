@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import secrets
 import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -15,14 +17,17 @@ _PORTS: set[int] = set()
 
 
 def free_port() -> int:
-    """Never the same twice: a port's store can outlive its process group, and give out stale addresses."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    if port in _PORTS:
-        return free_port()
-    _PORTS.add(port)
-    return port
+    """Never the same twice: a port's store can outlive its process group, and give out stale addresses.
+
+    It lies below the ports that the system gives to outgoing connections, so none takes it in the meantime.
+    """
+    while True:
+        port = secrets.choice(range(10_000, 32_000))
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            if port not in _PORTS:
+                _PORTS.add(port)
+                return port
 
 
 def start_ranks(

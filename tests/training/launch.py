@@ -6,18 +6,22 @@ import subprocess
 import sys
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
 
 from tests.support.forked import start_ranks, wait_for
+from torchtitan_packing import HuggingFaceTextDataset
+from torchtitan_packing.config import parse_config
+from torchtitan_packing.training.plan import plan_preview
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 240
 SMALL = "--debug.seed 1 --training.seq_len 32 --training.steps 6 --packing.window_rows 8"
-AS_IN_THE_DEMO = "--checkpoint.no_enable --lr_scheduler.warmup_steps 5"  # whatever the data
+# These hold whatever the data and the model.
+AS_IN_THE_DEMO = "--checkpoint.no_enable --lr_scheduler.warmup_steps 5 --metrics.log_freq 1"
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -80,6 +84,15 @@ def refusal(folder, *flags, ranks=1, prepare=None):
     run = attempt(folder, *flags, ranks=ranks, prepare=prepare)
     assert run.statuses == [1] * ranks, run.output
     return only_error(run.output)
+
+
+def planned_rows(words, state=None):
+    """The rows that a job with these flags trains on in its first stage."""
+    plan, inputs = plan_preview(parse_config(words))
+    dataset = HuggingFaceTextDataset.of(replace(inputs.listed(plan.stages[0]), is_preview=False))
+    if state:
+        dataset.load_state_dict(state)
+    return dataset
 
 
 def only_error(output):

@@ -16,11 +16,18 @@ from transformers import AutoTokenizer
 from tests.model.transformers.saved import assert_same_gradients, load, loss_alone, save, save_multimodal
 from tests.support.forked import free_port
 from tests.support.tiny_models import tiny_config
-from tests.training.launch import differing, documents, flags_for, metrics, tensors, train, write_records
+from tests.training.launch import (
+    differing,
+    documents,
+    flags_for,
+    metrics,
+    planned_rows,
+    tensors,
+    train,
+    write_records,
+)
 from torchtitan_packing.cli.main import main
-from torchtitan_packing.config import parse_config
 from torchtitan_packing.train import main as train_main
-from torchtitan_packing.training.plan import plan_preview
 
 STEP = (
     "--training.global_batch_size 4 --training.local_batch_size 1 --training.max_norm inf --checkpoint.enable"
@@ -100,7 +107,7 @@ def root(tmp_path_factory):
 
 
 def mean_loss_alone(model, flags, step):
-    dataset = plan_preview(parse_config(flags)).open_dataset()
+    dataset = planned_rows(flags)
     batch, labels = default_collate(list(islice(dataset, 4 * step - 4, 4 * step)))
     return loss_alone(model, batch, labels) / (labels != -100).sum()
 
@@ -187,7 +194,8 @@ def test_float32_weights_get_the_same_gradients_on_one_and_two_ranks_under_mixed
 def test_verify_and_evaluate_take_these_models(root, capsys):
     assert main(["verify", "--backends", "varlen", *flags_of(root, "lfm2")]) == 0
     assert "FAIL" not in capsys.readouterr().out
-    held_out = ["--validation.dataset", str(root / "data.jsonl"), "--validation.seq_len", "32", "--json"]
+    held_out = ["--validation.dataset", str(root / "held_out.jsonl"), "--validation.seq_len", "32", "--json"]
+    (root / "held_out.jsonl").write_text((root / "data.jsonl").read_text().partition("\n")[2])
     losses = []
     for source in (
         ["--job.dump_folder", root / "lora"],

@@ -9,18 +9,15 @@ import torch
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.processors import TemplateProcessing
 
+from tests.cli.commands import export
 from tests.data.streams import dataset, tokenizer, write_jsonl
 from tests.training.launch import train
 from torchtitan_packing import HuggingFaceTokenizer
-from torchtitan_packing.cli.export import main as export
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.training.checkpoint.folder import GenerationDefaults
-from torchtitan_packing.training.export import (
-    _write_template,
-    _write_tokenizer,
-    export_run,
-    find_generation_defaults,
-)
+from torchtitan_packing.training.export.run import export_run
+from torchtitan_packing.training.export.tokenizer_files import write_template, write_tokenizer
+from torchtitan_packing.training.generation import find_generation_defaults
 from torchtitan_packing.training.plan import plan_weights
 
 transformers = pytest.importorskip("transformers")
@@ -81,9 +78,10 @@ def test_a_checkpoint_of_format_1_stops_as_its_template_says_though_its_data_is_
     flags = ["--model.hf_assets_path", str(base), "--training.dataset", str(data)]
     train(tmp_path / "run", flags, "--checkpoint.enable --training.steps 1", ["--data.chat_template", CHATML])
     data.unlink()
-    plan = plan_weights(parse_config([*flags, "--job.dump_folder", str(tmp_path / "run")]), None)
-    start = replace(plan.start, state=replace(plan.start.state, habits=None))  # as format 1 has it
-    export_run(replace(plan, start=start), tmp_path / "hf")
+    plan, inputs = plan_weights(parse_config([*flags, "--job.dump_folder", str(tmp_path / "run")]), None)
+    # Format 1 records no generation defaults.
+    start = replace(plan.start, state=replace(plan.start.state, generation_defaults=None))
+    export_run(replace(plan, start=start), inputs, tmp_path / "hf")
     assert json.loads((tmp_path / "hf/generation_config.json").read_text())["eos_token_id"] == [EOS, IM_END]
 
 
@@ -106,7 +104,7 @@ def test_a_checkpoint_of_format_1_stops_as_its_template_says_though_its_data_is_
 )
 def test_the_defaults_are_those_of_the_documents(tmp_path, base, record, template, bos_token, adds_bos, ends):
     tok = HuggingFaceTokenizer(base, bos_token=bos_token)
-    recipe = dataset(write_jsonl(tmp_path / "a.jsonl", [record]), tok=tok, chat_template=template).plan
+    recipe = dataset(write_jsonl(tmp_path / "a.jsonl", [record]), tok=tok, chat_template=template).data
     assert find_generation_defaults(recipe, None) == GenerationDefaults(adds_bos, ends)
     assert find_generation_defaults(recipe, None, GenerationDefaults(True, (3,))) == GenerationDefaults(
         True, (3, *ends)
@@ -121,7 +119,7 @@ def test_the_tokenizer_adds_the_bos_that_was_seen_and_never_eos(
     tmp_path, base, adds_bos, first_adds, expected
 ):
     tok = HuggingFaceTokenizer(base) if first_adds else tokenizer()
-    _write_tokenizer(tmp_path, tok, adds_bos, 64)
+    write_tokenizer(tmp_path, tok, adds_bos, 64)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)("a").input_ids == expected + tok.encode("a")
 
 
@@ -133,7 +131,7 @@ def test_other_templates_and_named_tokens_are_kept(tmp_path, base):
     ]
     (base / "tokenizer_config.json").write_text(json.dumps(settings))
     (base / "special_tokens_map.json").write_text(json.dumps({"pad_token": "<|im_end|>"}))
-    _write_tokenizer(tmp_path, HuggingFaceTokenizer(base), True, 64)
-    _write_template(tmp_path, CHATML)
+    write_tokenizer(tmp_path, HuggingFaceTokenizer(base), True, 64)
+    write_template(tmp_path, CHATML)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert (theirs.chat_template, theirs.pad_token_id) == ({"default": CHATML, "rag": "{{ 2 }}"}, IM_END)

@@ -11,13 +11,11 @@ import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.data.streams import rows, targets, write_ids
 from tests.training.launch import ENVIRONMENT, PATIENCE, documents, flags_for, train, write_records
 from tests.training.test_trainer import mean_loss, model_from
 from torchtitan_packing import HuggingFaceTokenizer, UserError
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config
-from torchtitan_packing.training.plan import plan_preview
 
 TEXTS = {
     "prose": [f"The barge left at {hour}." for hour in range(9)] + ["Élan, 中文 🙂"],
@@ -202,12 +200,3 @@ def test_evaluate_equals_transformers_on_smollm2(tmp_path, hub_model, capsys):
 def test_mistakes_are_named(words, message):
     with pytest.raises(UserError, match=message):
         parse_config(words)
-
-
-def test_validating_on_the_training_folder_reads_its_validation_split(tmp_path):
-    for name, token in (("train", 5), ("validation", 6)):
-        write_ids(tmp_path / f"data/{name}.jsonl", [[token] * 4])
-    flags = f"--training.dataset {tmp_path}/data --validation.enable --validation.dataset {tmp_path}/data"
-    plan = plan_preview(parse_config(flags.split()))
-    [held_out] = plan.validation_data.values()
-    assert targets(rows(held_out.open(plan.tokenizer, None))) == [6] * 3

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from torchtitan_packing.config.sections import LRScheduler, Optimizer
-from torchtitan_packing.training.optimizer import build_optimizer, lr_factor
+from torchtitan_packing.training.optimizer import build_optimizer
+from torchtitan_packing.training.plan.schedule import lr_factor
 
 
 def test_the_rate_rises_stays_and_decays():

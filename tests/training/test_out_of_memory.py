@@ -5,7 +5,8 @@ from tests.training.launch import refusal
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training import trainer
-from torchtitan_packing.training.job import explaining_memory
+from torchtitan_packing.training.memory import explaining_memory
+from torchtitan_packing.training.plan import plan_preview
 
 FULL_GPU = torch.OutOfMemoryError(
     "CUDA out of memory. Tried to allocate 3.91 GiB. GPU 0 has a total capacity of 79.19 GiB of which 1.02 GiB "
@@ -23,8 +24,13 @@ def test_a_run_ends_in_one_message(tmp_path):
     assert "training.local_batch_size below 4" in message and "GPU" not in message
 
 
+def explaining(flags):
+    plan, inputs = plan_preview(parse_config(flags.split()), reading="listing")
+    return explaining_memory(plan, plan.stages[0], inputs.spec.attn_type)
+
+
 def advice(error, flags=""):
-    with pytest.raises(UserError) as caught, explaining_memory(parse_config(flags.split())):
+    with pytest.raises(UserError) as caught, explaining(flags):
         raise error
     return str(caught.value)
 
@@ -45,5 +51,5 @@ def test_every_allocator_is_known_and_other_errors_pass():
     ):
         assert advice(RuntimeError(text)).startswith("The GPU ran out")
     assert advice(MemoryError()).startswith("The machine ran out")
-    with pytest.raises(RuntimeError, match="illegal"), explaining_memory(parse_config([])):
+    with pytest.raises(RuntimeError, match="illegal"), explaining(""):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")

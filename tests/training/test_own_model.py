@@ -65,6 +65,7 @@ for spec in (Noisy, Routed, Leaky, Local):
     register_model(spec.__name__, spec)
 """
 OWN = ["--experimental.custom_import", "my_model", "--model.overrides", "{dim = 32}", "--checkpoint.enable"]
+OWN += ["--optimizer.lr", "3e-3"]
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +94,8 @@ def test_dropout_buffers_frozen_weights_and_an_auxiliary_loss(tmp_path):
     flags += ("--checkpoint.enable_first_step_checkpoint --lr_scheduler.warmup_steps 6",)
     plain = train(tmp_path / "plain", *flags)
     flags += (
-        "--activation_checkpoint.mode full --validation.enable --validation.steps 1 --validation.freq 2",
+        "--activation_checkpoint.mode full --validation.steps 1 --validation.freq 2",
+        "--validation.dataset builtin_validation",
     )
     train(tmp_path / "run", *flags, "--training.steps 3")
     run = train(tmp_path / "run", *flags)
@@ -113,7 +115,9 @@ def test_a_model_that_leaks_is_refused(tmp_path):
 
 
 def test_a_subclass_of_the_decoder_trains_with_its_own_masks(tmp_path):
-    flags = "--experimental.custom_import my_model --checkpoint.enable"
+    flags = (
+        "--experimental.custom_import my_model --checkpoint.enable --model.flavor tiny --optimizer.lr 3e-3"
+    )
     local, stock = (train(tmp_path / name, flags, f"--model.name {name}") for name in ("Local", "llama3"))
     assert local.column("loss") != stock.column("loss") and local.tensors(6).keys() == stock.tensors(6).keys()
 

@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 from tests.model.transformers.saved import loss_alone
 from tests.support.forked import free_port
-from tests.training.launch import metrics
+from tests.training.launch import metrics, planned_rows
 from torchtitan_packing import Decoder
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config
@@ -38,7 +38,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 TOKENS = torch.arange(5, 25)[None]
 JOB = """--job.dump_folder run --checkpoint.enable --training.dataset data.jsonl --training.seq_len 48
     --training.local_batch_size 2 --training.steps 1 --lr_scheduler.warmup_steps 1 --optimizer.lr 1e-3
-    --packing.window_rows 4 --debug.seed 0"""
+    --packing.window_rows 4 --debug.seed 0 --metrics.log_freq 1"""
 
 
 @pytest.fixture(autouse=True)
@@ -115,9 +115,7 @@ def attempt(*flags, start="base"):
 def train(*flags, start="base", like=None):
     """With `like`, the first loss must be that model's on each document alone."""
     if like is not None:
-        batch, labels = default_collate(
-            list(islice(plan_preview(parse_config(words(flags, start))).open_dataset(), 2))
-        )
+        batch, labels = default_collate(list(islice(planned_rows(words(flags, start)), 2)))
     assert attempt(*flags, start=start) == 0
     if like is not None:
         expected = loss_alone(like, batch, labels) / (labels != -100).sum()
@@ -142,15 +140,15 @@ def test_a_tokenizer_of_vocab_and_merges_is_used_and_a_missing_one_is_refused(ca
     Path("base/tokenizer.json").unlink()
     assert attempt() == 1 and "base has no tokenizer" in capsys.readouterr().err
     tokenizer.model.save("base")
-    plan = plan_preview(parse_config(words([], "base")))
-    assert plan.tokenizer.encode("Barge 1") == tokenizer.encode("Barge 1").ids
+    _, inputs = plan_preview(parse_config(words([], "base")))
+    assert inputs.tokenizer.encode("Barge 1") == tokenizer.encode("Barge 1").ids
     train(like=load("base"))
     assert {file.name for file in Path(export()).iterdir()} == {file.name for file in Path("base").iterdir()}
 
 
 def test_a_llama_with_dropout_keeps_it():
     release("llama", attention_dropout=0.5)
-    assert plan_preview(parse_config(words([], "base"))).spec.config.attention_dropout == 0.5
+    assert plan_preview(parse_config(words([], "base")))[1].spec.config.attention_dropout == 0.5
 
 
 def test_a_window_of_zero_is_no_window():

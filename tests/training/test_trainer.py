@@ -14,7 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.training.launch import attempt, differing, documents, refusal, train, write_records
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.model.decoder.config import FLAVORS, training_flops
+from torchtitan_packing.model.decoder.config import FLAVORS
+from torchtitan_packing.model.decoder.flops import training_flops
 from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.training import job
 from torchtitan_packing.training.forward import Loss
@@ -259,7 +260,6 @@ def test_torchtitans_debug_config_runs_with_its_two_paths_overridden(tmp_path, s
         ),
         ("--data.text_column body", "body"),
         ("--model.vocab_size 100", "100"),
-        ("--training.global_batch_size 12", "training.global_batch_size is 12; it must be a multiple of 8"),
         ("--parallelism.data_parallel_shard_degree 3", "data_parallel_shard_degree = 3"),
         ("--model.attn_type flex", "flex"),
         ("--compile.enable --compile.components loss --compile.backend induction", "compile.backend"),

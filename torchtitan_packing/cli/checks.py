@@ -15,7 +15,8 @@ from torch.utils.data import default_collate
 
 from torchtitan_packing import isolation
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
-from torchtitan_packing.data.order.sources import DataPlan
+from torchtitan_packing.data.order.open_data import OpenData
+from torchtitan_packing.data.order.start import choose_order
 from torchtitan_packing.data.packing.rows import Row, Tensors
 from torchtitan_packing.data.sources.files import FileChecksum
 from torchtitan_packing.data.sources.records import (
@@ -55,7 +56,7 @@ class _Head:
 
 @dataclass(frozen=True)
 class Sample:
-    dataset: HuggingFaceTextDataset
+    data: OpenData
     """One epoch of the sample, under the user's settings."""
 
     pairs: np.ndarray
@@ -65,27 +66,31 @@ class Sample:
     """A temporary token cache, so that a later run cannot mistake the sample for the whole source."""
 
 
-def take_sample(dataset: HuggingFaceTextDataset, most_tokens: int) -> Sample:
+def take_sample(data: OpenData, most_tokens: int) -> Sample:
     cache = TemporaryDirectory(prefix="verify-")
-    data_plan, sources, pairs = dataset.plan, [], [np.empty(0, np.int64)]
-    for source, share in zip(data_plan.sources, data_plan.shares):
-        shards, encoder = source.shards[:_FILES], data_plan.encoder(source)
-        heads, overflow = [], data_plan.layout(source).overflow
+    sources = []
+    pairs = [np.empty(0, np.int64)]
+    for source, share in zip(data.sources, data.shares):
+        shards = source.shards[:_FILES]
+        encoder = data.encoder(source)
+        overflow = data.layout(source).overflow
+        heads = []
         for file, shard in enumerate(shards):
-            records, count = shard.records(), 0
+            records = shard.records()
+            count = 0
             room = most_tokens * share / len(shards)
             while room > 0 and (batch := [(file, record) for record in islice(records, 64)]):
                 count += len(batch)
                 for result in encoder.encode(batch):
                     for ids, labels, _ in () if isinstance(result, BrokenRecord) else result:
-                        pairs.append(_kept_pairs(ids, labels, data_plan.seq_len, overflow))
+                        pairs.append(_kept_pairs(ids, labels, data.seq_len, overflow))
                         room -= len(ids)
             heads.append(_head(shard, count))
         sources.append(replace(source, shards=heads, config=replace(source.config, cache_dir=cache.name)))
     # `auto` would choose by the sample's few files, and not by the run's.
-    is_streamed = all(source.order == "stream" for source in dataset.state.stage.sources)
-    packing = replace(data_plan.packing, order="stream") if is_streamed else data_plan.packing
-    sampled = dataset.variant(replace(data_plan, sources=sources, packing=packing, epochs=1))
+    is_streamed = all(choose_order(source, data.packing) == "stream" for source in data.sources)
+    packing = replace(data.packing, order="stream") if is_streamed else data.packing
+    sampled = replace(data, sources=sources, packing=packing, epochs=1, is_preview=False)
     return Sample(sampled, np.sort(np.concatenate(pairs)), cache)
 
 
@@ -108,16 +113,15 @@ def _pairs(inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return (inputs.astype(np.int64) << 32 | labels.astype(np.int64))[labels != IGNORE_INDEX]
 
 
-def check_stored_tokens(data_plan: DataPlan) -> str:
-    tokenizer, seed = data_plan.tokenizer, data_plan.packing.seed
-    tokens = sum(
-        check_checksums(source, tokenizer, data_plan.vocab_size, seed) for source in data_plan.sources
-    )
+def check_stored_tokens(data: OpenData) -> str:
+    tokenizer = data.tokenizer
+    seed = data.packing.seed
+    tokens = sum(check_checksums(source, tokenizer, data.vocab_size, seed) for source in data.sources)
     return f"{tokens:,} tokens match their checksums" if tokens else "no tokens with checksums are stored yet"
 
 
 def check_targets(sample: Sample) -> str:
-    rows = sample.dataset.variant(sample.dataset.plan)
+    rows = HuggingFaceTextDataset.of(sample.data)
     found = [_pairs(inputs["input"].numpy(), labels.numpy()) for inputs, labels in rows]
     pairs = np.sort(np.concatenate([sample.pairs[:0], *found]))
     if not len(sample.pairs):
@@ -131,16 +135,16 @@ def check_targets(sample: Sample) -> str:
 
 def check_resume(sample: Sample, ranks: int, new_ranks: int) -> str:
     """Stops two thirds into the sample, and resumes twice as the first and as the last of `new_ranks` ranks."""
-    dataset, data_plan = sample.dataset, sample.dataset.plan
-    drawn = ceil(len(sample.pairs) / data_plan.seq_len * 2 / 3 / ranks)
-    stopped = dataset.variant(data_plan, ranks - 1, ranks)
+    data = sample.data
+    drawn = ceil(len(sample.pairs) / data.seq_len * 2 / 3 / ranks)
+    stopped = HuggingFaceTextDataset.of(data, ranks - 1, ranks)
     at = ranks * sum(1 for _ in islice(stopped, drawn))
-    expected = list(islice(dataset.variant(data_plan), at, at + _COMPARED_ROWS * new_ranks))
+    expected = list(islice(HuggingFaceTextDataset.of(data), at, at + _COMPARED_ROWS * new_ranks))
     for rank in {0, new_ranks - 1}:
         state = stopped.state_dict()
         seen: list[Tensors] = []
         for _ in range(2):
-            resumed = dataset.variant(data_plan, rank, new_ranks)
+            resumed = HuggingFaceTextDataset.of(data, rank, new_ranks)
             resumed.load_state_dict(json.loads(json.dumps(state)))
             seen += islice(resumed, _COMPARED_ROWS // 2)
             state = resumed.state_dict()
@@ -154,30 +158,31 @@ def _equal(a: Tensors, b: Tensors) -> bool:
     return torch.equal(a[1], b[1]) and all(torch.equal(a[0][key], b[0][key]) for key in a[0])
 
 
-def check_isolation(spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, data_plan: DataPlan) -> str:
+def check_isolation(spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, data: OpenData) -> str:
     """Runs the trainer's isolation probe, and then looks for a leak in a real row of the dataset."""
-    error = probe_isolation(spec, model, mesh, data_plan.seq_len)
+    error = probe_isolation(spec, model, mesh, data.seq_len)
     if len(row) > 1:
-        batch, _ = data_plan.batch_tensors([row])
-        tokens, layouts = batch["input"], batch["seq_lens"].tolist()
+        batch, _ = data.batch_tensors([row])
+        tokens = batch["input"]
+        layouts = batch["seq_lens"].tolist()
         subject = subject_of(
             spec, model, mesh, lambda x, _: observe(spec, model, mesh, batch | {"input": x})[0]
         )
-        watched = torch.arange(data_plan.seq_len)[None] >= row.lengths[0]
+        watched = torch.arange(data.seq_len)[None] >= row.lengths[0]
         with observing(model):
             leak = isolation.leak(subject, tokens, layouts, watched, subject.packed(tokens, layouts))
         if leak > isolation.LEAK:
-            cause = "" if data_plan.packing.mask_documents else " (packing.mask_documents is off)"
+            cause = "" if data.packing.mask_documents else " (packing.mask_documents is off)"
             raise UserError(f"changing a row's first document moves the logits of the others{cause}")
     return f"relative error {error:.1e}"
 
 
-def check_positions(spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, data_plan: DataPlan) -> str:
+def check_positions(spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, data: OpenData) -> str:
     expected = [position for piece in row for position in range(piece.length)]
     with observing(model):
-        seen = observe(spec, model, mesh, data_plan.batch_tensors([row])[0])[1]
+        seen = observe(spec, model, mesh, data.batch_tensors([row])[0])[1]
     if seen is None or seen[0, : len(expected)].tolist() != expected:
-        cause = "" if data_plan.packing.reset_positions else " (packing.reset_positions is off)"
+        cause = "" if data.packing.reset_positions else " (packing.reset_positions is off)"
         raise UserError(f"they do not count from 0 in each document{cause}")
     return f"from 0 in each of {len(row)} segments"
 

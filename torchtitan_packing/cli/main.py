@@ -6,16 +6,11 @@ import logging
 import sys
 from functools import partial
 
+from torchtitan_packing.cli import train
+from torchtitan_packing.cli.arguments import COMMANDS, parser_of
+from torchtitan_packing.config.parse import parse_command_config
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.reporting.console import print_error, set_up_logging
-
-COMMANDS = {
-    "inspect": "show what the model will get from the data, or got at one step",
-    "tokenize": "write the data once as a token store",
-    "verify": "check isolation, positions, targets and resuming on this device",
-    "evaluate": "score a checkpoint or a pretrained model on the validation sets",
-    "export": "write a checkpoint as a transformers model",
-}
 
 
 def _warn_once(seen: set[str], record: logging.LogRecord) -> bool:
@@ -23,6 +18,15 @@ def _warn_once(seen: set[str], record: logging.LogRecord) -> bool:
     is_new = record.getMessage() not in seen
     seen.add(record.getMessage())
     return is_new or record.levelno < logging.WARNING
+
+
+def _run(command: str, argv: list[str]) -> int:
+    """Imports only what the command needs, and only once its flags are read."""
+    if command == "train":
+        return train.main(argv)
+    options, trainer_flags = parser_of(command).parse_known_args(argv)
+    config = parse_command_config(trainer_flags, options.step if command == "inspect" else None)
+    return importlib.import_module(f"torchtitan_packing.cli.{command}").main(options, config)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -36,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
     set_up_logging(sys.stderr).addFilter(partial(_warn_once, set()))  # stdout is for the result only
     try:
-        return importlib.import_module(f"torchtitan_packing.cli.{command}").main(argv[1:])
+        return _run(command, argv[1:])
     except (UserError, OSError) as error:
         print_error(error)
         return 1

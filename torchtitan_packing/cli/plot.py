@@ -27,7 +27,7 @@ def new_figure(path: Path) -> Any:
 def draw(figure: Any, found: Survey, path: Path) -> None:
     if not found.first_rows:
         raise UserError("There is no row to plot: the data has no document to train on.")
-    seq_len = found.data_plan.seq_len
+    seq_len = found.data.seq_len
     axes = figure.subplot_mosaic([["lengths", "positions"], ["rows", "mask"]], height_ratios=[1, 2.4])
 
     lengths = axes["lengths"]
@@ -48,7 +48,7 @@ def draw(figure: Any, found: Survey, path: Path) -> None:
     axes["rows"].invert_yaxis()
 
     number = max(range(len(found.first_rows)), key=lambda i: min(len(found.first_rows[i]), 5))
-    batch, _ = found.data_plan.batch_tensors([found.first_rows[number]])
+    batch, _ = found.data.batch_tensors([found.first_rows[number]])
     in_segment = positions_from_seq_lens(batch["seq_lens"])
     axes["positions"].plot(batch.get("positions", in_segment)[0].numpy())
     axes["positions"].set(xlim=(0, seq_len), xlabel="token", title=f"Positions of row {number + 1}")

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from torchtitan_packing.cli.terminal import console, table, text
-from torchtitan_packing.data.order.sources import DataPlan
+from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.packing.rows import Piece, Row
 from torchtitan_packing.segments import IGNORE_INDEX
 
@@ -91,34 +91,34 @@ def _known(figure: float | None, form: str) -> str:
     return "unknown" if figure is None else format(figure, form)
 
 
-def decoded_rows(rows: list[Row], data_plan: DataPlan, characters: int) -> Iterator[RenderableType]:
+def decoded_rows(rows: list[Row], data: OpenData, characters: int) -> Iterator[RenderableType]:
     """Each segment under a line that names it. Users' lines are indented, so none can pass for such a line."""
     terminal = console()
     has_colour = terminal.color_system is not None and not terminal.no_color
     targets = "are coloured, and other tokens dim" if has_colour else "are inside ⟪…⟫"
     yield text(f"Targets {targets}. ⟦…⟧ is a special token, and not its string.", "italic")
     for number, row in enumerate(rows, 1):
-        padding = data_plan.seq_len - sum(row.lengths)
+        padding = data.seq_len - sum(row.lengths)
         out = Text().append(f"Row {number}: {len(row)} segments, {padding} tokens of padding", "bold")
         for piece, colour in zip(row, cycle(_COLOURS if has_colour else [""])):
-            out.append_text(text(f"\n│ {_origin(piece, data_plan)}", "yellow"))
-            out.append("\n    ").append_text(_decoded(piece, data_plan, colour, characters))
+            out.append_text(text(f"\n│ {_origin(piece, data)}", "yellow"))
+            out.append("\n    ").append_text(_decoded(piece, data, colour, characters))
         yield out
 
 
-def _origin(piece: Piece, data_plan: DataPlan) -> str:
+def _origin(piece: Piece, data: OpenData) -> str:
     document, start, length = piece[:3]
-    name = data_plan.sources[piece.source].name
+    name = data.sources[piece.source].name
     where = piece.place + (f" (record {piece.record + 1})" if piece.line else "")
     where = where if piece.file.endswith(name) else f"{name}: {where}"
     return f"{where}, tokens {start}-{start + length - 1} of {len(document.ids) - 1}".replace("\n", "\\n")
 
 
-def _decoded(piece: Piece, data_plan: DataPlan, colour: str, characters: int) -> Text:
+def _decoded(piece: Piece, data: OpenData, colour: str, characters: int) -> Text:
     """With no `colour`, brackets mark the targets."""
     document, start, length = piece[:3]
     ids, labels = (array[start : start + length + 1].tolist() for array in (document.ids, document.labels))
-    out, special = Text(), data_plan.tokenizer.special_ids
+    out, special = Text(), data.tokenizer.special_ids
 
     def kind(at: int) -> tuple[bool, bool]:
         """The first token is only an input, and the last only a label."""
@@ -128,7 +128,7 @@ def _decoded(piece: Piece, data_plan: DataPlan, colour: str, characters: int) ->
     was_target = False
     for (is_target, is_special), places in groupby(range(len(ids)), kind):
         run = [ids[at] for at in places]
-        words = "".join(f"⟦{special[i]}⟧" for i in run) if is_special else _words(run, before, data_plan)
+        words = "".join(f"⟦{special[i]}⟧" for i in run) if is_special else _words(run, before, data)
         if not colour and is_target != was_target:
             out.append("⟪" if is_target else "⟫")
         out.append_text(text(words.replace("\n", "\n    "), colour if is_target else "dim"))
@@ -141,8 +141,8 @@ def _decoded(piece: Piece, data_plan: DataPlan, colour: str, characters: int) ->
     return out[:half] + Text(f" … {len(out) - 2 * half:,} characters … ", "italic") + out[len(out) - half :]
 
 
-def _words(ids: list[int], before: list[int], data_plan: DataPlan) -> str:
+def _words(ids: list[int], before: list[int], data: OpenData) -> str:
     """Decoded after the tokens before them, since some tokenizers drop the space at the start of a text."""
-    head, both, alone = (data_plan.tokenizer.decode(part, False) for part in (before, before + ids, ids))
+    head, both, alone = (data.tokenizer.decode(part, False) for part in (before, before + ids, ids))
     words = both[len(head) :] if both.startswith(head) else alone
     return words.replace("⟦", "\\u27e6").replace("⟪", "\\u27ea").replace("⟫", "\\u27eb")

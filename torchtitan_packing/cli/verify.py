@@ -1,5 +1,6 @@
 """`torchtitan-packing verify` checks isolation, targets and resuming with the user's config and device."""
 
+import argparse
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,7 +11,6 @@ from torch import nn
 
 from torchtitan_packing.cli.checks import (
     BackendTimer,
-    Sample,
     check_isolation,
     check_positions,
     check_resume,
@@ -19,17 +19,21 @@ from torchtitan_packing.cli.checks import (
     take_sample,
 )
 from torchtitan_packing.cli.survey import survey
-from torchtitan_packing.cli.terminal import command_parser, console, positive, spellings, table, text
-from torchtitan_packing.config import parse_config
+from torchtitan_packing.cli.terminal import console, table, text
+from torchtitan_packing.config import JobConfig
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.packing.rows import Row
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.attention.backends import BACKENDS, resolve_attn_type
+from torchtitan_packing.model.attention.backends import resolve_attn_type
 from torchtitan_packing.model.attention.kernels import use_fastest_kernel
 from torchtitan_packing.model.spec import ModelSpec
-from torchtitan_packing.training import job
 from torchtitan_packing.training.distributed.mesh import build_mesh
-from torchtitan_packing.training.distributed.ranks import Ranks, connect, local_device
+from torchtitan_packing.training.distributed.ranks import connect, local_device
+from torchtitan_packing.training.job import sharded_model
+from torchtitan_packing.training.memory import explaining_memory
 from torchtitan_packing.training.plan import Plan, plan_preview
+from torchtitan_packing.training.plan.checks import attention_backend
 
 logger = logging.getLogger(__name__)
 
@@ -43,34 +47,22 @@ class Line(NamedTuple):
     detail: str
 
 
-def main(argv: list[str]) -> int:
-    parser = command_parser(
-        "verify",
-        "Check isolation, positions, targets and resuming, and time the backends. Exits 1 on a fault.",
-    )
-    parser.add_argument(
-        "--ranks", type=positive, default=1, metavar="N", help="the run's data-parallel ranks"
-    )
-    parser.add_argument(
-        *spellings("--max-tokens"), type=positive, metavar="N", help="the sample's size (two blocks)"
-    )
-    parser.add_argument(
-        "--backends", nargs="+", choices=BACKENDS, default=BACKENDS, help="beside the run's own"
-    )
-    options, trainer_flags = parser.parse_known_args(argv)
-    plan = plan_preview(parse_config(trainer_flags))
-    most_tokens = options.max_tokens or 2 * plan.packing.window_rows * plan.training.seq_len
-    dataset = plan.open_dataset()
-    sample = take_sample(dataset, most_tokens)
-    timer = BackendTimer(sample.dataset.variant(sample.dataset.plan), plan.training.local_batch_size)
+def main(options: argparse.Namespace, config: JobConfig) -> int:
+    plan, inputs = plan_preview(config, reading="as needed")
+    stage = plan.stages[0]
+    data = inputs.listed(stage)
+    sample = take_sample(data, options.max_tokens or 2 * data.packing.window_rows * data.seq_len)
+    timer = BackendTimer(HuggingFaceTextDataset.of(sample.data), stage.batch.rows)
 
     with connect(local_device(), plan.comm.init_timeout_seconds) as ranks:
         if ranks.size > 1:
             raise UserError("verify runs as one process. Give the run's world size with --ranks.")
-        own = job.attention_backend(plan, ranks)
-        lines = list(_model_lines(plan, sample, ranks, timer, [own, *options.backends]))
+        own = attention_backend(inputs.spec, plan.execution, ranks.device)
+        lines = list(
+            _model_lines(plan, inputs.spec, sample.data, ranks.device, timer, [own, *options.backends])
+        )
     lines.append(_line("every target comes once", partial(check_targets, sample)))
-    lines.append(_line("token stores and the cache are intact", partial(check_stored_tokens, dataset.plan)))
+    lines.append(_line("token stores and the cache are intact", partial(check_stored_tokens, data)))
     for new in (options.ranks, options.ranks + 1):
         check = partial(check_resume, sample, options.ranks, new)
         lines.append(_line(f"resume is exact, {options.ranks} to {new} ranks", check))
@@ -91,15 +83,21 @@ def _line(name: str, check: Callable[[], str]) -> Line:
 
 
 def _model_lines(
-    plan: Plan, sample: Sample, ranks: Ranks, timer: BackendTimer, backends: list[str]
+    plan: Plan,
+    spec: ModelSpec,
+    data: OpenData,
+    device: torch.device,
+    timer: BackendTimer,
+    backends: list[str],
 ) -> Iterator[Line]:
     """Checks and times a small copy of the model on each backend. The first backend is the run's own."""
-    data_plan, device, dtype = sample.dataset.plan, ranks.device, job.compute_dtype(plan, ranks)
-    row = max(survey(data_plan, 1, lambda _: None).first_rows, key=len, default=Row())
-    spec, own, mesh = plan.spec, backends[0], build_mesh(device.type)
+    dtype = getattr(torch, plan.execution.compute_dtype(device.type))
+    row = max(survey(data, 1, lambda _: None).first_rows, key=len, default=Row())
+    own = backends[0]
+    mesh = build_mesh(device.type)
 
     def check_and_time(backend: str, small: ModelSpec, model: nn.Module) -> str:
-        seen = check_isolation(small, model, mesh, row, data_plan)
+        seen = check_isolation(small, model, mesh, row, data)
         if (backend, device.type) == ("flex", "cpu"):
             return f"{seen}; not timed, as it cannot train on CPU"
         kernel = use_fastest_kernel(backend, device, dtype, spec.head_size)
@@ -108,12 +106,12 @@ def _model_lines(
     for backend in dict.fromkeys(backends):
         name = f"packed equals alone: {backend}" + (" (in use)" if backend == own else "")
         try:
-            with job.explaining_memory(plan):
+            with explaining_memory(plan, plan.stages[0], spec.attn_type):
                 resolve_attn_type(backend, device.type, dtype, training=False, head_size=spec.head_size)
-                if backend == "sdpa" != own and data_plan.seq_len > _DENSE_MASK_TOKENS:
+                if backend == "sdpa" and own != "sdpa" and data.seq_len > _DENSE_MASK_TOKENS:
                     raise UserError("its mask would take seq_len² bytes a row")
                 small = spec.miniature(spec.attn_type if backend == own else backend)
-                model = job.sharded_model(plan, ranks, mesh, small, seed=0)
+                model = sharded_model(small, plan.execution, mesh, device, seed=0)
                 yield _line(name, partial(check_and_time, backend, small, model))
         except (UserError, RuntimeError) as error:  # such as a missing compiler
             message = str(error).strip()
@@ -121,5 +119,5 @@ def _model_lines(
             yield Line(name, "FAIL", message) if backend == own else Line(name, "not run", first_line)
         else:
             if backend == own and small.position_encoder(model):
-                check = partial(check_positions, small, model, mesh, row, data_plan)
+                check = partial(check_positions, small, model, mesh, row, data)
                 yield _line("positions reach RoPE", check)

@@ -13,6 +13,7 @@ from typing import Any, get_origin
 
 import tomli
 
+from torchtitan_packing.config.saved import not_given, read_saved_config, saved_settings
 from torchtitan_packing.config.schema import (
     OVERRIDDEN,
     alternatives,
@@ -24,11 +25,11 @@ from torchtitan_packing.config.schema import (
     settings,
     unknown_key,
 )
-from torchtitan_packing.config.sections import JobConfig, TrainingStage, ValidationSet
+from torchtitan_packing.config.sections import JobConfig, TrainingStage, ValidationSet, weights_key
 from torchtitan_packing.config.torchtitan_keys import NO_EFFECT, SWITCHED_OFF
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.spec import BUILT_BY_TRANSFORMERS, MODELS, unknown_model
+from torchtitan_packing.storage import as_path
 
 
 def read_flags(argv: list[str], kinds: dict[str, Any]) -> dict[str, Any]:
@@ -65,8 +66,9 @@ def _read_flag(key: str, words: list[str], kinds: dict[str, Any]) -> tuple[str, 
 
 def _help() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        usage="python -m torchtitan_packing.train [--job.config_file FILE] [--SECTION.KEY VALUE ...]",
-        description="Flags override the TOML file. --SECTION.no_KEY turns a switch off; lists take commas.",
+        usage="torchtitan-packing train [--job.config_file FILE] [--SECTION.KEY VALUE ...]",
+        description="Flags override the TOML file. --SECTION.no_KEY turns a switch off; lists take commas. "
+        "The variable NGPU is the number of ranks, CONFIG_FILE the TOML file, and LOG_RANK the ranks that print.",
     )
     for section, members in groupby(settings().values(), lambda setting: setting.key.partition(".")[0]):
         group = parser.add_argument_group(section)
@@ -83,20 +85,57 @@ _PATHS = {"job.dump_folder", "checkpoint.folder", "checkpoint.initial_load_path"
 
 
 def parse_config(argv: list[str]) -> JobConfig:
-    """Flags win over the config file, and the file over the defaults. With no file, the demo is the base."""
-    kinds = {key: setting.kind for key, setting in settings().items()}
-    kinds |= NO_EFFECT | {key: kind for key, (kind, _, _) in SWITCHED_OFF.items()}
+    """Flags win over the config file, and the file over the defaults.
+
+    With no file, the demo's settings are the base if the flags leave the demo's model in place.
+    """
+    kinds = _kinds()
     flags = read_flags(argv, kinds)
-    path = Path(flags.get("job.config_file") or DEMO).expanduser()
-    given = dict(_flatten(_read_toml(path), "", kinds, path)) | flags
-    own_keys = frozenset(given if flags.get("job.config_file") else flags)
-    mix, sets = given.pop("training.mix", []), given.pop("validation.sets", [])
-    stages = given.pop("training.stages", [])
-    values = {key: checked(key, kinds[key], value) for key, value in given.items()}
+    if file := flags.get("job.config_file"):
+        in_file = _read_settings(Path(file).expanduser(), kinds)
+        return _config(in_file, flags, {*in_file, *flags})
+    demo = _read_settings(DEMO, kinds) if _has_demo_model(flags) else {}
+    return _config(demo, flags, set(flags))
+
+
+def parse_command_config(argv: list[str], step: int | None = None) -> JobConfig:
+    """Like `parse_config`, but a dump folder without a config file makes that run's saved config the base.
+
+    That is the config of the run's latest start, or of the start that trained `step`.
+    """
+    kinds = _kinds()
+    flags = read_flags(argv, kinds)
+    if "job.dump_folder" in flags and not flags.get("job.config_file"):
+        saved = read_saved_config(as_path(os.path.expanduser(flags["job.dump_folder"])), step)
+        if saved is not None:
+            base = {key: value for key, value in saved_settings(saved, flags).items() if key in kinds}
+            return _config(base, flags, (base.keys() - not_given(saved)) | flags.keys())
+    return parse_config(argv)
+
+
+def _kinds() -> dict[str, Any]:
+    kinds = {key: setting.kind for key, setting in settings().items()}
+    return kinds | NO_EFFECT | {key: kind for key, (kind, _, _) in SWITCHED_OFF.items()}
+
+
+def _has_demo_model(flags: dict[str, Any]) -> bool:
+    is_pretrained = flags.get("checkpoint.initial_load_path") or flags.get("checkpoint.initial_load_in_hf")
+    model = flags.get("model.name", "llama3"), flags.get("model.flavor", "tiny")
+    return model == ("llama3", "tiny") and not is_pretrained
+
+
+def _config(base: dict[str, Any], flags: dict[str, Any], given: set[str]) -> JobConfig:
+    """`given` are the keys that count as set by the user."""
+    kinds = _kinds()
+    raw = base | flags
+    mix = raw.pop("training.mix", [])
+    sets = raw.pop("validation.sets", [])
+    stages = raw.pop("training.stages", [])
+    values = {key: checked(key, kinds[key], value) for key, value in raw.items()}
     for key, (_, off, advice) in SWITCHED_OFF.items():
         if values.get(key, off) != off:
             raise UserError(
-                f"{key} is {given[key]!r}, but this torchtitan feature is not supported. "
+                f"{key} is {raw[key]!r}, but this torchtitan feature is not supported. "
                 f"Remove the setting. {advice}".strip()
             )
     for key in _PATHS & values.keys():
@@ -105,7 +144,8 @@ def parse_config(argv: list[str]) -> JobConfig:
     values["training.mix"] = _tables("training.mix", mix, SourceConfig, data)
     values["training.stages"] = _tables("training.stages", stages, TrainingStage, data)
     values["validation.sets"] = _tables("validation.sets", sets, ValidationSet, {})
-    values.setdefault("validation.enable", bool(sets))
+    names_a_set = sets or given & {"validation.dataset", "validation.dataset_path"}
+    values.setdefault("validation.enable", bool(names_a_set))
     for tables in ("training.mix", "validation.sets"):
         section = tables.partition(".")[0]
         if values[tables] and {f"{section}.dataset", f"{section}.dataset_path"} & flags.keys():
@@ -113,9 +153,19 @@ def parse_config(argv: list[str]) -> JobConfig:
                 f"The command line names a dataset, but {tables} replaces it. Add --{tables} '[]' "
                 "to use that dataset alone."
             )
-    config = _build(JobConfig, "", values | {"given": own_keys})
+    mixes = {
+        stage.start_step: table.get("mix", []) for stage, table in zip(values["training.stages"], stages)
+    }
+    for start_step, entries in ({1: mix} | mixes).items():
+        if any("weight" in entry for entry in entries):
+            given.add(weights_key(start_step))
+    config = _build(JobConfig, "", values | {"given": frozenset(given)})
     _check_together(config)
     return config
+
+
+def _read_settings(path: Path, kinds: dict[str, Any]) -> dict[str, Any]:
+    return dict(_flatten(_read_toml(path), "", kinds, path))
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -156,7 +206,8 @@ def _underscored(table: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 def _tables(key: str, entries: Any, section: type, data: dict[str, Any]) -> tuple[Any, ...]:
     """The tables of a mix, of the stages or of the validation sets. `data` holds the defaults of a source."""
-    noun, required = ("stage", "start_step") if section is TrainingStage else ("source", "dataset")
+    noun = "stage" if section is TrainingStage else "source"
+    required = "start_step" if section is TrainingStage else "dataset"
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise UserError(f"{key} is {entries!r}; write each {noun} as a [[{key}]] table.")
     prefix = f"{key}."
@@ -201,9 +252,6 @@ def _check_together(config: JobConfig) -> None:
             f"profiling.profile_freq is {profiling.profile_freq}; it should be at least "
             f"profiler_warmup + profiler_active, which is {cycle}."
         )
-    models = dict.fromkeys(["llama3", *BUILT_BY_TRANSFORMERS, *MODELS])
-    if config.model.name not in models and not config.experimental.custom_import:
-        raise unknown_model(config.model.name, models)
     names = [entry.name or entry.dataset for entry in config.validation.sets]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"Two of validation.sets are called {twice[0]!r}. Give each a name of its own.")

@@ -1,6 +1,8 @@
 """One dataclass per TOML section. The docstring under a field is its `--help` and its line in the manual."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,9 +11,8 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from torchtitan_packing.data.documents.engine import EngineName
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
-from torchtitan_packing.errors import shown
-from torchtitan_packing.model.spec import LoRASettings
-from torchtitan_packing.model.transformers.experts import MoESettings
+from torchtitan_packing.model.settings import LoRASettings, MoESettings
+from torchtitan_packing.quoting import shown
 from torchtitan_packing.storage import Mirror, as_path, is_url, mirror_of
 
 
@@ -33,7 +34,7 @@ class Job:
     """Where a job reads its settings and writes its results."""
 
     config_file: str | None = None
-    """The TOML file that flags override. Without one, the base is the built-in demo."""
+    """The TOML file that flags override. Without one, the `tiny` flavor gets the demo's settings."""
     dump_folder: str = "./outputs"
     """The folder, or the URL in a bucket, for metrics, checkpoints and traces."""
     description: str = "default job"
@@ -105,7 +106,7 @@ class Training:
     mix: tuple[SourceConfig, ...] = ()
     """Several sources, as `[[training.mix]]` tables, in place of `dataset`."""
     epochs: PositiveInt | None = None
-    """Passes over the data. Unset repeats it, except that a fine-tune with no `steps` makes one pass."""
+    """Passes over each source. Unset repeats the data, except that a fine-tune with no `steps` makes one."""
     data_stage: PositiveInt = 1
     """Raise it by one to go on from a checkpoint with other data or another `seq_len`."""
     stages: tuple[TrainingStage, ...] = ()
@@ -113,13 +114,13 @@ class Training:
     skip_data_steps: tuple[PositiveInt, ...] = ()
     """Steps that draw their batch and do not train on it."""
     local_batch_size: PositiveInt = 8
-    """Rows in one forward pass on one rank. Unset, they hold at most 16,384 tokens."""
+    """The most rows in one forward pass on one rank. Unset, they hold at most 16,384 tokens."""
     global_batch_size: PositiveOrAuto = -1
-    """Rows in a step, over all ranks and accumulation. -1: one pass a rank, or the checkpoint's size."""
+    """Rows in a step. -1 is one pass a rank, or the checkpoint's size. Unset, a fine-tune's follows its data."""
     seq_len: PositiveInt = 2048
     """Tokens in a row. Unset, it fits the longest conversation, within the model's limit."""
     steps: PositiveInt = 10000
-    """The number of the last step. Unset, it is what `epochs` needs."""
+    """The last step, unless `epochs` ends the data sooner. Unset, it is what `epochs` or a weighted mix needs."""
     max_norm: Annotated[float, Field(gt=0)] = 1.0
     """Gradients are scaled down to this global norm. `inf` leaves them as they are."""
     z_loss: Amount = 0.0
@@ -166,7 +167,7 @@ class LRScheduler:
     warmup_steps: NonNegativeInt = 200
     """Steps until the peak. Unset, a tenth of the steps, and at most 200."""
     total_steps: PositiveInt | None = None
-    """The length of the schedule. Unset means `training.steps`."""
+    """The length of the schedule. Unset, it is the steps that the run takes."""
     decay_ratio: Fraction | None = None
     """The share of the schedule, at its end, that decays. Unset means all that follows the warm-up."""
     decay_type: Literal["linear", "sqrt", "cosine"] = "linear"
@@ -267,7 +268,7 @@ class Validation:
     """The loss on held-out data. It is read as `[data]` says, and any key of `[data]` can be set here."""
 
     enable: bool = False
-    """Validate after step 1, at intervals, and after the last step. Listing `sets` turns it on."""
+    """Validate after step 1, at intervals, and after the last step. Naming a set turns it on."""
     dataset: str = "c4_validation"
     """A source, as in `training.dataset`."""
     dataset_path: str | None = None
@@ -277,7 +278,7 @@ class Validation:
     local_batch_size: PositiveInt = 8
     """Rows in one forward pass on one rank. Unset, it follows training."""
     seq_len: PositiveInt = 2048
-    """Tokens in a row. Unset, it is `training.seq_len`."""
+    """Tokens in a row. Unset, it is the `training.seq_len` that the run began with."""
     freq: PositiveInt = 10
     """Training steps between validations."""
     steps: PositiveOrAuto = -1
@@ -381,7 +382,9 @@ class JobConfig:
     experimental: Experimental = Experimental()
 
     given: frozenset[str] = field(default=frozenset(), compare=False)
-    """The dotted keys that the user set, in a config file or with flags. The demo's do not count."""
+    """The dotted keys that the user set, in a config file or with flags. The demo's do not count.
+
+    It has `weights_key(start_step)` for each mix in which some weight is set."""
 
     @property
     def checkpoint_folder(self) -> Path:
@@ -393,16 +396,26 @@ class JobConfig:
         """The dump folder. Logs, metrics and profiles are written to its `local` folder."""
         return mirror_of(self.job.dump_folder)
 
-    def at_step(self, step: int) -> Self:
-        """The config with the stages that have begun by `step` applied. The later ones stay listed."""
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self.checkpoint.initial_load_path or self.checkpoint.initial_load_in_hf)
+
+    @property
+    def names_data(self) -> bool:
+        """Whether the job trains on other data than the built-in text."""
         training = self.training
-        if not training.stages or training.stages[0].start_step > step:
-            return self
-        own = {key: value for key, value in vars(training.stages[0]).items() if value and key != "start_step"}
-        training = replace(training, **own, stages=training.stages[1:], data_stage=training.data_stage + 1)
-        return replace(self, training=training, given=self.given | {f"training.{k}" for k in own}).at_step(
-            step
-        )
+        return bool(training.dataset != "builtin" or training.dataset_path or training.mix)
+
+    def value(self, key: str) -> Any:
+        return attrgetter(key)(self)
+
+    def with_unset(self, values: Mapping[str, Any]) -> Self:
+        """Returns the config with those of `values` whose dotted keys the user has not set."""
+        config = self
+        for key in values.keys() - self.given:
+            section, name = key.split(".")
+            config = replace(config, **{section: replace(getattr(config, section), **{name: values[key]})})
+        return config
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting, for logs and records. A URL loses its credentials."""
@@ -411,6 +424,11 @@ class JobConfig:
             return {key: shown(value) if isinstance(value, str) else value for key, value in items}
 
         return {name: asdict(getattr(self, name), dict_factory=table) for name in SECTIONS}
+
+
+def weights_key(start_step: int) -> str:
+    """The name in `JobConfig.given` for the weights of the mix that begins at this step."""
+    return "training.mix.weight" if start_step == 1 else f"training.stages.{start_step}.mix.weight"
 
 
 SECTIONS = [section.name for section in fields(JobConfig) if section.name != "given"]

@@ -1,6 +1,5 @@
 """The stateful dataset of packed rows."""
 
-import copy
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,14 +12,19 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from torchtitan_packing.data.migrate import states as older_states
 from torchtitan_packing.data.migrate.torchtitan import from_torchtitan
+from torchtitan_packing.data.objects import as_tokenizer, complete_mix
+from torchtitan_packing.data.open import DataSettings, SourceOpener
 from torchtitan_packing.data.order.engine import RowEngine
-from torchtitan_packing.data.order.resume import pins_of, resume, start_state
-from torchtitan_packing.data.order.sources import DataPlan, as_tokenizer, open_sources
-from torchtitan_packing.data.order.state import VERSION, LoaderState, with_lanes
+from torchtitan_packing.data.order.matching import pins_of
+from torchtitan_packing.data.order.open_data import OpenData
+from torchtitan_packing.data.order.resume import resume
+from torchtitan_packing.data.order.start import start_state
+from torchtitan_packing.data.order.state import VERSION, LoaderState, SourceState, with_lanes
 from torchtitan_packing.data.packing.rows import Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.records import Counts, total_counts
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
+from torchtitan_packing.data.sources.source import Reopen
 from torchtitan_packing.errors import UserError
 
 
@@ -47,6 +51,9 @@ class HuggingFaceTextDataset(IterableDataset):
         read_options: the keys of `[data]`, such as `text_column` or `split`.
     """
 
+    _is_read_by_worker: torch.Tensor | None = None
+    """In shared memory: whether a `DataLoader` worker has gone on from this process's state."""
+
     def __init__(
         self,
         dataset_name: Any,
@@ -69,29 +76,45 @@ class HuggingFaceTextDataset(IterableDataset):
             raise UserError(
                 f"dp_rank is {dp_rank}; it must be from 0 to below dp_world_size, {dp_world_size}."
             )
-        self.dp_rank, self.dp_world_size = dp_rank, dp_world_size
         options = ReadOptions(**read_options)
         if not mix:
             path = os.fspath(dataset_path) if dataset_path else None
             mix = [SourceConfig(dataset=dataset_name, dataset_path=path, **read_options)]
-        mix = [replace(entry, cache_dir=entry.cache_dir or options.cache_dir) for entry in mix]
-        saved = LoaderState.from_dict(state) if state and state.get("version") == VERSION else None
-        sources = open_sources(mix, pins_of(saved.stage.sources if saved else ()))
+        mix = complete_mix(mix, options.cache_dir)
         passes = None if infinite else epochs
-        # A resumed run reads only some of the listed files, so the whole list is kept for the next state.
-        self._listed = DataPlan(sources, as_tokenizer(tokenizer), seq_len, packing, passes, stage, vocab_size)
-        self._ended: bool
-        self._process: int
-        self._set(self._listed, start_state(self._listed))
-        self._epoch_calls: torch.Tensor | None = None
-        """The number of calls of `set_epoch`, and the last one's epoch. Persistent workers share its memory."""
-        self._calls_heeded = 0
+        settings = DataSettings(mix=mix, seq_len=seq_len, packing=packing, epochs=passes, stage=stage)
+        sources = SourceOpener().open(mix, pins_of(sources_in(state)))
+        self._begin(
+            settings.with_sources(sources, as_tokenizer(tokenizer), vocab_size), dp_rank, dp_world_size
+        )
+        self._is_read_by_worker = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
         if state:
             self.load_state_dict(state)
 
+    @classmethod
+    def of(
+        cls, data: OpenData, dp_rank: int = 0, dp_world_size: int = 1, state: LoaderState | None = None
+    ) -> "HuggingFaceTextDataset":
+        """A dataset of sources that are already open, at its beginning or at a state that `resume` gave."""
+        dataset = cls.__new__(cls)
+        dataset._begin(data, dp_rank, dp_world_size, state)
+        return dataset
+
+    def _begin(
+        self, data: OpenData, dp_rank: int, dp_world_size: int, state: LoaderState | None = None
+    ) -> None:
+        self.dp_rank = dp_rank
+        self.dp_world_size = dp_world_size
+        # A resumed run reads only some of the listed files, so the whole list is kept for the next state.
+        self._listed = data
+        self._set(data, state or start_state(data))
+        self._epoch_calls: torch.Tensor | None = None
+        """The number of calls of `set_epoch`, and the last one's epoch. Persistent workers share its memory."""
+        self._calls_heeded = 0
+
     @property
-    def plan(self) -> DataPlan:
-        return self._engine.plan
+    def data(self) -> OpenData:
+        return self._engine.data
 
     @property
     def state(self) -> LoaderState:
@@ -99,16 +122,16 @@ class HuggingFaceTextDataset(IterableDataset):
 
     @property
     def seq_len(self) -> int:
-        return self.plan.seq_len
+        return self.data.seq_len
 
     @property
     def source_names(self) -> list[str]:
-        return [source.name for source in self.plan.sources]
+        return [source.name for source in self.data.sources]
 
     @property
     def epoch(self) -> int:
         """That of `set_epoch`, or of the state that was loaded."""
-        return self.plan.repeat
+        return self.data.repeat
 
     def prepare(self) -> None:
         """Tokenizes and indexes the sources in global order. Processes that call this together share the work."""
@@ -135,14 +158,20 @@ class HuggingFaceTextDataset(IterableDataset):
         if (epoch := self._new_epoch()) is not None:
             self._go_to_epoch(epoch)
         if self._ended:
-            self._restart(self.plan)
+            self._restart(self.data)
         elif self._process != os.getpid():  # The engine's threads did not survive the fork.
-            self._engine, self._process = RowEngine(self.plan, self.state), os.getpid()
+            self._set(self.data, self.state)
+        self._note_reader()
         if shared_out := _rows_shared_out(self):
             return self._rows(0, 1, shared_out)
         return self._rows(self.dp_rank, self.dp_world_size, 1)
 
     def state_dict(self) -> dict[str, Any]:
+        if self._is_read_by_worker and get_worker_info() is None:
+            raise UserError(
+                "A DataLoader worker is reading its own copy of this dataset, so this copy's state is out of "
+                "date. Use torchdata's StatefulDataLoader and save its state_dict(), or set num_workers=0."
+            )
         return self.state.to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -150,14 +179,10 @@ class HuggingFaceTextDataset(IterableDataset):
         if "token_buffer" in state_dict:
             self.load_torchtitan_state([state_dict])
         else:
-            self._set(*resume(self._listed, self.parse_state(state_dict)))
+            reopen = SourceOpener().reopen
+            self._set(*resume(self._listed, parse_state(self._listed, state_dict, reopen), reopen))
         self._go_to_epoch(max(self._new_epoch() or 0, self.epoch))
-
-    def parse_state(self, state_dict: Mapping[str, Any]) -> LoaderState:
-        """A stored state of any version in the current form."""
-        if older_states.is_older(state_dict):
-            return older_states.migrated(self._listed, state_dict)
-        return LoaderState.from_dict(state_dict)
+        self._note_reader()
 
     def load_torchtitan_state(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Takes the dataset state of each of torchtitan's ranks, and logs where the data goes on."""
@@ -169,50 +194,68 @@ class HuggingFaceTextDataset(IterableDataset):
         """What became of each source's records: of one epoch in global order, or else of those read so far."""
         return total_counts([self._engine.counts(self.state)])
 
-    def variant(self, plan: DataPlan, dp_rank: int = 0, dp_world_size: int = 1) -> "HuggingFaceTextDataset":
-        """Another dataset at its start, made without opening the sources again."""
-        other = copy.copy(self)
-        other.dp_rank, other.dp_world_size, other._listed = dp_rank, dp_world_size, plan
-        other._epoch_calls, other._calls_heeded = None, 0
-        other._set(plan, start_state(plan))
-        return other
-
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_engine": (self.plan, self.state)}
+        return self.__dict__ | {"_engine": (self.data, self.state)}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)
         self._set(*fields["_engine"])
+        if self._is_read_by_worker is not None:  # A plain pickle or a deep copy has left shared memory.
+            self._is_read_by_worker.share_memory_()
 
-    def _set(self, plan: DataPlan, state: LoaderState) -> None:
-        self._engine, self._ended, self._process = RowEngine(plan, state), state.ended, os.getpid()
+    def _set(self, data: OpenData, state: LoaderState) -> None:
+        self._engine = RowEngine(data, state)
+        self._ended = state.ended
+        self._process = os.getpid()
 
-    def _restart(self, plan: DataPlan) -> None:
+    def _restart(self, data: OpenData) -> None:
         if self._process == os.getpid():
             self._engine.close()
-        self._set(plan, start_state(plan))
+        self._set(data, start_state(data))
+        self._note_reader()
+
+    def _note_reader(self) -> None:
+        """Notes that this process's copy of the dataset is the one that is up to date."""
+        if self._is_read_by_worker is not None:
+            self._is_read_by_worker.fill_(get_worker_info() is not None)
 
     def _new_epoch(self) -> int | None:
         """That of a `set_epoch` since the last pass or load began, in this process or its parent."""
         calls, epoch = (0, 0) if self._epoch_calls is None else self._epoch_calls.tolist()
-        is_new, self._calls_heeded = calls > self._calls_heeded, calls
+        is_new = calls > self._calls_heeded
+        self._calls_heeded = calls
         return epoch if is_new else None
 
     def _go_to_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
-            self._restart(replace(self.plan, repeat=epoch))
+            self._restart(replace(self.data, repeat=epoch))
 
     def _rows(self, rank: int, ranks: int, multiple: int) -> Iterator[Tensors]:
         """Empty rows bring their number to a multiple of `multiple`: accelerate would repeat the first ones."""
         for given in count():
-            engine, plan = self._engine, self.plan
+            engine = self._engine
+            data = engine.data
             [row] = engine.rows([engine.position + rank])
             if not row and given % multiple == 0 and not engine.has_rows_left():
                 self._ended = True
                 return
-            tensors = row_tensors(row, plan.seq_len, plan.packing, plan.vocab_size)
+            tensors = row_tensors(row, data.seq_len, data.packing, data.vocab_size)
             engine.position += ranks
             yield tensors
+
+
+def parse_state(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> LoaderState:
+    """A stored state of any version in the current form."""
+    if older_states.is_older(stored):
+        return older_states.migrated(listed, stored, reopen)
+    return LoaderState.from_dict(stored)
+
+
+def sources_in(stored: Mapping[str, Any] | None) -> tuple[SourceState, ...]:
+    """The sources that a stored state names. An older version tells none before it is converted."""
+    if not stored or stored.get("version") != VERSION:
+        return ()
+    return LoaderState.from_dict(stored).stage.known_sources
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -241,15 +284,19 @@ def may_wrap(outer: Any, inner: Any, attribute: str) -> bool:
 def _rows_shared_out(dataset: IterableDataset) -> int | None:
     """If accelerate shares out the dataset's rows among several processes, the rows of one round."""
     accelerate = sys.modules.get("accelerate.data_loader")
-    loader, worker = accelerate_loader(), get_worker_info()
-    outer = worker.dataset if worker else loader.dataset if loader is not None else None
+    loader = accelerate_loader()
+    reader = get_worker_info() or loader
+    outer = getattr(reader, "dataset", None)
     if not (accelerate and isinstance(outer, IterableDataset) and may_wrap(outer, dataset, "dataset")):
         return None
     sharer: Any = outer
     if isinstance(outer, accelerate.IterableDatasetShard):
         processes = sharer.num_processes
     elif isinstance(loader, accelerate.DataLoaderDispatcher):
-        sharer, processes = loader, loader.state.num_processes
+        sharer = loader
+        processes = loader.state.num_processes
     else:
         return None
-    return (sharer.batch_size or 1) * (1 if sharer.split_batches else processes) if processes > 1 else None
+    if processes == 1:
+        return None
+    return (sharer.batch_size or 1) * (1 if sharer.split_batches else processes)

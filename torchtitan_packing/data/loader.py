@@ -13,7 +13,7 @@ import torch
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.order.engine import RowEngine
-from torchtitan_packing.data.order.state import LoaderState
+from torchtitan_packing.data.order.state import LoaderState, check_batch
 from torchtitan_packing.data.packing.rows import Row, Tensors
 from torchtitan_packing.data.sources.reading import read_ahead
 from torchtitan_packing.data.sources.records import Counts
@@ -31,7 +31,7 @@ class Step:
     batches: list[Tensors]
     """One for each accumulation step."""
 
-    rows: int
+    filled_rows: int
     """Rows that are not empty. Finite data has ended when no rank has any."""
 
     targets: int
@@ -45,7 +45,7 @@ class Step:
     token_sources: list[torch.Tensor] | None = None
     """For each micro-batch, the number of each token's source. None with one source."""
 
-    pieces: Sequence[Row] = ()
+    rows: Sequence[Row] = ()
     """The rows that the batches were made from."""
 
     seconds_waited: float = 0.0
@@ -56,6 +56,8 @@ class StepLoader:
 
     Its state has only the lanes that its own rows come from, so a checkpoint holds `merge_states` of all ranks'
     states. It works in threads, so `num_workers` changes nothing.
+
+    `global_rows` may be fewer than the ranks' micro-batches hold. Empty rows then fill them up.
     """
 
     def __init__(
@@ -64,13 +66,17 @@ class StepLoader:
         local_batch_size: int,
         accumulation: int = 1,
         *,
+        global_rows: int | None = None,
         num_workers: int = 0,
         prefetch: int = 2,
         pin_memory: bool = False,
     ) -> None:
         self.dataset = dataset
-        self._batch_size, self._prefetch, self._pin_memory = local_batch_size, prefetch, pin_memory
-        self._global_rows = local_batch_size * accumulation * dataset.dp_world_size
+        self._batch_size = local_batch_size
+        self._prefetch = prefetch
+        self._pin_memory = pin_memory
+        self._own_rows = local_batch_size * accumulation
+        self._global_rows = global_rows or self._own_rows * dataset.dp_world_size
         if num_workers:
             logger.info(
                 "dataloader.num_workers has no effect: the loader tokenizes in threads, on all cores."
@@ -87,7 +93,7 @@ class StepLoader:
         if self._running is None:
             self.prepare()  # in this thread, where Ctrl-C reaches it
             pool = ThreadPoolExecutor(1, "loading")
-            own_tokens = self._global_rows // self.dataset.dp_world_size * self.dataset.seq_len
+            own_tokens = self._own_rows * self.dataset.seq_len
             chunk = min(max(_CHUNK_TOKENS // own_tokens, 1), 8)
             steps = map(self._step, repeat(self._engine))
             self._running = pool, read_ahead(steps, pool, self._prefetch, chunk)
@@ -125,12 +131,15 @@ class StepLoader:
         if self._running:
             self._running[0].shutdown(wait=False, cancel_futures=True)
             self._engine.close()
-            self._engine, self._running = RowEngine(self.dataset.plan, self._state), None
+            self._engine = RowEngine(self.dataset.data, self._state)
+            self._running = None
 
     def _restart(self) -> None:
         self.close()
-        state, rank, ranks = self.dataset.state, self.dataset.dp_rank, self.dataset.dp_world_size
-        state.stage.check_batch(self._global_rows)
+        state = self.dataset.state
+        rank = self.dataset.dp_rank
+        ranks = self.dataset.dp_world_size
+        check_batch(self._global_rows, state.stage.lanes)
         lanes = state.stage.lanes_of(rank, ranks)
         self.state_groups = lanes.step
         """Ranks that are equal modulo this number have the same lanes."""
@@ -139,23 +148,34 @@ class StepLoader:
         """True on one rank of each such group: the last, whose rows lie furthest on."""
 
         self._state = LoaderState(state.stage, state.row, {lane: state.lane(lane) for lane in lanes})
-        self._engine = RowEngine(self.dataset.plan, self._state)
+        self._engine = RowEngine(self.dataset.data, self._state)
+
+    def _rows_of_rank(self, engine: RowEngine, batch: range) -> list[Row]:
+        rank = self.dataset.dp_rank
+        ranks = self.dataset.dp_world_size
+        if len(batch) == self._own_rows * ranks:
+            return engine.rank_rows(batch, rank, ranks)
+        # Rank r takes the rows r, r + ranks, ... of the stage, which keeps it to its lanes.
+        rows = engine.rows(batch[(rank - batch.start) % ranks :: ranks])
+        return rows + [Row()] * (self._own_rows - len(rows))
 
     def _step(self, engine: RowEngine) -> tuple[Step, LoaderState]:
-        plan, batch = engine.plan, range(engine.position, engine.position + self._global_rows)
-        rows = engine.rank_rows(batch, self.dataset.dp_rank, self.dataset.dp_world_size)
+        data = engine.data
+        batch = range(engine.position, engine.position + self._global_rows)
+        rows = self._rows_of_rank(engine, batch)
         groups = [rows[at : at + self._batch_size] for at in range(0, len(rows), self._batch_size)]
-        batches = [plan.batch_tensors(group) for group in groups]
+        batches = [data.batch_tensors(group) for group in groups]
         sources = None
-        if len(plan.sources) > 1:
+        if len(data.sources) > 1:
             sources = [
-                torch.tensor([[row.source] for row in group]).repeat(1, plan.seq_len) for group in groups
+                torch.tensor([[row.source] for row in group]).repeat(1, data.seq_len) for group in groups
             ]
         if self._pin_memory:
             batches = [({k: v.pin_memory() for k, v in b.items()}, y.pin_memory()) for b, y in batches]
             sources = sources and [numbers.pin_memory() for numbers in sources]
         targets = sum(np.count_nonzero(labels.numpy() != IGNORE_INDEX) for _, labels in batches)
-        tokens, epochs = [0] * len(plan.sources), [0] * len(plan.sources)
+        tokens = [0] * len(data.sources)
+        epochs = [0] * len(data.sources)
         for row in filter(None, rows):
             tokens[row.source] += sum(row.lengths)
             epochs[row.source] = max(epochs[row.source], row.epoch + 1)

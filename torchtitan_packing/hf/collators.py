@@ -1,22 +1,24 @@
 """Turn packed rows into batches that keep a transformers model's attention inside each document."""
 
-import gc
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache
 from importlib import import_module
 from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from torchtitan_packing.data.dataset import accelerate_loader, may_wrap
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.hf.rows import Row, StreamRow, label_pieces, masked_pieces, pieces_of, unshifted
-from torchtitan_packing.model.transformers.isolate import handle_of
+from torchtitan_packing.hf.rows import (
+    StreamRow,
+    TokenizedRow,
+    label_pieces,
+    masked_pieces,
+    pieces_of,
+    unshifted,
+)
 from torchtitan_packing.segments import IGNORE_INDEX, mask_from_seq_lens, positions_from_seq_lens
 
 EncoderMode = Literal["auto", "mask", "unpad"]
@@ -58,53 +60,36 @@ def _is_real(rows: list[list[Tensor]], seq_lens: Tensor) -> Tensor:
     return _stacked([[torch.ones_like(piece) for piece in row] for row in rows], seq_lens, 0)
 
 
-def refuse_data_parallel(gpus: int) -> None:
+def refuse_data_parallel(gpus: int, advice: str = "") -> None:
     if gpus > 1:
         raise UserError(
             f"This process sees {gpus} GPUs, so the Trainer would use nn.DataParallel, which slices the "
             f"documents' boundaries like a batch. Start it with torchrun --nproc_per_node={gpus}, or set "
-            "CUDA_VISIBLE_DEVICES to one GPU."
+            f"CUDA_VISIBLE_DEVICES to one GPU.{advice}"
         )
 
 
-def _refuse_data_parallel_while_alive(collator: object) -> None:
-    """Refuses any `nn.DataParallel` made while `collator` exists, as a collator cannot ask the Trainer."""
-    gpus = torch.cuda.device_count()
-
-    def on_new_submodule(parent: nn.Module, name: str, child: nn.Module) -> None:
-        if isinstance(parent, nn.DataParallel):
-            refuse_data_parallel(gpus)
-
-    if gpus > 1:
-        weakref.finalize(collator, register_module_module_registration_hook(on_new_submodule).remove)
-
-
-def _is_dispatched(collator: object) -> bool:
-    """Whether accelerate collates every batch on the first process, and sends each process a slice."""
-    if (loader := accelerate_loader()) is None:
-        return False
+def _refuse_slicing(collator: object, model_spans_gpus: bool) -> None:
+    """Refuses a loader of accelerate whose batches get sliced, as that would slice the boundaries like rows."""
+    loader = accelerate_loader()
+    if loader is None or not may_wrap(loader.collate_fn, collator, "data_collator"):
+        return
     from accelerate.data_loader import DataLoaderDispatcher
+    from accelerate.state import PartialState
 
-    return isinstance(loader, DataLoaderDispatcher) and may_wrap(loader.collate_fn, collator, "data_collator")
-
-
-@lru_cache(1)
-def _refuse_bare_flash_attention(loader: weakref.ref[Any]) -> None:
-    """Refuses a model that uses flash attention without `isolate`. `loader` is only the cache's key.
-
-    A collator is not told its model, so this looks at every model of the process, once for each loader.
-    """
-    from transformers import PreTrainedModel
-
-    gc.collect()
-    for model in (found for found in gc.get_objects() if issubclass(type(found), PreTrainedModel)):
-        uses_flash = model.can_generate() and "flash" in str(model.config._attn_implementation)
-        if uses_flash and not handle_of(model):
-            raise UserError(
-                f"accelerate dispatches these batches without their boundaries, so the flash attention of "
-                f"{type(model).__name__} would mix their documents. Call hf.isolate(model), or set "
-                'accelerator_config={"dispatch_batches": False}.'
-            )
+    if isinstance(loader, DataLoaderDispatcher):
+        raise UserError(
+            "accelerate dispatches these batches, which cuts off their documents' boundaries. Use "
+            "hf.StreamMixin, as in `class MyTrainer(hf.StreamMixin, Trainer)`, or set "
+            'accelerator_config={"dispatch_batches": False}.'
+        )
+    # A collator cannot ask the Trainer, so it takes a lone process with several GPUs for nn.DataParallel.
+    state = PartialState()
+    if state.num_processes == 1 and state.device.type == "cuda" and not model_spans_gpus:
+        refuse_data_parallel(
+            torch.cuda.device_count(),
+            " If a device_map spreads the model over them, pass model_spans_gpus=True.",
+        )
 
 
 def _flash_boundaries(seq_lens: Tensor) -> dict[str, Any]:
@@ -134,15 +119,17 @@ class PackedCausalLMCollator:
     _: KW_ONLY
     pad_to_multiple_of: int | None = None
     """Round the batch's width up to a multiple of this. Pass the row length to get one fixed shape."""
+    model_spans_gpus: bool = False
+    """Whether a `device_map` spreads the model over this process's GPUs, so that no batch is sliced."""
 
     def __post_init__(self) -> None:
         if self.pad_token_id is None:
             raise UserError(
                 "pad_token_id is None. Pass any id, such as the EOS id: padding is never a target."
             )
-        _refuse_data_parallel_while_alive(self)
 
-    def __call__(self, rows: Sequence[Row | StreamRow]) -> dict[str, Any]:
+    def __call__(self, rows: Sequence[TokenizedRow | StreamRow]) -> dict[str, Any]:
+        _refuse_slicing(self, self.model_spans_gpus)
         packed = [row if isinstance(row, Mapping) else unshifted(row) for row in rows]
         pieces = [pieces_of(row) for row in packed]
         seq_lens = _seq_lens(pieces, self.pad_to_multiple_of)
@@ -155,15 +142,11 @@ class PackedCausalLMCollator:
         for row, labels, places in zip(rows, batch["labels"], positions):
             if self.mask_document_starts and isinstance(row, Mapping):
                 labels[places == 0] = IGNORE_INDEX
-        if _is_dispatched(self):  # accelerate would slice `cu_seq_lens` like rows, so it is left out.
-            _refuse_bare_flash_attention(weakref.ref(accelerate_loader()))
-            # accelerate can send only tensors and tuples, so an empty tuple stands in for False.
-            return batch | {"use_cache": ()}
         return batch | _flash_boundaries(seq_lens) | {"use_cache": False}
 
 
 def padded_causal_batch(
-    rows: Sequence[Row], pad_token_id: int, multiple: int | None = None
+    rows: Sequence[TokenizedRow], pad_token_id: int, multiple: int | None = None
 ) -> dict[str, Any]:
     """Returns an ordinary right-padded batch without document boundaries, which any causal model takes."""
     pieces = [pieces_of(row) for row in rows]
@@ -176,7 +159,9 @@ def padded_causal_batch(
     }
 
 
-def with_padding_mask(collator: Callable[[Any], dict[str, Any]], rows: Sequence[Row]) -> dict[str, Any]:
+def with_padding_mask(
+    collator: Callable[[Any], dict[str, Any]], rows: Sequence[TokenizedRow]
+) -> dict[str, Any]:
     """Adds an `attention_mask` that keeps padding out of an MoE router's loss. The model must be isolated."""
     batch = collator(rows)
     lengths = torch.tensor([len(row["input_ids"]) for row in rows])
@@ -207,6 +192,7 @@ class PackedMLMCollator:
         mlm_probability: float = 0.15,
         *,
         pad_to_multiple_of: int | None = None,
+        model_spans_gpus: bool = False,
     ) -> None:
         if mode not in get_args(EncoderMode):
             raise UserError(
@@ -222,17 +208,20 @@ class PackedMLMCollator:
         for name in ("mask_token", "pad_token"):
             if getattr(tokenizer, f"{name}_id") is None:
                 raise UserError(f"The tokenizer has no {name}. Use an encoder's tokenizer, or add one.")
-        self.tokenizer, self.config = tokenizer, config
-        self.mode = mode if mode != "auto" else "mask" if _takes_packed_rows(config) else "unpad"
-        self.mlm_probability, self.pad_to_multiple_of = mlm_probability, pad_to_multiple_of
+        if mode == "auto":
+            mode = "mask" if _takes_packed_rows(config) else "unpad"
+        self.tokenizer = tokenizer
+        self.config = config
+        self.mode = mode
+        self.mlm_probability = mlm_probability
+        self.pad_to_multiple_of = pad_to_multiple_of
+        self.model_spans_gpus = model_spans_gpus
         added = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
         self._special = torch.tensor([*tokenizer.all_special_ids, *added])
         ids = torch.arange(len(tokenizer))
         self.ordinary_ids = ids[~torch.isin(ids, self._special)]
-        if self.mode == "mask" and "flash" in (config._attn_implementation or ""):
-            _refuse_data_parallel_while_alive(self)
 
-    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def __call__(self, rows: Sequence[TokenizedRow]) -> dict[str, Any]:
         # A piece is [tokens, 2]: each token beside its label.
         pairs = [zip(pieces_of(row), masked_pieces(row, "input_ids")) for row in rows]
         both = [[part for pair in row for part in self._framed(torch.stack(pair, 1))] for row in pairs]
@@ -283,6 +272,7 @@ class PackedMLMCollator:
 
     def _boundaries(self, seq_lens: Tensor) -> dict[str, Any]:
         if "flash" in (self.config._attn_implementation or ""):
+            _refuse_slicing(self, self.model_spans_gpus)
             return _flash_boundaries(seq_lens)
         dtype = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
 

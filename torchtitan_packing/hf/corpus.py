@@ -12,9 +12,10 @@ import datasets
 
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.values import as_text
-from torchtitan_packing.data.order.sources import as_tokenizer, read_records
+from torchtitan_packing.data.objects import as_tokenizer
+from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.sources.columns import Columns, column_value
-from torchtitan_packing.data.sources.records import BrokenRecord, SourceWarnings
+from torchtitan_packing.data.sources.records import BrokenRecord, SourceWarnings, unplaced
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
@@ -98,7 +99,7 @@ def _encoder(tokenizer: Any, config: SourceConfig) -> Encoder:
 
 def _encode(tokenizer: Any, config: SourceConfig, payloads: list[str] | list[bytes]) -> list[Any]:
     """Returns the documents that the stream makes of each text or JSON record, or a `BrokenRecord`."""
-    return _encoder(tokenizer, config).encode([(0, (0, 0, 0, payload)) for payload in payloads])
+    return _encoder(tokenizer, config).encode(unplaced(payloads))
 
 
 def _encode_chats(encode: Any, records: list[str], places: list[str]) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from torchtitan_packing.data.sources.columns import TOKEN_MASKS
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import IGNORE_INDEX, positions_from_seq_lens
 
-Row = Mapping[str, Any]
+TokenizedRow = Mapping[str, Any]
 StreamRow = tuple[Mapping[str, Tensor], Tensor]
 
 
-def pieces_of(row: Row, column: str = "input_ids") -> list[Tensor]:
+def pieces_of(row: TokenizedRow, column: str = "input_ids") -> list[Tensor]:
     if "seq_lengths" not in row:
         raise UserError(
             "A row has no seq_lengths, so its documents cannot be told apart. Pack the data with pack_dataset, "
@@ -30,7 +30,7 @@ def pieces_of(row: Row, column: str = "input_ids") -> list[Tensor]:
     return list(values.split(lengths)) if lengths else []
 
 
-def masked_pieces(row: Row, column: str) -> list[Tensor]:
+def masked_pieces(row: TokenizedRow, column: str) -> list[Tensor]:
     """The pieces of `column`, with -100 for each token that one of the row's masks leaves out."""
     result = pieces_of(row, column)
     if row.get("attention_mask") is not None and not np.all(np.asarray(row["attention_mask"])):
@@ -44,7 +44,7 @@ def masked_pieces(row: Row, column: str) -> list[Tensor]:
     return result
 
 
-def label_pieces(row: Row) -> list[Tensor]:
+def label_pieces(row: TokenizedRow) -> list[Tensor]:
     return masked_pieces(row, "labels" if "labels" in row else "input_ids")
 
 
@@ -56,7 +56,7 @@ def check_mask(name: str, values: np.ndarray) -> None:
         )
 
 
-def unshifted(row: StreamRow) -> Row:
+def unshifted(row: StreamRow) -> TokenizedRow:
     """A row of the stream in the form of `pack_dataset`'s.
 
     Its labels are shifted already, and a model shifts them again. So each moves one column to the right, and

@@ -14,7 +14,7 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from torchtitan_packing.data.documents.template import template_text
-from torchtitan_packing.errors import UserError, printable
+from torchtitan_packing.errors import UserError
 from torchtitan_packing.hf.arguments import Arguments, CausalArguments, MaskedArguments, parse_arguments
 from torchtitan_packing.hf.collators import (
     PackedCausalLMCollator,
@@ -29,6 +29,7 @@ from torchtitan_packing.hf.probe import check_isolation
 from torchtitan_packing.hf.trainer import TargetWeightedTrainer
 from torchtitan_packing.model.transformers.isolate import isolate
 from torchtitan_packing.model.transformers.module import router_loss_weight
+from torchtitan_packing.quoting import printable
 
 logger = logging.getLogger(__name__)
 

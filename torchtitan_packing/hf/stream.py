@@ -11,7 +11,7 @@ import torch
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset, merge_states
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.errors import UserError, writing
-from torchtitan_packing.hf.collators import PackedCausalLMCollator
+from torchtitan_packing.hf.collators import PackedCausalLMCollator, refuse_data_parallel
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -49,6 +49,7 @@ class StreamMixin(Trainer):
         super().__init__(
             model, args, data_collator or PackedCausalLMCollator(0), stand_in, stand_in, *more, **options
         )
+        refuse_data_parallel(self.args.n_gpu)
         if eval_dataset is None and self.args.eval_strategy != "no":
             raise UserError("eval_strategy is set, and there is no eval_dataset. Give one, or unset it.")
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
@@ -72,7 +73,7 @@ class StreamMixin(Trainer):
         data = self.eval_dataset[data] if isinstance(data, str) else data
         if not isinstance(data, HuggingFaceTextDataset):
             return super().get_eval_dataloader(eval_dataset)
-        if data.plan.epochs is None:
+        if data.data.epochs is None:
             raise UserError("eval_dataset is infinite, so an evaluation would never end. Set infinite=False.")
         loader = StepLoader(self._own_share(data), self.args.eval_batch_size)
         return _Batches(loader, self.data_collator, self.accelerator)
@@ -82,7 +83,7 @@ class StreamMixin(Trainer):
         args = self.args
         own_rows = args.train_batch_size * args.gradient_accumulation_steps
         ranks = self.get_total_train_batch_size(args) // own_rows
-        return data.variant(data.plan, args.process_index * ranks // args.world_size, ranks)
+        return HuggingFaceTextDataset.of(data.data, args.process_index * ranks // args.world_size, ranks)
 
     # The Trainer calls these two on every process: the first before a checkpoint is complete, and the second
     # before it draws a batch. No public hook has that timing, or is told the folder.
@@ -117,11 +118,11 @@ class _Batches:
         self._loader, self._collator, self._accelerator = loader, collator, accelerator
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        finite = self._loader.dataset.plan.epochs is not None
+        finite = self._loader.dataset.data.epochs is not None
         device = self._accelerator.device
         try:
             for step in self._loader:
-                if finite and not self._accelerator.reduce(torch.tensor(step.rows, device=device)):
+                if finite and not self._accelerator.reduce(torch.tensor(step.filled_rows, device=device)):
                     return
                 for inputs, labels in step.batches:
                     rows = [

@@ -16,7 +16,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from torchtitan_packing.errors import DownloadBar, UserError
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.progress import DownloadBar
 from torchtitan_packing.storage import PathLike, as_path, downloaded, is_url
 
 logger = logging.getLogger(__name__)

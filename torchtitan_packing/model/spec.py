@@ -6,31 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.settings import LoRASettings
 from torchtitan_packing.model.shards import fill
 
 Attend = Callable[..., Tensor]
 """Attention proper: `(q_BTHD, k_BTHD, v_BTHD, ...)` to `[B, T, H, D]`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoRASettings:
-    """Low-rank adapters, through peft. They alone are trained, and `export` merges them into the weights."""
-
-    rank: NonNegativeInt = 0
-    """The adapters' rank. 0 is off."""
-    alpha: PositiveFloat | None = None
-    """An adapter's output is scaled by `alpha / rank`. Unset means twice the rank."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The dropout of an adapter's input."""
-    targets: tuple[str, ...] = ()
-    """The layers that get an adapter, such as `q_proj`. Empty means all linear layers and experts."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -82,7 +82,7 @@ def data_config(job: Any, vocab_size: int) -> sections.JobConfig:
         training=section(
             "training", sections.Training, *rows, "global_batch_size", "epochs", "data_stage", mix=mix
         ),
-        validation=section("validation", sections.Validation, *rows, overrides=own_options),
+        validation=section("validation", sections.Validation, *rows, "enable", overrides=own_options),
         packing=section("packing", PackingConfig),
         data=data,
     )

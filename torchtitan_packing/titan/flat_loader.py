@@ -11,15 +11,17 @@ from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.documents.engine import EngineName
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.objects import complete_mix
+from torchtitan_packing.data.open import DataSettings
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import positions_from_seq_lens
-from torchtitan_packing.titan.microbatches import Microbatches, listing_on_first_rank
-from torchtitan_packing.training.plan import DatasetPlan
+from torchtitan_packing.titan.microbatches import Microbatches, opener_of_ranks
 
 
 class PackedDataLoader(Microbatches, BaseDataLoader):
@@ -76,7 +78,8 @@ class PackedDataLoader(Microbatches, BaseDataLoader):
                 f"training.num_tokens_per_microbatch_per_dp_rank is {num_tokens_per_microbatch}; make it a "
                 f"multiple of training.max_context_length, {max_context_length}, which is the length of a row."
             )
-        rows, packing = num_tokens_per_microbatch // seq_len, config.packing
+        rows = num_tokens_per_microbatch // seq_len
+        packing = config.packing
         if config.max_num_documents is not None:  # torchtitan's limit is for a micro-batch, without padding
             if not (share := config.max_num_documents // rows):
                 raise UserError(
@@ -84,30 +87,28 @@ class PackedDataLoader(Microbatches, BaseDataLoader):
                     f"{rows} rows. Raise it to at least {rows}."
                 )
             packing = replace(packing, max_documents=min(share, packing.max_documents or share))
-        data = DatasetPlan(
-            dataset=config.dataset,
-            dataset_path=config.dataset_path,
-            mix=config.mix,
+        only_source = SourceConfig(
+            dataset=config.dataset, dataset_path=config.dataset_path, **vars(config.data)
+        )
+        settings = DataSettings(
+            mix=complete_mix(config.mix or [only_source], config.data.cache_dir),
             epochs=None if config.repeat else 1,
             stage=config.data_stage,
-            read_options=config.data,
             packing=packing,
             seq_len=seq_len,
         )
-        with listing_on_first_rank(dp_world_size):
-            dataset = data.open(
-                HuggingFaceTokenizer(
-                    tokenizer.tokenizer_path,
-                    bos_token=config.bos_token,
-                    eos_token=config.eos_token,
-                    engine=config.tokenizer_engine,
-                ),
-                vocab_size=None,  # torchtitan does not tell its loader
-                dp_rank=dp_rank,
-                dp_size=dp_world_size,
-            )
+        own_tokenizer = HuggingFaceTokenizer(
+            tokenizer.tokenizer_path,
+            bos_token=config.bos_token,
+            eos_token=config.eos_token,
+            engine=config.tokenizer_engine,
+        )
+        sources = opener_of_ranks(dp_world_size).open(settings.mix)
+        data = settings.with_sources(sources, own_tokenizer, vocab_size=None)  # torchtitan does not tell it
+        dataset = HuggingFaceTextDataset.of(data, dp_rank, dp_world_size)
         super().__init__(StepLoader(dataset, rows))
-        self.max_num_documents, self._mtp_layers = config.max_num_documents, config.num_mtp_layers
+        self.max_num_documents = config.max_num_documents
+        self._mtp_layers = config.num_mtp_layers
 
     def __iter__(self) -> Iterator[TokenizedTrainingMicrobatch]:
         for batch, labels_BT in super().__iter__():

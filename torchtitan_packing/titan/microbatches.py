@@ -4,7 +4,6 @@ import logging
 import pickle
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.migrate.torchtitan import dataset_states
-from torchtitan_packing.data.order.sources import listing_once
+from torchtitan_packing.data.open import SourceOpener
 from torchtitan_packing.data.order.state import with_lanes
 from torchtitan_packing.data.packing.rows import Tensors
 from torchtitan_packing.errors import UserError
@@ -42,7 +41,7 @@ class Microbatches:
             while self._pending:
                 yield self._pending.popleft()
             step = next(self._steps)
-            totals = torch.tensor([step.rows, step.targets])
+            totals = torch.tensor([step.filled_rows, step.targets])
             if self._group is not None:
                 dist.all_reduce(totals, group=self._group)
             rows, targets = totals.tolist()
@@ -80,11 +79,11 @@ class Microbatches:
         self._steps.close()
 
 
-def listing_on_first_rank(dp_world_size: int) -> AbstractContextManager[None]:
-    """Inside this context, only the first rank lists a dataset's files. All ranks must enter it."""
+def opener_of_ranks(dp_world_size: int) -> SourceOpener:
+    """An opener with which only the first rank lists a dataset's files. All ranks must use it alike."""
     if (group := _group_of(dp_world_size)) is None:
-        return nullcontext()
-    return listing_once(Ranks(group.rank(), group.size(), torch.device("cpu"), group).from_first)
+        return SourceOpener()
+    return SourceOpener(Ranks(group.rank(), group.size(), torch.device("cpu"), group).from_first)
 
 
 def _group_of(dp_world_size: int) -> Any:

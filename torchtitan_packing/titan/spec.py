@@ -20,19 +20,19 @@ from torchtitan.tools import utils
 from torchtitan_packing.config.sections import JobConfig
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.sources.registry import DATASETS, register_dataset
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.titan.config import data_config
-from torchtitan_packing.titan.microbatches import Microbatches, listing_on_first_rank
+from torchtitan_packing.titan.microbatches import Microbatches, opener_of_ranks
 from torchtitan_packing.titan.model import PackedArgs, PackedLlama
-from torchtitan_packing.training.plan import (
-    batch_shape,
-    build_loader,
-    choose_tokenizer,
-    training_data,
-    validation_data,
-)
-from torchtitan_packing.training.resume import Start
+from torchtitan_packing.training.plan.assemble import validation_plan
+from torchtitan_packing.training.plan.defaults import batch_shape
+from torchtitan_packing.training.plan.held_out import keep_apart, open_sets, sets_key
+from torchtitan_packing.training.plan.model import choose_tokenizer
+from torchtitan_packing.training.plan.stages import stage_requests
+from torchtitan_packing.training.plan.values import Start
+from torchtitan_packing.training.stages import build_loader
 
 
 class PackedValidator(BaseValidator):
@@ -57,9 +57,14 @@ class PackedValidator(BaseValidator):
 
     @torch.no_grad()
     def validate(self, model_parts: list[nn.Module], step: int) -> None:
-        (model,), settings, device = model_parts, self.job_config.validation, utils.device_type
-        steps = build_loader(self.dataset, settings.local_batch_size, 1, settings.dataloader)
-        losses, targets = [], 0
+        [model] = model_parts
+        settings = self.job_config.validation
+        device = utils.device_type
+        rows = settings.local_batch_size
+        ranks = self.dataset.dp_world_size
+        steps = build_loader(self.dataset, batch_shape(rows * ranks, rows, ranks), settings.dataloader)
+        losses = []
+        targets = 0
         model.eval()
         with closing(Microbatches(steps)) as batches:
             for batch, labels in islice(batches, None if settings.steps == -1 else settings.steps):
@@ -113,22 +118,50 @@ def build_dataloader(
     dp_world_size: int, dp_rank: int, tokenizer: HuggingFaceTokenizer, job_config: Any
 ) -> Microbatches:
     config = _config(job_config)
-    batch, vocab_size = batch_shape(config.training, dp_world_size), config.model.overrides["vocab_size"]
-    with listing_on_first_rank(dp_world_size):
-        dataset = training_data(config).open(tokenizer, vocab_size, dp_rank, dp_world_size)
-    return Microbatches(
-        build_loader(dataset, batch.rows, batch.micro_batches, job_config.training.dataloader)
-    )
+    data, _ = _open(config, tokenizer, dp_world_size)
+    rows = config.training.local_batch_size
+    global_rows = config.training.global_batch_size
+    if global_rows == -1:
+        global_rows = rows * dp_world_size
+    if global_rows % (rows * dp_world_size):
+        raise UserError(
+            f"training.global_batch_size is {global_rows}; torchtitan needs a multiple of "
+            f"training.local_batch_size ({rows}) times the data-parallel ranks ({dp_world_size})."
+        )
+    batch = batch_shape(global_rows, rows, dp_world_size)
+    dataset = HuggingFaceTextDataset.of(data, dp_rank, dp_world_size)
+    return Microbatches(build_loader(dataset, batch, job_config.training.dataloader))
 
 
 def build_validator(
     job_config: Any, dp_world_size: int, dp_rank: int, tokenizer: HuggingFaceTokenizer, **trainer_parts: Any
 ) -> PackedValidator:
     config = _config(job_config)
-    [data] = validation_data(config).values()
-    with listing_on_first_rank(dp_world_size):
-        dataset = data.open(tokenizer, config.model.overrides["vocab_size"], dp_rank, dp_world_size)
-    return PackedValidator(job_config, dataset, **trainer_parts)
+    config = replace(config, validation=replace(config.validation, enable=True))
+    _, [data] = _open(config, tokenizer, dp_world_size)
+    return PackedValidator(
+        job_config, HuggingFaceTextDataset.of(data, dp_rank, dp_world_size), **trainer_parts
+    )
+
+
+def _open(
+    config: JobConfig, tokenizer: HuggingFaceTokenizer, dp_world_size: int
+) -> tuple[OpenData, list[OpenData]]:
+    """The training data and the validation set, kept apart as in our own trainer."""
+    [request] = stage_requests(config)
+    settings = request.data_settings(config)
+    vocab_size = config.model.overrides["vocab_size"]
+    opener = opener_of_ranks(dp_world_size)
+    sources = opener.open(settings.mix)
+    sets = {}
+    if config.validation.enable:
+        sets = open_sets(config, opener)
+        sources = keep_apart(sources, sets, [], sets_key(config))
+    validation = [
+        own.with_sources([sets[name]], tokenizer, vocab_size)
+        for name, own in validation_plan(config, sets).sets.items()
+    ]
+    return settings.with_sources(sources, tokenizer, vocab_size), validation
 
 
 def _config(job: Any) -> JobConfig:

@@ -1,6 +1,7 @@
 """The validation loss: the mean over each set's targets. Every validation reads a set from its start."""
 
 import math
+from collections.abc import Mapping
 from contextlib import closing
 from itertools import chain, count, takewhile
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
-from torchtitan_packing.errors import UserError
+from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.model.spec import evaluating
 from torchtitan_packing.segments import IGNORE_INDEX
 from torchtitan_packing.training.distributed.batch_stats import BatchSource, reduce_by_name
@@ -17,7 +18,8 @@ from torchtitan_packing.training.distributed.mesh import check_row_length
 from torchtitan_packing.training.distributed.ranks import SharedError
 from torchtitan_packing.training.distributed.stopping import StopRequest
 from torchtitan_packing.training.forward import LossFunction
-from torchtitan_packing.training.plan import Plan, build_loader, check_seq_len
+from torchtitan_packing.training.plan.values import BatchShape, ValidationPlan
+from torchtitan_packing.training.stages import build_loader
 
 
 class _Sums(NamedTuple):
@@ -36,20 +38,23 @@ class _Sums(NamedTuple):
 class Validator:
     """Owns the validation sets. `validation.steps` counts batches on each of `counted_ranks` ranks."""
 
-    def __init__(self, plan: Plan, batch_source: BatchSource, counted_ranks: int) -> None:
-        self.settings, self.tokenizer, self.batch_source = plan.validation, plan.tokenizer, batch_source
-        mesh, settings = batch_source.mesh, self.settings
-        check_seq_len(plan.spec, "validation", settings.seq_len)
-        check_row_length(settings.seq_len, mesh, "validation.seq_len")
-        rows = settings.steps * settings.local_batch_size * counted_ranks
-        self.most_rows = math.inf if settings.steps == -1 else rows
-        self.key = "validation.sets" if settings.sets else "validation.dataset"
-        self.sets: dict[str, HuggingFaceTextDataset] = {}
-        for name, data in plan.validation_data.items():
-            try:
-                self.sets[name] = data.open(plan.tokenizer, plan.spec.vocab_size, mesh.dp_rank, mesh.dp_size)
-            except UserError as error:
-                raise UserError(f"{self.key}: {error}") from None
+    def __init__(
+        self,
+        settings: ValidationPlan,
+        sets: Mapping[str, OpenData],
+        batch_source: BatchSource,
+        counted_ranks: int,
+    ) -> None:
+        self.settings = settings
+        self.batch_source = batch_source
+        mesh = batch_source.mesh
+        check_row_length(settings.seq_len, mesh.cp_size, "validation.seq_len")
+        self.most_rows = (
+            math.inf if settings.batches is None else settings.batches * settings.rows * counted_ranks
+        )
+        self.sets = {
+            name: HuggingFaceTextDataset.of(data, mesh.dp_rank, mesh.dp_size) for name, data in sets.items()
+        }
 
     def is_due(self, step: int) -> bool:
         return step == 1 or step % self.settings.freq == 0
@@ -62,7 +67,7 @@ class Validator:
                 if (own := self._score_set(dataset, loss_of, stop)) is None:
                     return None
                 if own.targets == 0:
-                    raise SharedError(f"{self.key} has {name!r}, which holds no target.")
+                    raise SharedError(f"{self.settings.key} has {name!r}, which holds no target.")
                 sums[name] = own
         overall = _Sums(*map(sum, zip(*sums.values()))).figures()
         return {
@@ -74,14 +79,17 @@ class Validator:
     def _score_set(
         self, dataset: HuggingFaceTextDataset, loss_of: LossFunction, stop: StopRequest
     ) -> _Sums | None:
-        mesh, batch_size = self.batch_source.mesh, self.settings.local_batch_size
-        loss, targets, text_bytes = torch.zeros((), dtype=torch.float64, device=mesh.device), 0, 0
-        with closing(build_loader(dataset, batch_size, 1, self.settings.dataloader)) as loader:
-            for first in takewhile(lambda row: row < self.most_rows, count(0, batch_size * mesh.dp_size)):
+        mesh = self.batch_source.mesh
+        batch_size = self.settings.rows
+        batch = BatchShape(batch_size * mesh.dp_size, batch_size, 1, mesh.dp_size)
+        loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        targets = text_bytes = 0
+        with closing(build_loader(dataset, batch, self.settings.dataloader)) as loader:
+            for first in takewhile(lambda row: row < self.most_rows, count(0, batch.global_rows)):
                 step, stats = self.batch_source.draw(loader, 1, stop.is_set())
                 if stats.stop:
                     return None
-                if stats.rows == 0:
+                if stats.filled_rows == 0:
                     break
                 # Rows go to the ranks in turn. Those past the limit keep their place, and lose their targets.
                 kept = sum(
@@ -91,9 +99,9 @@ class Validator:
                 labels[kept:] = IGNORE_INDEX
                 loss += loss_of(input_dict, labels).total
                 if mesh.cp_rank == 0:  # The other ranks of its group hold the same rows.
-                    for piece in chain.from_iterable(step.pieces[:kept]):
+                    for piece in chain.from_iterable(step.rows[:kept]):
                         targets += piece.targets
-                        text_bytes += piece.target_bytes(self.tokenizer)
+                        text_bytes += piece.target_bytes(dataset.data.tokenizer)
         own = {"loss": loss, "targets": loss.new_tensor(targets), "bytes": loss.new_tensor(text_bytes)}
         [totals] = reduce_by_name(own)
         return _Sums(*(totals[name].item() for name in own))

@@ -183,8 +183,8 @@ def test_a_sentencepiece_vocabulary_on_which_fastokens_differs(tmp_path, size):
 
 
 def test_the_engine_can_be_turned_off():
-    plan = plan_preview(JobConfig(model=Model(tokenizer_engine="tokenizers")))
-    assert plan.tokenizer.engine.name == "tokenizers"
+    _, inputs = plan_preview(JobConfig(model=Model(tokenizer_engine="tokenizers")))
+    assert inputs.tokenizer.engine.name == "tokenizers"
     with pytest.raises(UserError, match="choose auto or tokenizers"):
         HuggingFaceTokenizer("builtin", engine="off")
 

@@ -41,7 +41,7 @@ def texts(tmp_path):
 
 
 def write(data, folder):
-    return write_store(data.plan.sources[0], tokenizer(), folder, 2000, seed=data.plan.packing.seed)
+    return write_store(data.data.sources[0], tokenizer(), folder, 2000, seed=data.data.packing.seed)
 
 
 @pytest.mark.parametrize("strategy", ["bfd", "wrapped"])

@@ -130,7 +130,7 @@ def test_an_older_store_gives_the_rows_of_its_text(release, order, tmp_path):
     assert rows(store) == rows(text) != []
     with pytest.raises(UserError, match="a store whose source cannot be checked"):
         write_store(
-            text.plan.sources[0],
+            text.data.sources[0],
             tokenizer(),
             shutil.copytree(RELEASED / release / "store", tmp_path / "s"),
             2048,

@@ -21,7 +21,7 @@ from tests.data.streams import (
 )
 from torchtitan_packing import SourceConfig, merge_states
 from torchtitan_packing.data.loader import StepLoader
-from torchtitan_packing.data.order import resume
+from torchtitan_packing.data.order import start
 from torchtitan_packing.data.sources.records import total_counts
 
 BATCH = 6
@@ -63,7 +63,7 @@ def steps(ranks, state, most, **options):
     for _ in range(most) if most is not None else count():
         drawn = [next(loader) for loader in loaders]
         batches.append([row for step in drawn for row in unbatched(step.batches[0])])
-        if not any(step.rows for step in drawn):
+        if not any(step.filled_rows for step in drawn):
             break
     for loader in loaders:
         loader.close()
@@ -81,7 +81,7 @@ def kept(length, stage):
 def no_source_is_small():
     """So `auto` streams the sources that have enough files, and a mix has both orders."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resume, "SMALL_SOURCE_BYTES", 0)
+        patch.setattr(start, "SMALL_SOURCE_BYTES", 0)
         yield
 
 

@@ -1,6 +1,8 @@
 """Data that is repaired, added to, tokenized or begun again between two starts of a run."""
 
+import cProfile
 import gzip
+import pstats
 import shutil
 
 import pytest
@@ -110,7 +112,7 @@ def test_a_run_goes_on_from_its_texts_own_store(tmp_path, caplog, stage):
     options = {"seq_len": 16, "window_rows": 4, "lanes": 2, "epochs": 2}
     data = streamed(tmp_path / "text", **options)
     rows(data, 31)
-    write_store(data.plan.sources[0], tokenizer(), tmp_path / "store", 1024)
+    write_store(data.data.sources[0], tokenizer(), tmp_path / "store", 1024)
     expected = rows(resumed(data.state_dict(), tmp_path / "text", stage=stage, **options))
     away = shutil.move(tmp_path / "text", tmp_path / "away")
     later = resumed(data.state_dict(), tmp_path / "store", stage=stage, **options)
@@ -185,3 +187,34 @@ def test_new_weights_and_epochs_hold_for_what_was_read_ahead(tmp_path):
     light = targets(rows(resumed(data.state_dict(), "", mix=mix(0.01), infinite=True, stage=2), 200))
     assert light.count(6) <= 3 * 8
     assert targets(rows(resumed(data.state_dict(), "", mix=mix(1), epochs=1, stage=2))).count(6) in (72, 80)
+
+
+def test_a_stream_that_left_for_a_stage_with_other_lanes_goes_on_where_it_was(tmp_path):
+    docs = documents([4] * 100)
+    web = write_files(tmp_path / "web", docs, 4)
+    other = write_ids(tmp_path / "other.jsonl", documents([4] * 10, first=5000))
+    first = streamed(web, lanes=2)
+    seen = rows(first, 30)
+    second = streamed(other, lanes=1, stage=2, state=first.state_dict())
+    rows(second, 2)
+    seen += rows(streamed(web, lanes=2, stage=3, state=second.state_dict()))
+    assert sorted(targets(seen)) == all_targets(docs)
+    with pytest.raises(UserError, match="packing.lanes was 2 and is 1"):
+        streamed(web, lanes=1, stage=3, state=second.state_dict())
+
+
+@pytest.mark.parametrize("change", ["none", "moved", "replaced"])
+def test_the_work_of_a_resume_is_linear_in_the_sources(tmp_path, change):
+    def calls_to_resume(count):
+        def sources(folder, first):
+            files = (write_ids(tmp_path / folder / f"{n}.jsonl", [[first + n] * 2]) for n in range(count))
+            return [SourceConfig(dataset=str(file)) for file in files]
+
+        state = streamed("", mix=sources("old", 1000)).state_dict()
+        now = sources("old" if change == "none" else "new", 2000 if change == "replaced" else 1000)
+        data = streamed("", mix=now, stage=2 if change == "replaced" else 1)
+        with cProfile.Profile() as profile:
+            data.load_state_dict(state)
+        return pstats.Stats(profile).total_calls
+
+    assert calls_to_resume(200) < 11 * calls_to_resume(20)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.data.order.test_resume import resumed
 from tests.data.streams import rows, segments, streamed, write_ids, write_megatron
-from torchtitan_packing import SourceConfig, UserError
+from torchtitan_packing import HuggingFaceTextDataset, SourceConfig, UserError
 from torchtitan_packing.data.documents.encoder import Encoder
 
 
@@ -22,9 +22,11 @@ def many(tmp_path_factory):
 
 
 def weighted(data, weights, **packing):
-    plan = data.plan
-    sources = [replace(s, config=replace(s.config, weight=w)) for s, w in zip(plan.sources, weights)]
-    return data.variant(replace(plan, sources=sources, packing=replace(plan.packing, **packing)))
+    opened = data.data
+    sources = [source.with_weight(weight) for source, weight in zip(opened.sources, weights)]
+    return HuggingFaceTextDataset.of(
+        replace(opened, sources=sources, packing=replace(opened.packing, **packing))
+    )
 
 
 WEIGHTS = {

@@ -36,7 +36,7 @@ def test_a_tokenizer_that_loses_text_is_still_measured_by_the_text(tmp_path, seq
     tokenizer = HuggingFaceTokenizer(tmp_path, eos_token=HuggingFaceTokenizer("builtin").eos_token)
     (tmp_path / "a.txt").write_text(TEXT, encoding="utf-8")
     data = HuggingFaceTextDataset(tmp_path / "a.txt", None, tokenizer, seq_len)
-    pieces = [piece for row in next(StepLoader(data, 32)).pieces for piece in row]
+    pieces = [piece for row in next(StepLoader(data, 32)).rows for piece in row]
     assert sum(piece.target_bytes(tokenizer) for piece in pieces) == len(TEXT.encode())
 
 

@@ -89,7 +89,7 @@ def test_a_mapped_file_that_is_cut_short_is_named(tmp_path, name, loader, order)
     if name.startswith("pair"):
         write_megatron(tmp_path / "pair", docs, "<i4", 4)
     elif name.startswith("store"):
-        text = streamed(write_ids(tmp_path / "a.jsonl", docs)).plan.sources[0]
+        text = streamed(write_ids(tmp_path / "a.jsonl", docs)).data.sources[0]
         write_store(text, tokenizer(), tmp_path / "store", 100_000)
     else:
         table = pa.table({"input_ids": docs})

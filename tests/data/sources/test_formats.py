@@ -12,7 +12,7 @@ import pytest
 
 from tests.data.streams import dataset, rows, segments, through_json, tokenizer, write_jsonl
 from torchtitan_packing import UserError
-from torchtitan_packing.data.order.sources import read_records
+from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.sources import reading
 
 LINES = [

@@ -5,7 +5,6 @@ import sys
 import time
 import traceback
 from email.utils import formatdate
-from types import SimpleNamespace
 
 import pytest
 
@@ -19,7 +18,7 @@ from torchtitan_packing.data.sources import remote
 @pytest.fixture
 def waits(monkeypatch):
     seconds = []
-    monkeypatch.setattr(remote, "_exiting", SimpleNamespace(wait=seconds.append))
+    monkeypatch.setattr(remote, "_sleep", lambda wait: seconds.append(wait) or True)
     return seconds
 
 
@@ -149,18 +148,23 @@ def test_a_hub_dataset_by_config_split_and_pinned_revision(tmp_path):
 
 # Rank 0 lists the data, and a second rank gets what it found, as `Ranks.from_first` would give it.
 TWO_RANKS = """
-import json, pickle, types
+import json, pickle
 from tests.data.streams import *
-from torchtitan_packing.data.order import sources as source
+from torchtitan_packing import SourceConfig
+from torchtitan_packing.data.open import DataSettings, SourceOpener
 from torchtitan_packing.data.sources import remote
 
+def rows_of_rank(run_once):
+    source = SourceConfig(dataset="me/data", config="en")
+    settings = DataSettings(mix=(source,), seq_len=8, packing=PackingConfig())
+    sources = SourceOpener(run_once).open(settings.mix)
+    return rows(HuggingFaceTextDataset.of(settings.with_sources(sources, tokenizer(), None)))
+
 told, waits = [], []
-remote._exiting = types.SimpleNamespace(wait=waits.append)
-with source.listing_once(lambda action: told.append(pickle.dumps(found := action())) or found):
-    expected = rows(dataset("me/data", config="en"))
+remote._sleep = lambda wait: waits.append(wait) or True
+expected = rows_of_rank(lambda action: told.append(pickle.dumps(found := action())) or found)
 print(flush=True), input()
-with source.listing_once(lambda action: pickle.loads(told.pop())):
-    print(json.dumps([rows(dataset("me/data", config="en")) == expected != [], waits]))
+print(json.dumps([rows_of_rank(lambda action: pickle.loads(told.pop())) == expected != [], waits]))
 """
 
 

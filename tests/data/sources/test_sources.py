@@ -1,10 +1,22 @@
+import datasets
 import fsspec
 import pytest
 
-from tests.data.streams import dataset, documents, rows, segments, tokenizer, write_files, write_jsonl
-from torchtitan_packing import HuggingFaceTextDataset, UserError, register_dataset
-from torchtitan_packing.data.order.sources import read_records
+from tests.data.streams import (
+    all_targets,
+    dataset,
+    documents,
+    rows,
+    segments,
+    targets,
+    tokenizer,
+    write_files,
+    write_jsonl,
+)
+from torchtitan_packing import HuggingFaceTextDataset, SourceConfig, UserError, register_dataset
+from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.sources import registry
+from torchtitan_packing.data.sources.records import SourceWarnings
 
 RECORDS = [{"title": f"number {i}", "body": "the barge left " * (i % 5)} for i in range(40)]
 
@@ -173,3 +185,20 @@ def test_a_loader_that_returns_no_records_is_refused():
         register_dataset("mine", loader=lambda path, wrong=wrong: wrong)
         with pytest.raises(UserError, match=f"returned a {type(wrong).__name__}"):
             dataset("mine")
+
+
+def test_a_warning_with_a_constant_message_is_logged_once(caplog):
+    notes = SourceWarnings()
+    for _ in range(3):
+        notes.warn("topic", "Something happened.")
+    assert caplog.messages == ["Something happened."]
+
+
+def test_an_iterable_and_its_own_first_records_are_two_sources():
+    docs = documents([3] * 100)
+    whole = datasets.Dataset.from_dict({"input_ids": docs}).to_iterable_dataset()
+    both = [SourceConfig(dataset=whole), SourceConfig(dataset=whole.take(64))]
+    first = dataset("", mix=both)
+    seen = rows(first, 20)
+    seen += rows(dataset("", mix=both, state=first.state_dict()))
+    assert sorted(targets(seen)) == all_targets(docs + docs[:64])

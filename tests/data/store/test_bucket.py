@@ -22,7 +22,7 @@ from tests.data.streams import (
 from torchtitan_packing import UserError, merge_states, register_transform
 from torchtitan_packing.cli.checks import check_targets, take_sample
 from torchtitan_packing.cli.main import main
-from torchtitan_packing.data.order.sources import read_records
+from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.store import bucket, store
 from torchtitan_packing.storage import filesystem_of
 
@@ -42,7 +42,7 @@ def upload(server, monkeypatch):
 
     def write(path, url=None, **options):
         url = url or f"{server.new_bucket()}/store"
-        bucket.write_bucket_store(dataset(path, **options).plan.sources[0], tokenizer(), url, 65_536)
+        bucket.write_bucket_store(dataset(path, **options).data.sources[0], tokenizer(), url, 65_536)
         return url
 
     return write
@@ -103,7 +103,7 @@ def test_tokenize_writes_to_a_bucket_and_nothing_local(server, tmp_path, monkeyp
 
 
 def test_verify_takes_its_sample_from_a_bucket(upload, tmp_path):
-    sample = take_sample(dataset(upload(write_files(tmp_path, DOCS, 1))), 500)
+    sample = take_sample(dataset(upload(write_files(tmp_path, DOCS, 1))).data, 500)
     assert "targets in" in check_targets(sample)
 
 

@@ -12,7 +12,7 @@ import pytest
 from tests.data.store.test_store import contents, text, write  # noqa: F401 (a fixture)
 from tests.data.streams import dataset, documents, rows, tokenizer, write_files, write_jsonl
 from torchtitan_packing import HuggingFaceTokenizer, SourceConfig, UserError
-from torchtitan_packing.data.order.sources import open_source
+from torchtitan_packing.data.open import open_source
 from torchtitan_packing.data.sources.registry import register_transform
 from torchtitan_packing.data.store import corpus, index, store
 
@@ -133,11 +133,11 @@ def test_a_run_from_the_cache_gives_the_warnings_of_tokenizing(tmp_path, caplog)
     path = write_jsonl(tmp_path / "a.jsonl", [record])
     stream = dataset(path, order="stream")
     rows(stream)
-    expected = stream.plan.sources[0].notes
+    expected = stream.data.sources[0].notes
     assert expected.unused
     for _ in range(2):
         (data := dataset(path, window_rows=1, cache_dir="cache")).prepare()
-        assert data.plan.sources[0].notes == expected
+        assert data.data.sources[0].notes == expected
     next(Path("cache").glob("*/store/0.tokens.bin")).write_bytes(b"")
     with pytest.raises(UserError, match="is damaged. Delete cache/"):
         dataset(path, window_rows=1, cache_dir="cache").prepare()

@@ -24,7 +24,7 @@ from tests.data.streams import (
 )
 from torchtitan_packing import HuggingFaceTokenizer, SourceConfig, UserError, register_transform
 from torchtitan_packing.data.documents.encoder import Encoder
-from torchtitan_packing.data.order import resume
+from torchtitan_packing.data.order import start
 from torchtitan_packing.data.sources import files
 from torchtitan_packing.data.store import index, store
 from torchtitan_packing.data.store.cache import check_checksums
@@ -37,7 +37,7 @@ def text_of(data):
 
 
 def tokenize(path, folder="store", tok=None):
-    return store.write_store(dataset(path, tok=tok).plan.sources[0], tok or tokenizer(), Path(folder), 65_536)
+    return store.write_store(dataset(path, tok=tok).data.sources[0], tok or tokenizer(), Path(folder), 65_536)
 
 
 def entries():
@@ -165,14 +165,14 @@ def test_verify_finds_one_in_a_store_that_is_too_large_to_check_at_the_start(tmp
     monkeypatch.setattr(store, "_CHUNK_TOKENS", 50)
     tokenize(write_ids(tmp_path / "a.jsonl", documents([3, 9] * 20)))
     rows(data := dataset("store", **CACHED))
-    assert check_checksums(data.plan.sources[0], tokenizer(), None, 0) == 280
+    assert check_checksums(data.data.sources[0], tokenizer(), None, 0) == 280
     flip_a_bit(next(Path().glob(name)))
     with pytest.raises(UserError, match="damaged"):
         dataset("store", **CACHED).prepare()
     for module in (store, index):
         monkeypatch.setattr(module, "CHECKED_ON_OPENING_BYTES", 0)
     with pytest.raises(UserError, match="damaged"):
-        check_checksums(dataset("store", **CACHED).plan.sources[0], tokenizer(), None, 0)
+        check_checksums(dataset("store", **CACHED).data.sources[0], tokenizer(), None, 0)
 
 
 def test_a_resume_tokenizes_nothing_when_a_file_was_added(tmp_path, monkeypatch):
@@ -236,7 +236,7 @@ def test_auto_decides_for_each_source_and_a_resume_keeps_the_order(tmp_path, mon
 
     assert orders(dataset("", mix=mix)) == ["global"] * 3
     with monkeypatch.context() as patch:
-        patch.setattr(resume, "SMALL_SOURCE_BYTES", 100)
+        patch.setattr(start, "SMALL_SOURCE_BYTES", 100)
         large = dataset("", mix=mix)
     assert (
         orders(large)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.data.streams import dataset, documents, rows, tokenizer, write_ids, write_jsonl, write_megatron
 from torchtitan_packing import HuggingFaceTokenizer, SourceConfig, UserError
-from torchtitan_packing.data.order.sources import open_source
+from torchtitan_packing.data.open import open_source
 from torchtitan_packing.data.sources import reading
 from torchtitan_packing.data.store import store as writer
 

@@ -2,7 +2,7 @@ import torch
 from torch import nn
 
 from tests.model.reference import looped_mask, plain_config, small_config
-from torchtitan_packing.model.decoder.config import training_flops
+from torchtitan_packing.model.decoder.flops import training_flops
 from torchtitan_packing.model.decoder.model import Decoder
 
 

@@ -12,7 +12,7 @@ from torchtitan_packing.model.decoder.config import RoPEScalingArgs
 from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.model.hf_files import is_hf_model
-from torchtitan_packing.training.export import export_hf
+from torchtitan_packing.training.export.folder import export_hf
 
 transformers = pytest.importorskip("transformers")
 

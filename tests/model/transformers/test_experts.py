@@ -12,7 +12,8 @@ from tests.training.launch import metrics, tensors
 from tests.training.one_rank import gradients
 from tests.training.test_pretrained import export, texts, train, weights  # noqa: F401
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.transformers.experts import MoESettings, build_balancer
+from torchtitan_packing.model.settings import MoESettings
+from torchtitan_packing.model.transformers.experts import build_balancer
 from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.forward import LossSums, make_loss
 

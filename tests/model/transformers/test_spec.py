@@ -15,7 +15,8 @@ from tests.support.memory import peak_megabytes
 from tests.support.tiny_models import tiny_config
 from tests.training.one_rank import gradients, one_rank, whole
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.spec import LoRASettings, ModelSettings, RowSplit
+from torchtitan_packing.model.settings import LoRASettings
+from torchtitan_packing.model.spec import ModelSettings, RowSplit
 from torchtitan_packing.model.transformers.config import overridden
 from torchtitan_packing.model.transformers.spec import TransformersSpec
 from torchtitan_packing.training.distributed import parallelize

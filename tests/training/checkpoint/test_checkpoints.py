@@ -250,7 +250,7 @@ def test_an_initial_load_takes_weights_or_everything_and_own_checkpoints_win(tmp
     everything = train(tmp_path / "all", initial, "--checkpoint.no_initial_load_model_only")
     assert everything.exact == unbroken.exact[4:]
 
-    weights = train(tmp_path, initial, "--training.steps 1 --optimizer.lr 0")
+    weights = train(tmp_path, initial, "--training.steps 1 --optimizer.lr 0 --training.global_batch_size 4")
     assert (weights.column("step"), weights.column("targets")) == ([1], unbroken.column("targets")[:1])
     assert all(
         "." in n and n.split(".")[0] in ("optimizer", "train_state")
@@ -282,7 +282,7 @@ def test_a_tied_matrix_may_be_stored_twice_if_the_two_are_equal(tmp_path, unbrok
     dcp.save(weights, checkpoint_id=tmp_path / "tied")
     flags = "--model.enable_weight_tying --training.steps 1 --optimizer.lr 0 --checkpoint.initial_load_path"
     assert "has no tokenizer" in refusal(tmp_path / "a", SAVING, flags, [tmp_path / "tied"])
-    flags = f"--model.hf_assets_path builtin {flags}"
+    flags = f"--model.flavor tiny --model.hf_assets_path builtin {flags}"
     assert "differs from" in refusal(tmp_path / "a", SAVING, flags, [tmp_path / "untied"])
     run = train(tmp_path / "b", SAVING, flags, [tmp_path / "tied"], ranks=2)
     del weights["output.weight"]

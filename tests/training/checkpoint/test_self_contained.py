@@ -61,7 +61,9 @@ def test_a_run_goes_on_after_its_base_model_is_deleted(model_type, flags):
     ours, unbroken = (files.read_state(Path(run, "checkpoint/step-2")) for run in ("run", "unbroken"))
     assert ours == unbroken and list(files.checkpoints(Path("run/checkpoint"))) == [2]
 
-    same_flags = flags_for("run", [RUN, flags, "--validation.dataset data.jsonl"])
+    same_flags = flags_for(
+        "run", [RUN, flags, "--validation.dataset builtin_validation --validation.steps 1"]
+    )
     for command in ("export --output hf", "evaluate", "inspect"):
         assert main([*command.split(), *same_flags]) == 0
     exported = HuggingFaceTokenizer("hf")

@@ -13,7 +13,7 @@ from tests.training.many_ranks import BLOCK, CASES, global_batch
 from torchtitan_packing import DecoderSpec
 from torchtitan_packing.model import shards
 from torchtitan_packing.model.decoder.model import Decoder
-from torchtitan_packing.training.export import export_hf
+from torchtitan_packing.training.export.folder import export_hf
 
 
 def check_step(name, results):

@@ -39,7 +39,7 @@ class Block:
 
     def __post_init__(self) -> None:
         self._document_offsets = np.append(0, np.cumsum(self.lengths))
-        self._first_documents = np.append(0, np.cumsum(self.records[:, 3].clip(0)))
+        self._first_documents = np.append(0, np.cumsum(self.documents_per_record.clip(0)))
         self._inner_starts = np.delete(self._document_offsets, self._first_documents)
         self.offsets = self._document_offsets[self._first_documents]
         """Where each record starts among the tokens, and where the last one ends."""
@@ -107,6 +107,10 @@ class Block:
         )
 
     @property
+    def documents_per_record(self) -> np.ndarray:
+        return self.records[:, 3]
+
+    @property
     def count(self) -> int:
         return len(self.records)
 
@@ -116,7 +120,7 @@ class Block:
 
     @property
     def broken(self) -> int:
-        return int((self.records[:, 3] == _BROKEN).sum())
+        return int((self.documents_per_record == _BROKEN).sum())
 
     @property
     def token_sum(self) -> int:

@@ -248,6 +248,7 @@ def _labelled(documents: list[Rendered], tokenizer: HuggingFaceTokenizer) -> lis
     lasts = starts.searchsorted([end for _, end in spans]).tolist()
     labels = np.full_like(ids, IGNORE_INDEX)
     for (start, _), first, last in zip(spans, firsts, lasts):
-        first += first < last and text[starts[first] : start].strip() in tokenizer.markup_tokens
+        if first < last and text[starts[first] : start].strip() in tokenizer.markup_tokens:
+            first += 1
         labels[first:last] = ids[first:last]
     return [Tokens(ids[a:b], labels[a:b]) for a, b in pairwise([0, *accumulate(counts)])]

@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +16,7 @@ from torchtitan_packing.data.documents.transforms import transformed
 from torchtitan_packing.data.documents.turns import Rendered
 from torchtitan_packing.data.documents.values import as_text, given_tokens, id_array
 from torchtitan_packing.data.sources.columns import Columns
-from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Tokens, parse, place
+from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Tokens, first_records, parse, place
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import IGNORE_INDEX
@@ -72,10 +71,10 @@ class Encoder:
         """Runs once a special token's string has been met. The source's first records decide."""
         if not (self._may_be_templated and "special" in self._source.notes.warnings):
             return
-        shards, tokenizer = self._source.shards, self._tokenizer
-        records = ((file, record) for file, shard in enumerate(shards) for record in shard.records())
+        tokenizer = self._tokenizer
         texts = []
-        for file, (record, _, _, payload) in islice(records if shards else batch, _SAMPLE_RECORDS):
+        sample = first_records(self._source.shards, _SAMPLE_RECORDS) or batch[:_SAMPLE_RECORDS]
+        for file, (record, _, _, payload) in sample:
             with suppress(BrokenRecord):
                 texts += [v.get("text", v.get("prompt")) for _, v in self._values(file, record, payload)]
         framed = [

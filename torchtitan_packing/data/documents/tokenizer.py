@@ -24,7 +24,8 @@ from torchtitan_packing.data.documents.engine import (
     pre_tokenizer_steps,
 )
 from torchtitan_packing.data.sources.settings import ASSETS, HUB_ID
-from torchtitan_packing.errors import DownloadBar, UserError
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.progress import DownloadBar
 from torchtitan_packing.storage import downloaded, is_url
 
 WithOffsets = tuple[np.ndarray, np.ndarray]

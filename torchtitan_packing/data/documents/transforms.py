@@ -13,7 +13,7 @@ from typing import Any
 from torchtitan_packing.data.documents.template import template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.sources.listing import relative_names
-from torchtitan_packing.data.sources.records import BrokenRecord, parse, place
+from torchtitan_packing.data.sources.records import BrokenRecord, each_record, parse, place
 from torchtitan_packing.data.sources.settings import OPTIONS_WITHOUT_EFFECT_ON_TOKENS, ReadOptions
 from torchtitan_packing.data.sources.source import Source, SourceIdentity
 from torchtitan_packing.errors import UserError
@@ -79,16 +79,17 @@ def code_of(source: Source) -> list[str]:
 
 def _behaviour(source: Source, seed: int) -> str:
     """A digest of what the user's code makes of the first records. Code that is not repeatable is refused."""
-    tried, size = [], 0
-    # One file only, so that the digest stays when files are added.
-    for file, shard in enumerate(source.shards):
-        for record, _, line, payload in islice(shard.records(), _SAMPLE_RECORDS):
-            arguments = source, payload, seed, file, record
-            tried.append((place(shard.name, record, line), arguments, result := _result(*arguments)))
-            if (size := size + len(result)) > _SAMPLE_CHARACTERS:
-                break
-        if tried:
+    tried: list[tuple[str, Any, str]] = []
+    size = 0
+    for file, (record, _, line, payload) in islice(each_record(source.shards), _SAMPLE_RECORDS):
+        if not tried:
+            first_file = file  # One file only, so that the digest stays when files are added.
+        if file != first_file or size > _SAMPLE_CHARACTERS:
             break
+        arguments = source, payload, seed, file, record
+        result = _result(*arguments)
+        tried.append((place(source.shards[file].name, record, line), arguments, result))
+        size += len(result)
     for where, arguments, result in reversed(tried):
         if _result(*arguments) != result:
             raise UserError(

@@ -27,7 +27,7 @@ from torchtitan_packing.data.documents.template import (
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer, any_of
 from torchtitan_packing.data.sources.records import BrokenRecord
 
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")  # all that <think> and </think> share
 _WINDOW_TURNS = 8
@@ -40,7 +40,7 @@ class Rendered(NamedTuple):
     """A document as text. Special tokens' strings that users wrote have an ESCAPE after their first character."""
 
     text: str
-    spans: dict[int, Span]
+    spans: dict[int, TextSpan]
     """The targets, by the number of their message."""
 
 
@@ -138,14 +138,14 @@ class TurnFinder:
                         inside.update(found)
         return [token for token in dict.fromkeys(last) if token not in inside]
 
-    def _spans_by_windows(self, chat: Conversation, text: str) -> dict[int, Span] | None:
+    def _spans_by_windows(self, chat: Conversation, text: str) -> dict[int, TextSpan] | None:
         """Finds the turns of a long conversation in linear time. Returns None if the template rewrites any.
 
         A window is a short conversation: the opening messages, the last turn that was found, and the next few
         turns. What follows that last turn in the window's text must also follow it in `text`.
         """
         opening = next(i for i, message in enumerate(chat.messages) if message["role"] == "assistant")
-        spans: dict[int, Span] = {}
+        spans: dict[int, TextSpan] = {}
         for first in range(0, len(chat.targets), _WINDOW_TURNS):
             turns = chat.targets[max(first - 1, 0) : first + _WINDOW_TURNS]
             following = chat.targets[first + _WINDOW_TURNS : first + _WINDOW_TURNS + 1]
@@ -235,7 +235,7 @@ class TurnFinder:
         ends = [match.end() for match in self._stop.finditer(text, start, end)]
         return ends[-1] if ends and not text[ends[-1] : end].strip() else None
 
-    def _marked_spans(self, chat: Conversation, marked: str) -> dict[int, Span]:
+    def _marked_spans(self, chat: Conversation, marked: str) -> dict[int, TextSpan]:
         """Empty unless the template marks each assistant turn once."""
         text, spans = unmarked(marked), []
         for i, match in enumerate(re.finditer(f"{OPEN}[^{OPEN}{CLOSE}]*{CLOSE}", marked)):

@@ -10,8 +10,9 @@ from dataclasses import fields, replace
 from typing import Any
 
 from torchtitan_packing.data.migrate.windows import migrated_lanes
-from torchtitan_packing.data.order.resume import describe, in_saved_order, start_state
-from torchtitan_packing.data.order.sources import DataPlan, Pins, open_sources
+from torchtitan_packing.data.order.matching import in_saved_order
+from torchtitan_packing.data.order.open_data import OpenData
+from torchtitan_packing.data.order.start import describe, start_state
 from torchtitan_packing.data.order.state import (
     START_AFRESH,
     BlockState,
@@ -24,7 +25,7 @@ from torchtitan_packing.data.packing.layout import Layout
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.files import DataFile
 from torchtitan_packing.data.sources.settings import SourceConfig
-from torchtitan_packing.data.sources.source import FileShard, LoaderShard, Source
+from torchtitan_packing.data.sources.source import FileShard, LoaderShard, Pins, Reopen, Source
 from torchtitan_packing.data.store.corpus import MappedShard
 from torchtitan_packing.data.store.index import Consumed
 from torchtitan_packing.data.store.megatron import MegatronShard
@@ -42,8 +43,8 @@ def is_older(stored: Mapping[str, Any]) -> bool:
     return stored.get("version") in (1, 2)
 
 
-def migrated(listed: DataPlan, stored: Mapping[str, Any]) -> LoaderState:
-    """The same place in the current form. `listed` is the plan of this start."""
+def migrated(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> LoaderState:
+    """The same place in the current form. `listed` is the data of this start."""
     try:
         saved, lanes, row = json.loads(stored["fingerprint"]), json.loads(stored["lanes"]), int(stored["row"])
     except (KeyError, TypeError, ValueError) as error:
@@ -55,15 +56,15 @@ def migrated(listed: DataPlan, stored: Mapping[str, Any]) -> LoaderState:
         )
     settings = {"order": "stream", "version": 1} | saved["packing"]
     rules, order = settings.pop("version"), settings["order"]
-    sources = [_reopened(described, listed, saved["sources"]) for described in saved["sources"]]
-    plan = replace(
+    sources = [_reopened(described, listed, saved["sources"], reopen) for described in saved["sources"]]
+    data = replace(
         listed,
         sources=sources,
         packing=PackingConfig(**settings),
         repeat=saved.get("repeat", 0),
         **{key: saved[key] for key in ("seq_len", "epochs", "stage")},
     )
-    states = [describe(plan, source, share, order) for source, share in zip(sources, plan.shares)]
+    states = [describe(data, source, share, order) for source, share in zip(sources, data.shares)]
     for number, (state, described) in enumerate(zip(states, saved["sources"])):
         if not sources[number].stored:  # These digests have not changed their form, so a change still shows.
             digests = {k: v for k, v in described["reading"].items() if k in _DIGESTED_BY_EFFECT}
@@ -76,15 +77,15 @@ def migrated(listed: DataPlan, stored: Mapping[str, Any]) -> LoaderState:
         states = [
             replace(s, feeds=(_global_feed(start, s.layout),), index_check=check) for s, start, check in pairs
         ]
-        return replace(start_state(plan, states), row=row, ended=saved.get("ended", False))
-    if missing := [lane for lane in range(plan.packing.lanes) if str(lane) not in lanes]:
+        return replace(start_state(data, states), row=row, ended=saved.get("ended", False))
+    if missing := [lane for lane in range(data.packing.lanes) if str(lane) not in lanes]:
         raise missing_lane(missing[0])
-    stage = start_state(plan, states).stage
-    feeds = migrated_lanes(plan, stage, rules, [lanes[str(lane)] for lane in range(stage.lanes)], row)
+    stage = start_state(data, states).stage
+    feeds = migrated_lanes(data, stage, rules, [lanes[str(lane)] for lane in range(stage.lanes)], row)
     states = [
-        replace(s, feeds=own, tokens=round(row * plan.seq_len * s.share)) for s, own in zip(states, feeds)
+        replace(s, feeds=own, tokens=round(row * data.seq_len * s.share)) for s, own in zip(states, feeds)
     ]
-    return replace(start_state(plan, states), ended=saved.get("ended", False))
+    return replace(start_state(data, states), ended=saved.get("ended", False))
 
 
 def merged(states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -104,7 +105,9 @@ def _global_feed(start: dict[str, Any], layout: Layout) -> FeedState:
     return FeedState(tuple(begun), next_epoch=start["next_epoch"])
 
 
-def _reopened(described: Described, listed: DataPlan, all_described: list[Described]) -> Source:
+def _reopened(
+    described: Described, listed: OpenData, all_described: list[Described], reopen: Reopen
+) -> Source:
     """The saved source, with its saved options and files. The data may have moved, or have become a store."""
     saved = {"special_tokens": "text"} | described["config"]
     config = SourceConfig(**{f.name: saved[f.name] for f in fields(SourceConfig) if f.name in saved})
@@ -119,10 +122,10 @@ def _reopened(described: Described, listed: DataPlan, all_described: list[Descri
         yield from (s for s in in_place if s.commit == described["commit"])
         yield from (s for s in listed.sources if s.config.location not in saved_places)
         with suppress(UserError):
-            yield from open_sources([config], Pins({config.location: described["commit"]}))
+            yield reopen(config, Pins({config.location: described["commit"]}))
 
     for source in candidates():
-        ordered = in_saved_order(source, paths, config) or source.shards
+        ordered = in_saved_order(source, paths, config, reopen) or source.shards
         source = replace(source, shards=ordered, joined=tuple(described.get("joined", ())))
         is_its_store = source.origin and source.origin.reading.get("digest") == _tokens_digest(described)
         if is_its_store or (len(ordered) == described["files"] and _digest(source) == described["digest"]):

@@ -12,8 +12,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from torchtitan_packing.data.order.feeds import epoch_cursor
-from torchtitan_packing.data.order.resume import describe, start_state
-from torchtitan_packing.data.order.sources import DataPlan
+from torchtitan_packing.data.order.open_data import OpenData
+from torchtitan_packing.data.order.start import describe, start_state
 from torchtitan_packing.data.order.state import FeedState, LoaderState
 from torchtitan_packing.data.sources.reading import Cursor, FileCursor, Leftover, read_batches
 from torchtitan_packing.data.sources.records import BrokenRecord, Record, RecordPosition
@@ -41,17 +41,17 @@ def dataset_states(loader: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [part["dataset_state"] for part in parts]
 
 
-def from_torchtitan(plan: DataPlan, states: Sequence[Mapping[str, Any]]) -> LoaderState:
+def from_torchtitan(data: OpenData, states: Sequence[Mapping[str, Any]]) -> LoaderState:
     """`states` has each torchtitan rank's dataset state. The source is streamed, as torchtitan streamed it."""
-    places, source, lanes = [_place(state) for state in states], plan.sources[0], plan.packing.lanes
-    if len(plan.sources) > 1 or plan.packing.order == "global":
+    places, source, lanes = [_place(state) for state in states], data.sources[0], data.packing.lanes
+    if len(data.sources) > 1 or data.packing.order == "global":
         feeds = None
         outcome = "A mix, or the global order, has no such place, so the data starts at its beginning."
     elif len(states) == 1 and lanes == 1:
         # With byte offsets in the cursor, later resumes need not count the records again.
         cursor, buffer = places[0].cursor(source), list(states[0]["token_buffer"])
         cursor = next(read_batches(source.shards, cursor), (cursor,))[0]
-        leftovers = _buffered_pieces(plan, places[0], buffer.copy())
+        leftovers = _buffered_pieces(data, places[0], buffer.copy())
         feeds, outcome = [(Cursor(cursor.epoch, leftovers=leftovers or ()), cursor)], ""
         if leftovers is None:
             outcome = (
@@ -60,7 +60,7 @@ def from_torchtitan(plan: DataPlan, states: Sequence[Mapping[str, Any]]) -> Load
             )
     else:
         files, records = _read_in_all(places, states[0], len(source.shards))
-        stage = start_state(plan).stage
+        stage = start_state(data).stage
         cursors = (epoch_cursor(stage, source, places[0].epoch, lane) for lane in range(lanes))
         feeds = [(replace(own, files=own.files[files // lanes :], skip=records // lanes),) for own in cursors]  # type: ignore[misc]
         outcome = (
@@ -74,9 +74,9 @@ def from_torchtitan(plan: DataPlan, states: Sequence[Mapping[str, Any]]) -> Load
     else:
         logger.info("The data goes on exactly where torchtitan stopped in %s.", source.name)
     if feeds is None:
-        return start_state(plan)
+        return start_state(data)
     own = tuple(FeedState(queued=queued, next_epoch=places[0].epoch + 1) for queued in feeds)
-    return start_state(plan, [replace(describe(plan, source, 1.0, "stream"), feeds=own)])
+    return start_state(data, [replace(describe(data, source, 1.0, "stream"), feeds=own)])
 
 
 def _read_in_all(places: list[_Place], first_state: Mapping[str, Any], file_count: int) -> tuple[int, int]:
@@ -116,16 +116,16 @@ def _records_before(source: Source, place: _Place, most: int) -> Iterator[tuple[
         yield from ((file, record) for record in reversed(deque(source.shards[file].records(), most)))
 
 
-def _buffered_pieces(plan: DataPlan, place: _Place, buffer: list[int]) -> tuple[Leftover, ...] | None:
+def _buffered_pieces(data: OpenData, place: _Place, buffer: list[int]) -> tuple[Leftover, ...] | None:
     """None if the buffer is not the tail of the records before `place`."""
-    encoder, records = plan.encoder(plan.sources[0]), _records_before(plan.sources[0], place, len(buffer))
+    encoder, records = data.encoder(data.sources[0]), _records_before(data.sources[0], place, len(buffer))
     leftovers: deque[Leftover] = deque()
     while buffer:
         entry = next(records, None)
         if entry is None or isinstance(result := encoder.encode([entry])[0], BrokenRecord):
             return None
         ids = result[0].ids.tolist() if len(result) == 1 else []
-        held = ids or plan.tokenizer.encode("", add_bos=True, add_eos=True)  # torchtitan keeps empty texts
+        held = ids or data.tokenizer.encode("", add_bos=True, add_eos=True)  # torchtitan keeps empty texts
         count = min(len(held), len(buffer))
         if held[-count:] != buffer[-count:]:
             return None

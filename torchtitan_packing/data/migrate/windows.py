@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtitan_packing.data.order.sources import DataPlan
+from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import FeedState, Stage, note_other_tokens
 from torchtitan_packing.data.packing.packer import fewest_rows, in_arrival_order, pack
 from torchtitan_packing.data.sources.reading import (
@@ -58,10 +58,10 @@ class _Feed:
     """One source in one lane, a piece at a time."""
 
     def __init__(
-        self, plan: DataPlan, stage: Stage, rules: int, number: int, lane: int, saved: dict[str, Any]
+        self, data: OpenData, stage: Stage, rules: int, number: int, lane: int, saved: dict[str, Any]
     ) -> None:
-        self._plan, self._stage, self._rules, self._number, self._lane = plan, stage, rules, number, lane
-        self._source, cursor = plan.sources[number], saved.get("cursor", {})
+        self._data, self._stage, self._rules, self._number, self._lane = data, stage, rules, number, lane
+        self._source, cursor = data.sources[number], saved.get("cursor", {})
         self.taken, self.ended = saved.get("taken", 0), saved.get("ended", False)
         self.rest = _Piece(*saved["rest"]) if saved.get("rest") else None
         self.waiting = deque(_Piece(*pointer) for pointer in saved.get("waiting", ()))
@@ -119,7 +119,7 @@ class _Feed:
 
     def _read(self, start: Cursor) -> Iterator[list[_Piece]]:
         """Each record's documents. `cursor` always stands behind the last record given."""
-        encoder = self._plan.encoder(self._source)
+        encoder = self._data.encoder(self._source)
         for cursor, batch in read_batches(self._source.shards, start):
             for count, ((file, record), result) in enumerate(zip(batch, encoder.encode(batch)), 1):
                 self.cursor = cursor.skipping(count)
@@ -148,12 +148,12 @@ class _Feed:
 
 
 class _Lane:
-    def __init__(self, plan: DataPlan, stage: Stage, rules: int, lane: int, saved: dict[str, Any]) -> None:
-        self._stage, self._rules, self._lane, self._shares = stage, rules, lane, plan.shares
+    def __init__(self, data: OpenData, stage: Stage, rules: int, lane: int, saved: dict[str, Any]) -> None:
+        self._stage, self._rules, self._lane, self._shares = stage, rules, lane, data.shares
         self.feeds = [
-            _Feed(plan, stage, rules, number, lane, feed) for number, feed in enumerate(saved["feeds"])
+            _Feed(data, stage, rules, number, lane, feed) for number, feed in enumerate(saved["feeds"])
         ]
-        self._notes = plan.sources[0].notes
+        self._notes = data.sources[0].notes
         self.carried = deque(_Piece(*pointer) for pointer in saved.get("carried", ()))
         first = lane * len(self.feeds) // stage.packing.lanes if rules > 1 else 0
         self._running = [
@@ -269,10 +269,10 @@ def _main_source(row: list[_Piece]) -> tuple[int, int]:
 
 
 def migrated_lanes(
-    plan: DataPlan, stage: Stage, rules: int, saved: list[dict[str, Any]], row: int
+    data: OpenData, stage: Stage, rules: int, saved: list[dict[str, Any]], row: int
 ) -> list[tuple[FeedState, ...]]:
     """Each source's state in each lane, after the first `row` rows of all lanes."""
-    lanes = [_Lane(plan, stage, rules, number, own) for number, own in enumerate(saved)]
+    lanes = [_Lane(data, stage, rules, number, own) for number, own in enumerate(saved)]
     left = [
         lane.catch_up(own, (row - n + stage.lanes - 1) // stage.lanes)
         for n, (lane, own) in enumerate(zip(lanes, saved))
@@ -294,7 +294,7 @@ def migrated_lanes(
         return FeedState((), tuple(queued), last + 1, counts=counts)
 
     return [
-        tuple(feed_state(source, lane) for lane in range(stage.lanes)) for source in range(len(plan.sources))
+        tuple(feed_state(source, lane) for lane in range(stage.lanes)) for source in range(len(data.sources))
     ]
 
 

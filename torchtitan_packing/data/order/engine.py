@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from torchtitan_packing.data.documents.blocks import BATCHES_AHEAD
 from torchtitan_packing.data.order.feeds import GlobalFeed, OpenBlock, StreamFeed, paused
+from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.schedule import GROUPED_RUNS, Schedule, deal, sorted_strip
-from torchtitan_packing.data.order.sources import DataPlan
 from torchtitan_packing.data.order.state import FeedState, LaneState, LoaderState, Stage
 from torchtitan_packing.data.packing.rows import Row
 from torchtitan_packing.data.sources.records import Counts
@@ -107,7 +107,7 @@ class _Lane:
         self.row, self._pending = state.row, deque(state.pending)
         self._turns, self._due = list(state.turns), list(state.due)
         if not self._turns:
-            self._turns = [state.lane * isinstance(feed, GlobalFeed) for feed in feeds]
+            self._turns = [state.lane if isinstance(feed, GlobalFeed) else 0 for feed in feeds]
             # Staggered starts keep light sources from coming together, and lanes from moving in step.
             phases = ((0.5 + number * _GOLDEN + state.lane / stage.lanes) % 1 for number in range(len(feeds)))
             self._due = sorted(
@@ -187,8 +187,10 @@ class _Lane:
 class RowEngine:
     """Gives the rows from `position` on. It opens a source, a lane or a thread only when a row needs it."""
 
-    def __init__(self, plan: DataPlan, state: LoaderState) -> None:
-        self.plan, self.stage, self.position = plan, state.stage, state.row
+    def __init__(self, data: OpenData, state: LoaderState) -> None:
+        self.data = data
+        self.stage = state.stage
+        self.position = state.row
         self._saved = state
         self._lanes: dict[int, _Lane] = {}
         self._scouts: dict[int, _Lane] = {}
@@ -201,7 +203,7 @@ class RowEngine:
         if self._global is None:
             sources = list(self.stage.sources)
             feeds = {
-                n: GlobalFeed(self.plan, self.stage, n)
+                n: GlobalFeed(self.data, self.stage, n)
                 for n, saved in enumerate(sources)
                 if saved.order == "global"
             }
@@ -317,7 +319,7 @@ class RowEngine:
 
     def _new_lane(self, state: LaneState) -> _Lane:
         feeds = [
-            StreamFeed(self.plan, self.stage, number, state.lane, feed, self._pools)
+            StreamFeed(self.data, self.stage, number, state.lane, feed, self._pools)
             if feed
             else self.prepare()[number]
             for number, feed in enumerate(state.feeds)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torchtitan_packing.data.documents.blocks import Block, BlockReader
 from torchtitan_packing.data.documents.encoder import Encoder
-from torchtitan_packing.data.order.sources import DataPlan
+from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import (
     BlockState,
     FeedState,
@@ -82,7 +82,8 @@ def paused(feed: FeedState, source: SourceState, turns: int, others: Sequence[in
     """Where a feed stands for the next stage, after this one has consumed its first `turns` and some `others`."""
     begun, counts, first = [], feed.counts, feed.first_turn
     for number, block in enumerate(feed.begun, 1):
-        own = range(first, first := first + (block.rows or 0))
+        own = range(first, first + (block.rows or 0))
+        first = own.stop
         earlier, skip = _earlier_and_skip(block, source)
         rows = min(max(turns - own.start, 0), len(own))
         places = tuple(sorted(skip + turn - own.start for turn in others if turn in own))
@@ -101,12 +102,12 @@ def paused(feed: FeedState, source: SourceState, turns: int, others: Sequence[in
 class GlobalFeed:
     """Making one tokenizes and indexes the source, unless that has been done."""
 
-    def __init__(self, plan: DataPlan, stage: Stage, number: int) -> None:
-        source, saved = plan.sources[number], stage.sources[number]
+    def __init__(self, data: OpenData, stage: Stage, number: int) -> None:
+        source, saved = data.sources[number], stage.sources[number]
         self._saved, [self._start] = saved, saved.feeds
         self._key = f"{stage.seed}/{stage.number}/{number}" if stage.packing.shuffle else None
         self.corpus = whole_corpus(
-            source, plan.tokenizer, plan.vocab_size, stage.packing.seed, block_tokens(stage, saved)
+            source, data.tokenizer, data.vocab_size, stage.packing.seed, block_tokens(stage, saved)
         )
         self.whole = self.corpus.index(saved.layout)
         sums = [getattr(shard, "token_sum", None) for shard in self.corpus.corpus.shards]
@@ -131,7 +132,7 @@ class GlobalFeed:
             self.turns = self._firsts[-1] + max(stage.epochs - self._start.next_epoch, 0) * self.whole.rows
         self._last: OpenBlock | None = None
         if saved.index_check is None:  # Otherwise the stage has passed this check before.
-            _check_conversations(plan, source, saved.layout, self.corpus.corpus)
+            _check_conversations(data, source, saved.layout, self.corpus.corpus)
         _report_losses(source, saved.layout, self.whole.counts)
 
     def block(self, turn: int) -> OpenBlock | None:
@@ -167,16 +168,16 @@ class StreamFeed:
 
     def __init__(
         self,
-        plan: DataPlan,
+        data: OpenData,
         stage: Stage,
         number: int,
         lane: int,
         state: FeedState,
         pools: tuple[Executor, Executor],
     ) -> None:
-        self.state, self._plan, self._stage, self._lane = state, plan, stage, lane
-        self._source, self._saved = plan.sources[number], stage.sources[number]
-        self._encoder = Encoder(self._source, plan.tokenizer, plan.vocab_size, stage.packing.seed)
+        self.state, self._data, self._stage, self._lane = state, data, stage, lane
+        self._source, self._saved = data.sources[number], stage.sources[number]
+        self._encoder = Encoder(self._source, data.tokenizer, data.vocab_size, stage.packing.seed)
         self._key = f"{stage.seed}/{stage.number}/{number}/{lane}" if stage.packing.shuffle else None
         # A light source has too little work to be worth a hand-over between threads.
         is_light = self._saved.share < _FULL_SHARE
@@ -256,7 +257,7 @@ class StreamFeed:
         opened = _open(state, corpus, self._saved, turn)
         self._last_counts = opened.state.counts
         if turn == 0:  # The first block stands for the source, so that a run is refused only at its start.
-            _check_conversations(self._plan, self._source, self._saved.layout, corpus.corpus)
+            _check_conversations(self._data, self._source, self._saved.layout, corpus.corpus)
         _report_losses(self._source, self._saved.layout, opened.state.counts)
         return opened
 
@@ -293,7 +294,7 @@ def _report_uneven_lanes(source: Source, stage: Stage) -> None:
         sum(source.shards[file].size * (high - low) / period for file, (low, high, period), _ in own)
         for own in shares
     ]
-    if max(sizes) > 1.25 * min(sizes) >= 0:
+    if min(sizes) >= 0 and max(sizes) > 1.25 * min(sizes):
         source.notes.warn(
             "lanes",
             f"The smallest lane of {source.name} has {min(sizes) / max(sizes):.0%} of the data of the largest, "
@@ -318,7 +319,7 @@ def _report_losses(source: Source, layout: Layout, counts: Counts) -> None:
         )
 
 
-def _check_conversations(plan: DataPlan, source: Source, layout: Layout, corpus: Corpus) -> None:
+def _check_conversations(data: OpenData, source: Source, layout: Layout, corpus: Corpus) -> None:
     """Under `overflow = "auto"`, refuses a layout that would cut conversations, or lose much of them."""
     if layout.overflow != "auto" or not (longest := corpus.longest_conversation()):
         return
@@ -341,6 +342,6 @@ def _check_conversations(plan: DataPlan, source: Source, layout: Layout, corpus:
             "them all. Or choose packing.overflow: 'truncate', 'drop', or 'split', which trains answers "
             "without the start of their conversation."
         )
-    if not plan.is_preview:
+    if not data.is_preview:
         raise UserError(problem)
     source.notes.warn("conversations", f"The trainer will refuse this: {problem}")

@@ -135,6 +135,10 @@ class Stage:
     parked: tuple[SourceState, ...] = ()
     """Sources that have left the mix. Each keeps its place, in case it comes back."""
 
+    @property
+    def known_sources(self) -> tuple[SourceState, ...]:
+        return self.sources + self.parked
+
     @cached_property
     def lanes(self) -> int:
         """0 if no source is streamed."""
@@ -149,13 +153,6 @@ class Stage:
         """The lanes that a rank reads. Ranks that are equal modulo the range's step read the same ones."""
         groups = math.gcd(self.lanes or 1, ranks)
         return range(rank % groups, self.lanes, groups)
-
-    def check_batch(self, rows: int) -> None:
-        if rows % (self.lanes or 1):
-            raise UserError(
-                f"The global batch of {rows} rows does not divide by packing.lanes = {self.lanes}. "
-                "Set training.global_batch_size to a multiple of it."
-            )
 
     @cached_property
     def stored(self) -> dict[str, Any]:
@@ -213,6 +210,14 @@ def with_lanes(stored: Mapping[str, Any], parts: Iterable[Iterable[Mapping[str, 
     lanes = [lane for part in parts for lane in part]
     lanes.sort(key=lambda lane: (lane["lane"], lane.get("row", 0)))
     return {**stored, "lanes": tuple({lane["lane"]: lane for lane in lanes}.values())}
+
+
+def check_batch(rows: int, lanes: int) -> None:
+    if rows % (lanes or 1):
+        raise UserError(
+            f"The global batch of {rows} rows does not divide by packing.lanes = {lanes}. "
+            "Set training.global_batch_size to a multiple of it."
+        )
 
 
 def missing_lane(lane: int) -> UserError:

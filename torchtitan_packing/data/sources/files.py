@@ -14,11 +14,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torchtitan_packing.data.sources.raw_file import RawFile, local_state
 from torchtitan_packing.data.sources.remote import FileStat, discard
-from torchtitan_packing.errors import UserError, shown
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.quoting import shown
 from torchtitan_packing.storage import is_url
 
 if sys.version_info >= (3, 14):
@@ -27,6 +28,8 @@ else:
     from backports import zstd
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def _open_zstd(raw: Any) -> Any:
@@ -85,6 +88,23 @@ class FileChecksum(NamedTuple):
 
     def starts_like(self, other: "FileChecksum") -> bool:
         return self.head == other.head or min(self.size, other.size) < _HEAD_BYTES
+
+
+class FilesByContent(Generic[T]):
+    """Finds the values that were added for files of some content, without comparing every pair of files."""
+
+    def __init__(self) -> None:
+        self._by_size_and_head: dict[int, dict[int | None, list[tuple[FileChecksum, T]]]] = {}
+
+    def add(self, checksum: FileChecksum, value: T) -> None:
+        by_head = self._by_size_and_head.setdefault(checksum.size, {})
+        by_head.setdefault(checksum.head, []).append((checksum, value))
+
+    def matching(self, checksum: FileChecksum) -> list[T]:
+        by_head = self._by_size_and_head.get(checksum.size, {})
+        heads = by_head if checksum.head is None else (checksum.head, None)
+        entries = (entry for head in heads for entry in by_head.get(head, ()))
+        return [value for other, value in entries if other.matches(checksum, compare_tags=False)]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from fsspec.utils import glob_translate
 from torchtitan_packing.data.sources.files import FORMATS, DataFile, local_file
 from torchtitan_packing.data.sources.remote import FileStat, http_state, is_http, seen_in, with_retries
 from torchtitan_packing.data.sources.settings import HUB_ID, ReadOptions
-from torchtitan_packing.errors import UserError, shown
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.quoting import shown
 from torchtitan_packing.storage import is_url
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,10 @@ _HUB_LIBRARIES = threading.Lock()  # they import their parts lazily, which threa
 _TRAINING_VARIANT = re.compile(r"(?<![a-z])train_[a-z]+")  # such as UltraChat's train_sft and train_gen
 _HIDDEN = re.compile(r"(^|/)[._]")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+
+
+class NoSuchSplit(UserError):
+    pass
 
 
 def list_files(location: str, options: ReadOptions, commit: str | None) -> tuple[list[DataFile], str | None]:
@@ -167,7 +172,7 @@ def _of_split(names: dict[str, str], split: str | None, location: str) -> tuple[
     variants = {found for path in chosen for found in _TRAINING_VARIANT.findall(names[path].lower())}
     if names and (not chosen or (not split and len(variants) > 1)):
         problem = f"has no split {split!r}" if split else "has no single training split"
-        raise UserError(
+        raise NoSuchSplit(
             f"{shown(location)} {problem}. Set data.split to {first_few(sorted(variants or splits))} or all, or "
             "name the files by a glob."
         )
@@ -213,7 +218,7 @@ def _list_by_dataset_card(name: str, options: ReadOptions, commit: str | None) -
         splits = datasets.load_dataset_builder(name, options.config, revision=commit).config.data_files
         split = options.split or "train"
         if split not in splits:
-            raise UserError(
+            raise NoSuchSplit(
                 f"The dataset {name} has no split {split!r}. Set data.split: {', '.join(splits)}."
             )
         return _sized([str(url) for url in splits[split]])

@@ -118,7 +118,7 @@ def read_batches(shards: Sequence[Shard], cursor: Cursor) -> Iterator[tuple[Curs
         while turns and len(batch) < most_records and size < _BATCH_BYTES:
             entry, record, records = turns.popleft()
             batch.append((entry.file, record))
-            size += _payload_size(record[3])
+            size += payload_size(record[3])
             if head := next(records, None):
                 turns.append((entry, head, records))
             else:
@@ -134,7 +134,7 @@ def read_batches(shards: Sequence[Shard], cursor: Cursor) -> Iterator[tuple[Curs
         yield Cursor(cursor.epoch, (*opened, *cursor.files[begun:]), cursor.width), take(_BATCH_RECORDS)
 
 
-def _payload_size(payload: object) -> int:
+def payload_size(payload: object) -> int:
     if type(payload) is bytes:
         return len(payload)
     if type(payload) is tuple:  # the documents of a token store

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import threading
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import islice
 from operator import add, attrgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 MAX_NESTING = 100
 _NESTED = {dict, list}
+_WARNING_LOCK = threading.Lock()  # Several threads tokenize one source.
 
 
 class RecordPosition(NamedTuple):
@@ -82,6 +85,21 @@ class BrokenRecord(Exception):
 def of_part(records: Iterator[Record], part: Part) -> Iterator[Record]:
     low, high, period = part
     return records if period == 1 else (record for record in records if low <= record[0] % period < high)
+
+
+def each_record(shards: Iterable[Shard]) -> Iterator[tuple[int, Record]]:
+    """Every record in the order of the files, with the number of its file."""
+    return ((file, record) for file, shard in enumerate(shards) for record in shard.records())
+
+
+def first_records(shards: Iterable[Shard], count: int) -> Batch:
+    """The sample by which a source is judged before it is read."""
+    return list(islice(each_record(shards), count))
+
+
+def unplaced(payloads: Iterable[Any]) -> Batch:
+    """A batch of records that come from no file."""
+    return [(0, (*FIRST_RECORD, payload)) for payload in payloads]
 
 
 def place(shard_name: str, record: int, line: int) -> str:
@@ -198,5 +216,8 @@ class SourceWarnings:
     silent: bool = False
 
     def warn(self, topic: str, message: str) -> None:
-        if self.warnings.setdefault(topic, message) is message and not self.silent:
+        with _WARNING_LOCK:
+            is_new = topic not in self.warnings
+            self.warnings.setdefault(topic, message)
+        if is_new and not self.silent:
             logger.warning("%s", message)

@@ -18,6 +18,8 @@ class Registered:
     loader: Callable[[Any], Any] | None
     sample_processor: Callable[[Any], Any] | None
     read_options: dict[str, Any]
+    checksum: int | None = None
+    """Of a loader's data, if more of it is known than its first records."""
 
 
 DATASETS: dict[str, Registered] = {}

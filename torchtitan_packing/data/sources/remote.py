@@ -5,8 +5,9 @@ import io
 import logging
 import re
 import ssl
-import threading
+import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -16,7 +17,8 @@ import fsspec
 import requests
 import urllib3
 
-from torchtitan_packing.errors import UserError, shown
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.quoting import shown
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -25,14 +27,11 @@ BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0, 30.0)
 _LONGEST_RETRY_AFTER = 600.0
 _MOST_BYTES_AHEAD = 1 << 23
 _TIMEOUT_SECONDS = 60.0
+_SLEEP_SECONDS = 0.2
 _USED_UP = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")  # as in RateLimit: "api";r=0;t=240
 _HUB_COMMIT_FILE = re.compile(r"hf://datasets/([^@]+)@([0-9a-f]{40})/(.+)")
 # The fields that change with a file's content, the most reliable first.
 _TAGS = ("ETag", "etag", "blob_id", "Last-Modified", "mtime", "created")
-
-# Python joins a pool's threads before it runs `atexit`, so a wait to retry would hold up the exit.
-_exiting = threading.Event()
-threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
 class FileStat(NamedTuple):
@@ -74,9 +73,23 @@ def with_retries(action: Callable[[], T], url: str, *, first_contact: bool = Fal
                 raise UserError(f"Cannot read {url}: {cause}") from None
             wait = max(BACKOFF_SECONDS[attempt], _retry_after(getattr(response, "headers", None) or {}))
             logger.warning("Reading %s failed (%s); trying again in %.1f s.", shown(url), cause, wait)
-            if _exiting.wait(wait):
+            if not _sleep(wait):
                 raise
             attempt += 1
+
+
+def _sleep(seconds: float) -> bool:
+    """Returns False as soon as Python begins to exit, which waits for the threads that read ahead."""
+    end = time.monotonic() + seconds
+    with ThreadPoolExecutor(1) as pool:
+        while (left := end - time.monotonic()) > 0:
+            try:
+                pool.submit(time.sleep, min(left, _SLEEP_SECONDS)).result()
+            except (
+                RuntimeError
+            ):  # A pool takes no more work then. `atexit` would tell us only after the wait.
+                return False
+    return True
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

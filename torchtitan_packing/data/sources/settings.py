@@ -2,12 +2,13 @@
 
 import math
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
-from torchtitan_packing.errors import UserError, shown
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.quoting import shown
 
 ASSETS = Path(__file__).resolve().parents[2] / "assets"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -20,7 +21,9 @@ Overflow = Literal["split", "truncate", "drop", "error"]
 def check_settings(settings: Any, section: str, **minimums: int) -> None:
     """Checks the keys whose type is a `Literal`, alone or with None, and those that have a minimum."""
     for field in fields(settings):
-        key, kind, value = field.name, field.type, getattr(settings, field.name)
+        key = field.name
+        kind = field.type
+        value = getattr(settings, key)
         if value is not None and NoneType in get_args(kind):
             kind = get_args(kind)[0]
         if get_origin(kind) is Literal and value not in get_args(kind):
@@ -135,6 +138,11 @@ class SourceConfig(ReadOptions):
     @property
     def name(self) -> str:
         return shown(self.dataset_path or self.dataset)
+
+    @property
+    def unweighted(self) -> "SourceConfig":
+        """What stays the same when a source comes again in another mix."""
+        return replace(self, weight=1.0)
 
     @property
     def location(self) -> tuple[str | None, ...]:

@@ -1,11 +1,11 @@
 """An opened source: its shards, the user's code for its records, and the identity of its tokens."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from torchtitan_packing.data.sources.files import UNPACKING_ERRORS, DataFile, FileChecksum, cannot_read
 from torchtitan_packing.data.sources.records import (
@@ -17,6 +17,7 @@ from torchtitan_packing.data.sources.records import (
     RecordPosition,
     Shard,
     SourceWarnings,
+    first_records,
     of_part,
 )
 from torchtitan_packing.data.sources.registry import Transform
@@ -78,11 +79,14 @@ class Source:
     stored: bool = False
     """Whether the shards give tokens, as a token store or a Megatron pair does, and not records."""
 
-    tokenizer: str | None = None
+    tokenizer_digest: str | None = None
     """The identity of the tokenizer that made a token store."""
 
     origin: SourceIdentity | None = None
     """The identity of the text that a token store was made of."""
+
+    order: Literal["stream", "global"] | None = None
+    """The order that `packing.order = "auto"` is to give it. None leaves that to the source's size."""
 
     notes: SourceWarnings = field(default_factory=SourceWarnings, compare=False)
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
@@ -104,6 +108,17 @@ class Source:
         starts = [0, *self.joined]
         return list(map(range, starts, [*self.joined, len(self.shards)]))
 
+    def with_weight(self, weight: float) -> "Source":
+        return self._with_same_tokens(config=replace(self.config, weight=weight))
+
+    def with_order(self, order: Literal["stream", "global"]) -> "Source":
+        return self._with_same_tokens(order=order)
+
+    def _with_same_tokens(self, **changes: Any) -> "Source":
+        other = replace(self, **changes)
+        object.__setattr__(other, "memo", self.memo)
+        return other
+
     def report_broken(self, where: str, error: BrokenRecord) -> None:
         if self.config.on_broken_record == "error":
             raise UserError(
@@ -111,6 +126,22 @@ class Source:
             )
         if sum(topic.startswith("broken") for topic in list(self.notes.warnings)) < _BROKEN_RECORDS_SHOWN:
             self.notes.warn(f"broken {where}", f"Skipping {where}: {error}.")
+
+
+@dataclass(frozen=True)
+class Pins:
+    """What an earlier start of the run found, so that this one need not ask or read again."""
+
+    commits: Mapping[tuple[str | None, ...], str | None] = field(default_factory=dict)
+    """The commit of each hub dataset, by its location."""
+
+    checksums: Mapping[str, FileChecksum] = field(default_factory=dict)
+
+
+NO_PINS = Pins()
+
+Reopen = Callable[[SourceConfig, Pins], Source]
+"""Opens a source that a saved state names."""
 
 
 _READERS: dict[str, Callable[[DataFile, RecordPosition, ReadOptions, bool], Iterator[Record]]] = {
@@ -183,19 +214,21 @@ class LoaderShard:
     checksum: FileChecksum = FileChecksum(0)
 
     def records(self, start: RecordPosition = FIRST_RECORD, part: Part = ALL_RECORDS) -> Iterator[Record]:
-        data, skip = self.data, start.record
+        data = self.data
+        skip = start.record
         if iter(data) is data:  # a generator can be read only once
             data = self.reload()
         if hasattr(data, "select") and 0 < skip < len(data):
-            data, skip = data.select(range(skip, len(data))), 0
+            data = data.select(range(skip, len(data)))
+            skip = 0
         if hasattr(data, "iter"):  # unlike __iter__, this does not shard again in a DataLoader worker
             data = (dict(zip(batch, row)) for batch in data.iter(256) for row in zip(*batch.values()))
         numbered = enumerate(islice(data, skip, None), start.record)
         return of_part(((record, 0, 0, row) for record, row in numbered), part)
 
 
-def loader_shards(name: str, load: Callable[[], Any]) -> list[LoaderShard]:
-    """The shards of a registered loader's data. Their checksum covers its length and its first records."""
+def loader_shards(name: str, load: Callable[[], Any], head: int | None = None) -> list[LoaderShard]:
+    """A registered loader's data as shards. Their checksum is `head`, or covers its length and first records."""
     data = load()
     if isinstance(data, dict):
         raise UserError(f"The loader of {name} returned several splits ({', '.join(data)}); return one.")
@@ -207,16 +240,23 @@ def loader_shards(name: str, load: Callable[[], Any]) -> list[LoaderShard]:
     count = 1 if isinstance(data, Sized) else getattr(data, "num_shards", 1)
     parts = [data] if count == 1 else [data.shard(count, index) for index in range(count)]
     shards = [LoaderShard(f"{name}, shard {index}", part, load) for index, part in enumerate(parts)]
-    first = [record[3] for record in islice(shards[0].records(), 64)]
-    plain = [
-        [v for v in (r.values() if isinstance(r, dict) else [r]) if isinstance(v, str | list)] for r in first
-    ]
-    facts = repr([len(data) if isinstance(data, Sized) else count, plain])
+    if head is None:
+        first = [_plain_values(payload) for _, (_, _, _, payload) in first_records(shards[:1], 64)]
+        facts = repr([len(data) if isinstance(data, Sized) else count, first])
+        head = int(hashlib.sha256(facts.encode()).hexdigest()[:16], 16)
     # Only data that can tell when it has changed gets a size, and with it a place in the cache.
-    size, tag = 0, None
+    size = 0
+    tag = None
     if isinstance(data, list | tuple):
-        size, tag = len(text := repr(data).encode()), hashlib.sha256(text).hexdigest()[:16]
+        text = repr(data).encode()
+        size = len(text)
+        tag = hashlib.sha256(text).hexdigest()[:16]
     elif isinstance(data, Sized) and hasattr(data, "_fingerprint") and hasattr(data, "data"):
-        size, tag = data.data.nbytes, data._fingerprint
-    checksum = FileChecksum(0, int(hashlib.sha256(facts.encode()).hexdigest()[:16], 16), tag=tag)
-    return [replace(shard, size=size, checksum=checksum) for shard in shards]
+        size = data.data.nbytes
+        tag = data._fingerprint
+    return [replace(shard, size=size, checksum=FileChecksum(0, head, tag=tag)) for shard in shards]
+
+
+def _plain_values(record: Any) -> list[Any]:
+    values = record.values() if isinstance(record, dict) else [record]
+    return [value for value in values if isinstance(value, str | list)]

@@ -31,7 +31,8 @@ from torchtitan_packing.data.store.store import (
     chunk_spans,
     chunks_of,
 )
-from torchtitan_packing.errors import UserError, progress_bar
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.progress import progress_bar
 from torchtitan_packing.storage import filesystem_of, is_url
 
 _Fetched = tuple[range, dict[str, np.ndarray]]

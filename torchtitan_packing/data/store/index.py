@@ -19,7 +19,8 @@ from torchtitan_packing.data.sources.source import Source, short_digest
 from torchtitan_packing.data.store.corpus import Corpus, MappedArray
 from torchtitan_packing.data.store.sharing import T, read_json, share_out, write_json, write_whole
 from torchtitan_packing.data.store.store import CHECKED_ON_OPENING_BYTES
-from torchtitan_packing.errors import UserError, progress_bar
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.progress import progress_bar
 
 VERSION = 1
 SUMMARY = "index.json"

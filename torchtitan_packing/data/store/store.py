@@ -38,7 +38,8 @@ from torchtitan_packing.data.sources.records import Counts
 from torchtitan_packing.data.sources.source import Source, SourceIdentity
 from torchtitan_packing.data.store.corpus import MappedArray, MappedShard
 from torchtitan_packing.data.store.sharing import read_json, share_out, write_json
-from torchtitan_packing.errors import UserError, progress_bar, writing
+from torchtitan_packing.errors import UserError, writing
+from torchtitan_packing.progress import progress_bar
 
 VERSION = 3
 CHECKED_ON_OPENING_BYTES = 1 << 28
@@ -351,7 +352,8 @@ def _append(folder: Path, number: int, part: StorePart, dtype: str, block: Block
         entry = [sum(part.records), part.tokens, part.starts, chunk_crc(arrays)]
         arrays["checksums"] = np.array(entry, "<i8")
         part.chunks, part.crc = part.chunks + 1, zlib.crc32(arrays["checksums"].data, part.crc)
-        documents, empty = len(block.lengths), int((block.records[:, 3] == 0).sum())
+        documents = len(block.lengths)
+        empty = int((block.documents_per_record == 0).sum())
         part.counts += Counts(documents, block.size - documents, empty, block.broken)
     with ExitStack() as stack:
         for name in part.shapes(dtype).keys() & arrays.keys():

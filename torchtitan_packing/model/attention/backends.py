@@ -15,9 +15,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.varlen_cpu import varlen_cpu
+from torchtitan_packing.model.settings import BACKENDS
 from torchtitan_packing.segments import Mask, VarlenMetadata
-
-BACKENDS = ("sdpa", "varlen", "flex")
 
 _WIDEST_FLASH_HEAD = 256
 

@@ -147,7 +147,7 @@ class FeedForward(nn.Module):
         return self.w2(swiglu(self.w1(x_BTC), self.w3(x_BTC)))
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         self.attention = Attention(config)

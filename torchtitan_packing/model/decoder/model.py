@@ -17,7 +17,7 @@ from torchtitan_packing.model.attention.backends import (
 )
 from torchtitan_packing.model.decoder.config import AttnType, DecoderConfig
 from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights, tied_as_stored
-from torchtitan_packing.model.decoder.layers import Block, RMSNorm, RotaryEmbedding
+from torchtitan_packing.model.decoder.layers import RMSNorm, RotaryEmbedding, TransformerBlock
 from torchtitan_packing.model.shards import fill_normal, local_rows
 from torchtitan_packing.segments import Mask, mask_from_seq_lens, seq_lens_to
 
@@ -32,7 +32,9 @@ class Decoder(nn.Module):
         self.config = config
         self.tok_embeddings = nn.Embedding(config.vocab_size, config.dim)
         self.rope = RotaryEmbedding(config)
-        self.layers = nn.ModuleDict({str(index): Block(config) for index in range(config.n_layers)})
+        self.layers = nn.ModuleDict(
+            {str(index): TransformerBlock(config) for index in range(config.n_layers)}
+        )
         self.norm = RMSNorm(config.dim, eps=config.norm_eps)
         self.output = nn.Linear(config.dim, config.vocab_size, bias=False)
         self._tie_weights()

@@ -11,13 +11,8 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.decoder.config import (
-    FLAVORS,
-    AttnType,
-    DecoderConfig,
-    RoPEScalingArgs,
-    training_flops,
-)
+from torchtitan_packing.model.decoder.config import FLAVORS, AttnType, DecoderConfig, RoPEScalingArgs
+from torchtitan_packing.model.decoder.flops import training_flops
 from torchtitan_packing.model.decoder.hf_config import BeyondDecoder
 from torchtitan_packing.model.decoder.hf_weights import (
     config_from_hf,

@@ -11,33 +11,22 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.settings import MoESettings
 from torchtitan_packing.model.transformers import anatomy
 from torchtitan_packing.segments.lengths import upload
 
 logger = logging.getLogger(__name__)
 
-Counts = tuple[tuple[int, ...], ...]
+ExpertCounts = tuple[tuple[int, ...], ...]
 """Each router's tokens by expert."""
 
 _BIAS = re.compile(r"e_score_correction_bias|expert_bias|balancing_biases")
-
-
-@dataclass(frozen=True, kw_only=True)
-class MoESettings:
-    """How the experts of a mixture-of-experts model are kept evenly loaded. See docs/experts.md."""
-
-    bias_update_rate: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    """How far a router's balancing bias moves after each step. Unset: 1e-3, or 0 for pretrained weights."""
-    aux_loss_weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    """The weight of the balancing loss. Unset: the model config's, or 0.01 if fresh weights have no method."""
 
 
 def make_biases_buffers(lm: nn.Module) -> None:
@@ -115,7 +104,7 @@ class Routers:
 class Balancer:
     """Owns a run's balancing: its two strengths, and each expert's tokens in the step before."""
 
-    def __init__(self, routers: Routers, settings: MoESettings, is_fresh: bool, counts: Counts) -> None:
+    def __init__(self, routers: Routers, settings: MoESettings, is_fresh: bool, counts: ExpertCounts) -> None:
         self.routers, has_bias = routers, bool(routers.biases())
         rate, weight = settings.bias_update_rate, settings.aux_loss_weight
         if rate and not has_bias:
@@ -157,7 +146,7 @@ class Balancer:
 
 
 def build_balancer(
-    model: nn.Module, settings: MoESettings, is_fresh: bool, step: int, counts: Counts
+    model: nn.Module, settings: MoESettings, is_fresh: bool, step: int, counts: ExpertCounts
 ) -> Balancer | None:
     """Returns None for a model with no routers. `step` and `counts` are those that the run starts from."""
     routers = getattr(model, "routers", None)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import StoredTensors, refusing
-from torchtitan_packing.model.spec import LoRASettings
+from torchtitan_packing.model.settings import LoRASettings
 from torchtitan_packing.model.transformers import parts
 
 _ROUTERS = {"gate", "router"}

@@ -47,7 +47,10 @@ def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterato
     try:
         yield
     finally:
-        delattr(module, "forward") if own is None else setattr(module, "forward", own)
+        if own is None:
+            del module.forward
+        else:
+            module.forward = own
 
 
 def router_loss_weight(lm: Any) -> float:

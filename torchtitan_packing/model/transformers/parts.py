@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_packing.model.decoder.config import attended_pairs
+from torchtitan_packing.model.decoder.flops import attended_pairs
 from torchtitan_packing.model.transformers import anatomy
 from torchtitan_packing.segments.lengths import Segments
 

@@ -74,7 +74,7 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 @dataclass
-class Source:
+class StoredWeight:
     """The stored tensors that become one weight of the model, or several."""
 
     name: str
@@ -107,7 +107,7 @@ class Source:
         return {self.keys[name.removeprefix(prefix)]: value for name, value in reverted.items()}
 
 
-def sources(plain: Any, keys: Iterable[str]) -> list[Source]:
+def sources(plain: Any, keys: Iterable[str]) -> list[StoredWeight]:
     """Groups stored `keys` as `from_pretrained` does. Those with no place in the model `plain` are left out."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
@@ -117,13 +117,13 @@ def sources(plain: Any, keys: Iterable[str]) -> list[Source]:
     converters = [entry for entry in table if isinstance(entry, WeightConverter)]
     renamings = [entry for entry in table if not isinstance(entry, WeightConverter)]
     by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
-    found: dict[str, Source] = {}
+    found: dict[str, StoredWeight] = {}
     for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name in wanted:
-            source = found.setdefault(name, Source(name, by_pattern.get(pattern)))
+            source = found.setdefault(name, StoredWeight(name, by_pattern.get(pattern)))
             source.patterns[key] = pattern
             source.keys[rename_source_key(key, renamings, [])[0].removeprefix(f"{prefix}.")] = key
     return list(found.values())

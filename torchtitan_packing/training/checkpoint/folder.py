@@ -10,12 +10,12 @@ import logging
 import pickle
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 from torch.distributed.checkpoint import Metadata
 
 from torchtitan_packing.errors import UserError
@@ -54,7 +54,7 @@ class GenerationDefaults:
     end_ids: tuple[int, ...] = ()
     """The tokens that end an answer or a tool call."""
 
-    first_model: dict[str, dict[str, Any]] = field(default_factory=dict)
+    base_model: Annotated[dict[str, dict[str, Any]], Field(alias="first_model")] = field(default_factory=dict)
     """The config files of the pretrained model that the run began with, by name."""
 
 
@@ -82,8 +82,7 @@ class RunState:
     eos_token: str | None = None
     """The run's `model.bos_token` and `model.eos_token`, if it set them."""
     chat_template: str | None = None
-    habits: GenerationDefaults | None = None
-    """The generation defaults, under the name that state.json has for them."""
+    generation_defaults: Annotated[GenerationDefaults | None, Field(alias="habits")] = None
     skipped: tuple[int, ...] = ()
     """The steps that `training.skip_data_steps` has passed over."""
     kept_steps: tuple[int, ...] = ()
@@ -99,7 +98,7 @@ class RunState:
     derived: dict[str, Any] | None = None
     """The values that unset keys were given, by dotted key. Formats 1 and 2 have none."""
     steps_follow_data: bool = False
-    """Whether `training.steps` was counted from the epochs, so that the run ends when the data does."""
+    """Whether `derived` has the steps that the epochs last, and the run ends when the data does."""
     data: dict[str, Any] | None = None
     """The loader's state after `step`. None in a weights-only checkpoint."""
 
@@ -122,7 +121,10 @@ class RunState:
         )
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+        return json.dumps({"format_version": FORMAT_VERSION, **_RUN_STATE.dump_python(self, by_alias=True)})
+
+
+_RUN_STATE = TypeAdapter(RunState)
 
 
 def step_folders(folder: Path) -> tuple[dict[int, Path], list[Path]]:
@@ -132,7 +134,8 @@ def step_folders(folder: Path) -> tuple[dict[int, Path], list[Path]]:
     """
     names = names_in(folder)
     marked = {name.removesuffix(UNFINISHED) for name in names if name.endswith(UNFINISHED)}
-    found, leftovers = {}, []
+    found = {}
+    leftovers = []
     for name in filter(re.compile(r"step-(0|[1-9][0-9]*)").fullmatch, names | marked):
         try:
             if name in marked:
@@ -163,7 +166,7 @@ def read_state(checkpoint: Path) -> RunState | None:
             f"{checkpoint} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade torchtitan_packing."
         )
-    return TypeAdapter(RunState).validate_python(state)
+    return _RUN_STATE.validate_python(state)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -267,3 +270,19 @@ def choose_checkpoint(
             "Restore one, or move them away to start from step 1."
         )
     return None
+
+
+def checked_state(checkpoint: Path) -> RunState | None:
+    """The checkpoint's state, if that file is intact. The weights, which may be very large, are not checked."""
+    try:
+        expected = read_checksums(checkpoint)[STATE_FILE]
+        is_intact = sha256(checkpoint / STATE_FILE) == expected
+    except (OSError, ValueError):
+        return None
+    return read_state(checkpoint) if is_intact else None
+
+
+def saved_states(folder: Path) -> dict[int, tuple[Path, RunState]]:
+    """Each checkpoint in `folder` that has an intact state, by rising step."""
+    found = checkpoints(folder).items()
+    return {step: (path, state) for step, path in found if (state := checked_state(path))}

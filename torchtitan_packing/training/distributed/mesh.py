@@ -35,9 +35,8 @@ class Mesh:
         return torch.device(self.weights.device_type)
 
 
-def build_mesh(device_type: str, replicate: int = 1, shard: int = -1, context: int = 1) -> Mesh:
-    """Arranges the ranks of the default process group. A `shard` of -1 takes those left over."""
-    world, rank = dist.get_world_size(), dist.get_rank()
+def shard_degree(world: int, replicate: int, shard: int, context: int) -> int:
+    """Checks the degrees against the number of ranks. A `shard` of -1 takes those left over."""
     degrees = (
         f"parallelism.data_parallel_replicate_degree = {replicate}, data_parallel_shard_degree = {shard} "
         f"and context_parallel_degree = {context}"
@@ -48,7 +47,14 @@ def build_mesh(device_type: str, replicate: int = 1, shard: int = -1, context: i
         shard = world // (replicate * context)
     if replicate * shard * context != world:
         raise UserError(f"{degrees} do not multiply to the {world} processes. Change them, or the processes.")
+    return shard
 
+
+def build_mesh(device_type: str, replicate: int = 1, shard: int = -1, context: int = 1) -> Mesh:
+    """Arranges the ranks of the default process group."""
+    world = dist.get_world_size()
+    rank = dist.get_rank()
+    shard = shard_degree(world, replicate, shard, context)
     # Weights are sharded over context-parallel ranks too, and their gradients summed with the rest.
     if replicate == 1:
         weights = init_device_mesh(device_type, (world,), mesh_dim_names=("shard",))
@@ -65,16 +71,16 @@ def build_mesh(device_type: str, replicate: int = 1, shard: int = -1, context: i
 # of the whole row, so masks need no change and the work is even whatever the documents' lengths.
 
 
-def check_row_length(length: int, mesh: Mesh, name: str = "the row length (seq_len)") -> None:
-    if length % mesh.cp_size:
+def check_row_length(length: int, cp_size: int, name: str = "the row length (seq_len)") -> None:
+    if length % cp_size:
         raise UserError(
-            f"parallelism.context_parallel_degree = {mesh.cp_size} must divide {name}, which is {length}."
+            f"parallelism.context_parallel_degree = {cp_size} must divide {name}, which is {length}."
         )
 
 
 def cut(x_BT: Tensor, mesh: Mesh) -> Tensor:
     """This rank's part of each row."""
-    check_row_length(x_BT.shape[1], mesh)
+    check_row_length(x_BT.shape[1], mesh.cp_size)
     return x_BT.chunk(mesh.cp_size, dim=1)[mesh.cp_rank]
 
 
@@ -106,5 +112,6 @@ def row_split(mesh: Mesh) -> RowSplit:
 
         return attend_to_parts
 
-    group, ranks = mesh.cp_group, mesh.cp_size
+    group = mesh.cp_group
+    ranks = mesh.cp_size
     return RowSplit(ranks, lambda x: cut(x, mesh), over_whole_rows)

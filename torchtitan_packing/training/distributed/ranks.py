@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.progress import local_rank
 
 T = TypeVar("T")
 
@@ -86,10 +87,6 @@ def set_model_timeout(seconds: int, but: list[Ranks]) -> None:
 
 def new_cpu_group() -> Any:
     return dist.new_group(backend="gloo", timeout=PATIENCE)
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def usable_gpus() -> int:

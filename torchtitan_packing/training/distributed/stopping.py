@@ -12,7 +12,6 @@ from types import FrameType
 from filelock import FileLock, Timeout
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.storage import claim, is_url
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +45,7 @@ class StopRequest:
 
 @contextmanager
 def locked(lock: Path, folder: Path) -> Iterator[None]:
-    """Keeps other jobs out of `folder`. The lock ends with this process, however it dies."""
-    if is_url(folder):
-        claim(folder)
-        yield
-        return
+    """Keeps other jobs out of a local `folder`. The lock ends with this process, however it dies."""
     with ExitStack() as stack:
         lock.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -10,9 +10,9 @@ from collections import deque
 from contextlib import suppress
 from typing import TextIO
 
-from torchtitan_packing.errors import printable, shown
+from torchtitan_packing.progress import local_rank
+from torchtitan_packing.quoting import printable, shown
 from torchtitan_packing.storage import Mirror
-from torchtitan_packing.training.distributed.ranks import local_rank
 
 
 class _Formatter(logging.Formatter):

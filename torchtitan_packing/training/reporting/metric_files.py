@@ -4,7 +4,7 @@ import json
 import logging
 import platform
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from datetime import datetime
 from importlib import metadata
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from torchtitan_packing.config.saved import SAVED_CONFIG, STARTS
 from torchtitan_packing.config.sections import Metrics
 from torchtitan_packing.errors import UserError, writing
 from torchtitan_packing.training.distributed.ranks import Ranks
@@ -36,20 +37,10 @@ def record_start(folder: Path, config: dict[str, Any], ranks: Ranks, step: int, 
         | {name: package.version for name, package in installed.items() if package},
         "config": config,
     }
-    with writing(path := folder / "job_config.json"):
+    with writing(path := folder / SAVED_CONFIG):
         path.write_text(json.dumps(config, indent=2) + "\n")
-    with writing(path := folder / "starts.jsonl"), path.open("a") as file:
+    with writing(path := folder / STARTS), path.open("a") as file:
         file.write(json.dumps(start) + "\n")
-
-
-def changed_keys(folder: Path, config: dict[str, Any], sections: Iterable[str]) -> list[str]:
-    """The keys of `sections` that had another value at the run's latest start."""
-    path, now = folder / "job_config.json", json.loads(json.dumps(config))
-    then = json.loads(path.read_bytes()) if path.is_file() else {}
-    pairs = ((section, key, value) for section in sections for key, value in now[section].items())
-    return [
-        f"{section}.{key}" for section, key, value in pairs if then.get(section, {}).get(key, value) != value
-    ]
 
 
 Sink = Callable[[dict[str, Any]], None]

@@ -5,6 +5,7 @@ import math
 import os
 import resource
 import sys
+from collections import Counter
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
@@ -62,10 +63,10 @@ class Reporter:
     def begin_stage(self, rows: int, seq_len: int, sources: list[str]) -> None:
         self.rows, self.capacity = rows, rows * seq_len
         # One dataset may be in a mix twice, with other options.
-        self.sources = [
-            name if sources.count(name) == 1 else f"{name} #{n}" for n, name in enumerate(sources, 1)
-        ]
-        self._tokens, self._epochs = [0] * len(sources), [0] * len(sources)
+        times = Counter(sources)
+        self.sources = [name if times[name] == 1 else f"{name} #{n}" for n, name in enumerate(sources, 1)]
+        self._tokens = [0] * len(sources)
+        self._epochs = [0] * len(sources)
         self._data_line_due = 0
         self._data_lines: dict[str, str] = {}
 

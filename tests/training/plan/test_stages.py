@@ -104,7 +104,7 @@ def column(lines, *keys):
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("stages")
-    for number, name in enumerate("abc"):
+    for number, name in enumerate("abcd"):
         write_records(root / f"{name}.jsonl", documents(60 + number, 10 + 400 * number))
     tiny_config("qwen3_moe", vocab_size=2048, num_hidden_layers=2, router_aux_loss_coef=0.1).save_pretrained(
         root / "model"
@@ -137,7 +137,7 @@ def test_a_checkpoint_records_its_own_stage(root, unbroken):
 
 def test_a_stage_is_a_restart_with_its_settings(root, tmp_path):
     base = [*first_stage(root), "--packing.order", "global", "--model.n_layers", 1]
-    base += ["--validation.enable", "--validation.dataset", root / "a.jsonl", "--validation.freq", 1]
+    base += ["--validation.enable", "--validation.dataset", root / "d.jsonl", "--validation.freq", 1]
     attempt(tmp_path / "planned", base, stages(root), prepare=partial(signal_at, 2, signal.SIGTERM))
     killed = attempt(tmp_path / "planned", base, stages(root), prepare=partial(signal_at, 6, signal.SIGKILL))
     assert killed.statuses == [-signal.SIGKILL] and "step-2" in killed.output
@@ -170,7 +170,7 @@ def test_inspect_adds_up_each_sources_epochs(tmp_path, capsys):
         write_records(
             tmp_path / f"{name}.jsonl", [[ord(name) + n] * 9 for n in range(16)]
         )  # 128 input tokens
-    later = f"[{{start_step = 3, seq_len = 16, mix = {mix(tmp_path, a=1, b=3)}}}, {{start_step = 99}}]"
+    later = f"[{{start_step = 3, seq_len = 16, mix = {mix(tmp_path, a=1, b=3)}}}]"
     flags = ["--training.mix", mix(tmp_path, a=1), "--training.stages", later]
     flags += ["--training.seq_len", "8", "--training.steps", "6", "--training.global_batch_size", "8"]
     found = inspect(capsys, tmp_path, flags)["stages"]
@@ -189,7 +189,6 @@ def test_inspect_adds_up_each_sources_epochs(tmp_path, capsys):
         ("mix = [{dataset = './gone.jsonl'}]", "gone.jsonl"),
         ("mix = [{dataset = 'ROOT/broken.jsonl'}]", "broken.jsonl"),
         ("seq_len = 200000", "beyond the model's"),
-        ("global_batch_size = 12, local_batch_size = 8", "multiple of 8"),
     ],
 )
 def test_a_later_stage_is_refused_before_step_1(tmp_path, setting, cause):
@@ -218,4 +217,4 @@ def test_mistakes_in_the_tables_are_named(tables, batch, message):
 def test_a_stages_sources_take_the_defaults_of_the_data_section():
     flags = ["--training.steps=9", "--training.global_batch_size=8", "--data.text_column=body"]
     config = parse_config([*flags, "--training.stages", "[{start-step = 2, mix = [{dataset = 'a'}]}]"])
-    assert [source.text_column for source in config.at_step(2).training.mix] == ["body"]
+    assert [source.text_column for source in config.training.stages[0].mix] == ["body"]

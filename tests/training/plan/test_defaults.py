@@ -1,5 +1,6 @@
 """What unset keys become, through the real trainer in this process."""
 
+import gzip
 import json
 import math
 import re
@@ -8,27 +9,24 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
 
-from tests.training.launch import ROOT, documents, metrics, write_records
+from tests.training.launch import ROOT, documents, planned_rows, write_records
+from tests.training.plan.jobs import column, preview, refusal, stop_after, train
 from tests.training.test_pretrained import CHAT_TOKENS, CHATML, load, release, write_tokenizer
+from torchtitan_packing import HuggingFaceTextDataset
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config
-from torchtitan_packing.train import main as train_main
-from torchtitan_packing.training import defaults, trainer
-from torchtitan_packing.training.plan import plan_preview
+from torchtitan_packing.data.sources.registry import DATASETS, Registered
+from torchtitan_packing.training import trainer
+from torchtitan_packing.training.plan import measure, plan_preview
 
 FINE_TUNE = "--checkpoint.initial_load_path base --training.dataset chats.jsonl"
 TEXT = "--training.dataset text.jsonl --training.seq_len 32 --model.dim 16 --model.n_layers 1 --debug.seed 0"
 
 
 @pytest.fixture(autouse=True)
-def text(monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
+def text():
     write_records(Path("text.jsonl"), documents(40))
-    yield
-    if torch.distributed.is_initialized():  # after a crash
-        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture
@@ -43,31 +41,9 @@ def write_chats(name, questions):
     Path(name).write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
 
 
-def train(*flags):
-    return train_main(" ".join(flags).split())
-
-
-def preview(*flags):
-    return plan_preview(parse_config(" ".join(flags).split()))
-
-
-def column(key):
-    return [line[key] for line in metrics(Path("outputs")) if key in line]
-
-
 def files():
     found = (file for file in Path("outputs").rglob("*") if file.is_file() and file.suffix != ".lock")
     return {file: file.read_bytes() for file in found if file.name != ".lock"}
-
-
-def stop_after(monkeypatch, step):
-    after_step = trainer.Trainer._after_step
-
-    def then_stop(self, done):
-        after_step(self, done)
-        self.stop._signalled = done == step
-
-    monkeypatch.setattr(trainer.Trainer, "_after_step", then_stop)
 
 
 @pytest.mark.parametrize("config", ["", "--job.config_file job.toml"])
@@ -78,11 +54,11 @@ def test_the_short_command_trains_every_target_three_times_and_keeps_the_weights
     seen, step = [], trainer.Trainer._train_step
 
     def noting(self, number, data, *rest):
-        seen.extend(piece.record for row in data.pieces for piece in row)
+        seen.extend(piece.record for row in data.rows for piece in row)
         return step(self, number, data, *rest)
 
     monkeypatch.setattr(trainer.Trainer, "_train_step", noting)
-    assert train(FINE_TUNE, "--training.epochs 3", config) == 0
+    assert train(FINE_TUNE, "--training.epochs 3", config or "--metrics.log_freq 1") == 0
     assert Counter(seen) == dict.fromkeys(range(80), 3) and seen[:80] != seen[80:160]
     assert sum(column("targets")) == 3 * 80 * len("Yes.!")
     rates, out = column("lr"), capsys.readouterr().out
@@ -96,8 +72,8 @@ def test_the_short_command_trains_every_target_three_times_and_keeps_the_weights
 
 @pytest.mark.parametrize("error", [0.5, 1, 2])
 def test_a_stream_ends_with_its_data_whatever_the_estimate(monkeypatch, error):
-    estimate = defaults._estimate_rows
-    monkeypatch.setattr(defaults, "_estimate_rows", lambda *given: error * estimate(*given))
+    estimate = measure.estimate_epoch
+    monkeypatch.setattr(measure, "estimate_epoch", lambda *given: [error * size for size in estimate(*given)])
     assert train(TEXT, "--training.epochs 2 --packing.order stream --metrics.log_freq 1000") == 0
     assert column("tokens_seen")[-1] == 2 * sum(len(ids) - 1 for ids in documents(40))
     assert column("lr")[-1] > 0 and (error == 2 or column("lr")[-1] < 3e-3 / 2)
@@ -108,9 +84,35 @@ def test_the_estimate_of_a_stream_of_several_files_is_close():
     for number, count in enumerate([500, 1000, 2000]):
         write_records(Path(f"many/{number}.jsonl"), documents(count))
     flags = "--training.dataset many --training.epochs 3 --packing.order"
-    assert preview(flags, "stream").training.steps == pytest.approx(
-        preview(flags, "global").training.steps, 0.05
-    )
+    assert preview(flags, "stream").steps == pytest.approx(preview(flags, "global").steps, 0.05)
+
+
+def test_the_estimate_is_not_misled_by_sorted_or_compressed_files():
+    Path("many").mkdir()
+    for number in range(10):
+        file = write_records(Path(f"many/{number}.jsonl"), sorted(documents(1500), key=len))
+        if number < 6:
+            file.with_suffix(".jsonl.gz").write_bytes(gzip.compress(file.read_bytes()))
+            file.unlink()
+    flags = "--training.dataset many --training.epochs 1 --packing.order"
+    assert preview(flags, "stream").steps == pytest.approx(preview(flags, "global").steps, 0.05)
+
+
+def test_a_stream_that_ends_before_a_stage_is_saved_and_reported(monkeypatch):
+    monkeypatch.setattr(measure, "estimate_epoch", lambda *given: (1000, 32_000))
+    write_records(Path("other.jsonl"), documents(40, first_id=500))
+    job = f"{TEXT} --training.epochs 1 --packing.order stream --training.steps 12 --training.global_batch_size 4"
+    stage = "--training.stages [{{start_step={},mix=[{{dataset='other.jsonl'}}]}}]"
+    assert "start that stage at step 5" in refusal(job, stage.format(9))
+    assert train(job, stage.format(5)) == 0 and column("step") == list(range(1, 9))
+
+
+def test_epochs_over_data_of_unknown_size_need_steps(monkeypatch):
+    endless = Registered(None, lambda _: ({"input_ids": ids} for ids in documents(40)), None, {})
+    monkeypatch.setitem(DATASETS, "generated", endless)
+    job = f"{TEXT} --training.dataset generated --training.epochs 1"
+    assert "Set training.steps" in refusal(job)
+    assert train(job, "--training.steps 3") == 0 and column("step") == [1, 2, 3]
 
 
 def test_a_signal_saves_and_a_resume_keeps_the_schedule(monkeypatch):
@@ -137,8 +139,13 @@ def test_a_smaller_batch_after_a_resume_still_finishes_the_epochs(monkeypatch):
 def test_a_run_of_an_earlier_release_keeps_the_defaults_that_it_began_with():
     shutil.copytree(ROOT / "tests/released/9dee1dd/step-3", "outputs/checkpoint/step-3")
     plan = preview("--checkpoint.initial_load_path gone --training.dataset text.jsonl")
-    training, schedule = plan.training, plan.lr_scheduler
-    assert (training.steps, training.epochs, plan.optimizer.lr, schedule.warmup_steps) == (60, None, 3e-3, 5)
+    rate = plan.learning_rate
+    assert (plan.steps, plan.stages[0].data.epochs, rate.peak, rate.schedule.warmup_steps) == (
+        60,
+        None,
+        3e-3,
+        5,
+    )
 
 
 def test_another_job_changes_nothing_in_the_folder_of_a_run(base, capsys):
@@ -166,25 +173,35 @@ def test_load_step_acts_once(capsys):
 
 
 def test_the_table_of_unset_keys(base):
+    def first_stage(*flags):
+        return preview(*flags).stages[0]
+
     plan = preview(FINE_TUNE)
-    assert (plan.training.epochs, plan.training.seq_len, plan.checkpoint.enable) == (1, 256, True)
-    assert plan.lr_scheduler.warmup_steps == math.ceil(plan.training.steps / 10)
-    assert preview(FINE_TUNE, "--lora.rank 2").optimizer.lr == 2e-4
-    assert preview(FINE_TUNE, "--training.steps 9000").lr_scheduler.warmup_steps == 200
+    assert (plan.stages[0].data.epochs, plan.stages[0].data.seq_len, plan.checkpoint.enable) == (1, 256, True)
+    assert plan.learning_rate.schedule.warmup_steps == math.ceil(plan.steps / 10)
+    assert preview(FINE_TUNE, "--lora.rank 2").learning_rate.peak == 2e-4
+    assert preview(FINE_TUNE, "--training.steps 9000").learning_rate.schedule.warmup_steps == 200
     write_chats("chats.jsonl", ["a"] * 300 + ["b" * 300])
-    assert preview(FINE_TUNE).training.seq_len == 512
-    assert preview(FINE_TUNE, "--model.max_seq_len 300").training.seq_len == 300
-    assert preview("--training.seq_len 5000").training.local_batch_size == 3
-    assert preview("--training.seq_len 5000 --training.global_batch_size 8").batch.rows == 2
+    assert first_stage(FINE_TUNE).data.seq_len == 512
+    assert first_stage(FINE_TUNE, "--model.max_seq_len 300").data.seq_len == 300
+    assert first_stage("--training.seq_len 5000").batch.rows == 3
+    assert first_stage("--training.seq_len 5000 --training.global_batch_size 8").batch.rows == 2
     assert not preview("").checkpoint.enable
+
+
+def test_a_stage_with_longer_rows_takes_fewer_at_a_time():
+    stages = "--training.stages [{start_step=2,seq_len=8192}]"
+    plan = preview("--training.steps 2 --training.global_batch_size 8", stages)
+    assert [stage.batch.rows for stage in plan.stages] == [4, 2]
 
 
 def test_validation_scores_every_target_in_the_rows_of_training():
     write_records(Path("long.jsonl"), [[5] * 9000])
-    plan = preview("--training.seq_len 8192 --packing.overflow drop --validation.dataset long.jsonl")
-    [data] = plan.validation_data.values()
-    assert (data.seq_len, plan.validation.local_batch_size) == (8192, 2)
-    assert sum((labels >= 0).sum() for _, labels in data.open(plan.tokenizer, None)) == 8999
+    flags = "--training.seq_len 8192 --packing.overflow drop --validation.dataset long.jsonl"
+    plan, inputs = plan_preview(parse_config(flags.split()))
+    [data] = inputs.validation.values()
+    assert (data.seq_len, plan.validation.rows) == (8192, 2)
+    assert sum((labels >= 0).sum() for _, labels in HuggingFaceTextDataset.of(data)) == 8999
 
 
 def write_answers(short):
@@ -197,8 +214,7 @@ def write_answers(short):
 @pytest.mark.parametrize("order", ["global", "stream"])
 def test_an_answer_is_never_trained_without_its_conversations_start(order, capsys):
     def targets(flags):
-        plan = preview(flags, "--packing.order", order)
-        rows = plan.training_data.open(plan.tokenizer, None)
+        rows = planned_rows([*flags.split(), "--packing.order", order])
         return Counter(label for _, labels in rows for label in labels.tolist() if label >= 0)
 
     assert targets(write_answers(31)) == {7: 31 * 8 + 15, 9: 40}
@@ -213,10 +229,10 @@ def test_an_answer_is_never_trained_without_its_conversations_start(order, capsy
 
 
 def test_a_longer_stage_does_not_train_the_rest_of_a_truncated_conversation():
-    plan = preview(flags := write_answers(31))
-    first = plan.training_data.open(plan.tokenizer, None)
+    flags = write_answers(31).split()
+    first = planned_rows(flags)
     rows = iter(first)
     for _ in range(35):
         next(rows)
-    plan = preview(flags, "--training.seq_len 32 --training.data_stage 2")
-    assert not list(plan.training_data.open(plan.tokenizer, None, state=first.state_dict()))
+    second = [*flags, "--training.seq_len", "32", "--training.data_stage", "2"]
+    assert not list(planned_rows(second, state=first.state_dict()))

@@ -1,0 +1,193 @@
+"""Finds out which saved source each source of this start is. Its data may have moved, grown or been repaired."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torchtitan_packing.data.documents.transforms import identify
+from torchtitan_packing.data.order.feeds import epoch_cursor, reread
+from torchtitan_packing.data.order.open_data import OpenData
+from torchtitan_packing.data.order.state import FeedState, LoaderState, SourceState
+from torchtitan_packing.data.sources.files import FileChecksum, FilesByContent
+from torchtitan_packing.data.sources.listing import relative_names
+from torchtitan_packing.data.sources.reading import Cursor, FileCursor, read_batches
+from torchtitan_packing.data.sources.settings import SourceConfig
+from torchtitan_packing.data.sources.source import NO_PINS, LoaderShard, Pins, Reopen, Source, SourceIdentity
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.storage import is_url
+
+
+def pins_of(sources: Iterable[SourceState]) -> Pins:
+    commits = {}
+    checksums: dict[str, FileChecksum] = {}
+    for source in sources:
+        commits[source.config.location] = source.commit
+        checksums |= dict(zip(source.paths, source.identity.files))
+    return Pins(commits, checksums)
+
+
+class SavedSources:
+    """The sources of a state, with its parked ones, indexed so that a large mix resumes in linear time."""
+
+    def __init__(self, saved: LoaderState) -> None:
+        self.all = saved.stage.known_sources
+        self._by_location: dict[Any, list[int]] = defaultdict(list)
+        self._stores_by_names: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._by_first_file = FilesByContent[int]()
+        self._by_any_file = FilesByContent[int]()
+        for number, source in enumerate(self.all):
+            identity = source.identity
+            self._by_location[source.config.location].append(number)
+            self._by_first_file.add(identity.files[0], number)
+            if not identity.reading:
+                self._stores_by_names[identity.names].append(number)
+            for file in filter(_is_telling, identity.files):
+                self._by_any_file.add(file, number)
+
+    def in_place(self, source: Source) -> list[int]:
+        return self._by_location[source.config.location]
+
+    def moved_to(self, source: Source) -> list[int]:
+        """Those at another location whose first file the source has, or was tokenized from."""
+        files = [shard.checksum for shard in source.shards]
+        if source.origin:
+            files += source.origin.files
+        found = {number for file in files for number in self._by_first_file.matching(file)}
+        return sorted(found.difference(self.in_place(source)))
+
+    def sharing_data_with(self, source: SourceState) -> SourceState | None:
+        """The first that has the source's location or one of its files, or that is its token store."""
+        found = [*self._by_location[source.config.location], *self._stores_by_names[source.identity.names]]
+        for file in filter(_is_telling, source.identity.files):
+            found += self._by_any_file.matching(file)
+        return self.all[min(found)] if found else None
+
+
+def _is_telling(file: FileChecksum) -> bool:
+    return bool(file.size and file.head)
+
+
+def match_sources(
+    listed: OpenData, saved: LoaderState, is_new_stage: bool, reopen: Reopen
+) -> tuple[dict[int, int], list[Source]]:
+    """Returns the saved number of each source that stays, and the sources with only their saved files."""
+    known = SavedSources(saved)
+    sources = list(listed.sources)
+    stays: dict[int, int] = {}
+    taken: set[int] = set()
+
+    def match(new: int, candidates: list[int], may_be_repaired: bool) -> None:
+        for old in candidates:
+            if old in taken:
+                continue
+            pinned = _with_saved_files(sources[new], known.all[old], reopen)
+            identity = identify(pinned, listed.tokenizer, saved.stage.packing.seed)
+            is_same = _is_same(pinned, identity, known.all[old])
+            if is_same or (
+                may_be_repaired and _is_repair(listed, pinned, identity, saved, old, is_new_stage)
+            ):
+                sources[new] = pinned.with_order(known.all[old].order)
+                stays[new] = old
+                taken.add(old)
+                return
+
+    # Two sources may have the same content, so those that did not move are matched first.
+    for new, source in enumerate(listed.sources):
+        match(new, known.in_place(source), may_be_repaired=True)
+    for new, source in enumerate(listed.sources):
+        if new not in stays:
+            match(new, known.moved_to(source), may_be_repaired=False)
+    return stays, sources
+
+
+def as_it_was(data: OpenData, saved: SourceState, seed: int, reopen: Reopen) -> Source:
+    """Opens a saved source that is not among this start's, and refuses it if its content has changed."""
+    source = _with_saved_files(reopen(saved.config, pins_of([saved])), saved, reopen)
+    if not _is_same(source, identify(source, data.tokenizer, seed), saved):
+        raise UserError("Its content has changed.")
+    return source
+
+
+def _is_same(source: Source, identity: SourceIdentity, saved: SourceState) -> bool:
+    """Whether the source has the saved data, at any location, or is the token store of that data."""
+    # A remote file has no whole checksum. While it stays in place, its tag stands in for one.
+    compare_tags = is_url(saved.folder) and saved.config.location == source.config.location
+    is_its_store = source.origin is not None and source.origin.matches(saved.identity)
+    return is_its_store or identity.matches(saved.identity, compare_tags)
+
+
+def _with_saved_files(source: Source, saved: SourceState, reopen: Reopen) -> Source:
+    if source.commit != saved.commit and source.config.location == saved.config.location:
+        source = reopen(source.config, pins_of([saved]))
+    if saved.config.special_tokens == "text" and not source.config.special_tokens:
+        source = replace(source, config=replace(source.config, special_tokens="text"))
+    shards = in_saved_order(source, saved.paths, saved.config, reopen) or source.shards
+    joined = saved.joined if len(shards) == len(saved.paths) else ()
+    if list(shards) == list(source.shards) and joined == source.joined:
+        return source
+    return replace(source, shards=shards, joined=joined)
+
+
+def in_saved_order(source: Source, paths: Sequence[str], saved: SourceConfig, reopen: Reopen) -> list[Any]:
+    """The source's shards at these paths, or none if one is gone. Their folder may have moved."""
+    shards = _at_paths(source, paths)
+    is_listed = not (source.commit or isinstance(source.shards[0], LoaderShard))
+    if not shards and is_listed and source.config.location == saved.location:
+        with suppress(UserError):  # The folder's split may no longer include all files of the run.
+            return _at_paths(reopen(replace(source.config, split="all"), NO_PINS), paths)
+    return shards
+
+
+def _at_paths(source: Source, paths: Sequence[str]) -> list[Any]:
+    by_path = {shard.name: shard for shard in source.shards}
+    names = relative_names(paths)
+    folders = [path.removesuffix(names[0]) for path in by_path if f"/{path}".endswith(f"/{names[0]}")]
+    # Of several folders with such names, the one whose path ends most like the earlier one's comes first.
+    folders.sort(key=lambda folder: -len(os.path.commonprefix([(folder + names[0])[::-1], paths[0][::-1]])))
+    whole = (folder for folder in folders if all(folder + name in by_path for name in names))
+    return next(([by_path[folder + name] for name in names] for folder in whole), [])
+
+
+def _is_repair(
+    data: OpenData, source: Source, now: SourceIdentity, saved: LoaderState, old: int, is_new_stage: bool
+) -> bool:
+    """Whether only files have changed that no lane had read to its end.
+
+    A file that has grown, as one does that was cut short, is accepted at once. Any other change could be an
+    accident, and waits for a new stage.
+    """
+    if old >= len(saved.stage.sources) or saved.stage.sources[old].order == "global":
+        return False
+    then = saved.stage.sources[old].identity
+    if replace(then, files=()) != replace(now, files=()):
+        return False
+    changed = then.changed_files(now, compare_tags=is_url(saved.stage.sources[old].folder))
+    starts_alike = {file for file in changed if then.files[file].starts_like(now.files[file])}
+    if len(changed) == len(now.files) and not starts_alike:
+        return False
+    if not (is_new_stage or all(now.files[file].size > then.files[file].size for file in changed)):
+        return False
+    for lane in saved.lanes.values():
+        own = {entry.file for entry in epoch_cursor(saved.stage, source, 0, lane.lane).files} & set(changed)
+        feed = lane.feeds[old]
+        if own and feed and feed.next_epoch:
+            left = _files_left(data, source, feed) if feed.next_epoch == 1 else []
+            may_change = {at.file for at in left if not at.position.record or at.file in starts_alike}
+            if not own <= may_change:
+                return False
+    return True
+
+
+def _files_left(data: OpenData, source: Source, feed: FeedState) -> list[FileCursor]:
+    """The files that a feed has yet to read in its epoch. There are none if its blocks have changed."""
+    cursors = list(feed.queued)
+    with suppress(UserError):
+        for block in feed.begun:
+            reader = reread(source, data.encoder(source), block)[1]
+        cursors += [reader.cursor] if feed.begun else []
+        settled = (next(read_batches(source.shards, cursor), (Cursor(),))[0] for cursor in cursors)
+        return [entry for cursor in settled for entry in cursor.files]
+    return []

@@ -1,0 +1,1 @@
+"""Exports a run as its base model's folder with new values."""

@@ -1,0 +1,222 @@
+"""The plan of a run. The trainer and every command start here, and no other part reads the config.
+
+1. Find the start: the run's checkpoint, or the weights that it begins with.
+2. Make every check that is cheap. That includes listing the data.
+3. Measure the data, which may take hours.
+4. Derive the unset keys.
+5. Claim the dump folder. The trainer then builds what the plan says.
+
+A `Plan` is plain data. The tokenizer, the model's spec and the open sources come beside it, as `Inputs`.
+"""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from torchtitan_packing.config.sections import JobConfig
+from torchtitan_packing.data.dataset import sources_in
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.open import SourceOpener
+from torchtitan_packing.data.order.open_data import OpenData
+from torchtitan_packing.data.sources.source import Source
+from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.storage import claim, is_url
+from torchtitan_packing.training.checkpoint.folder import checkpoints, saved_states
+from torchtitan_packing.training.distributed.ranks import ALONE, Ranks
+from torchtitan_packing.training.distributed.stopping import locked
+from torchtitan_packing.training.plan import checks, finished, held_out, table
+from torchtitan_packing.training.plan.assemble import assemble, execution_of
+from torchtitan_packing.training.plan.data import TrainingData, open_data
+from torchtitan_packing.training.plan.defaults import ModelFacts, derive, with_job_defaults
+from torchtitan_packing.training.plan.forecast import DataFacts
+from torchtitan_packing.training.plan.kept import with_kept_values
+from torchtitan_packing.training.plan.measure import Derive, measure_data
+from torchtitan_packing.training.plan.model import ChosenModel, choose_model
+from torchtitan_packing.training.plan.start import preview_start, training_start, weights_start
+from torchtitan_packing.training.plan.values import Plan, StagePlan, Start
+from torchtitan_packing.training.reporting.metric_files import is_validated
+
+__all__ = ["Inputs", "Plan", "StagePlan", "plan_preview", "plan_training", "plan_weights"]
+
+Reading = Literal["all", "as needed", "listing"]
+"""What a plan reads: every source's size, the sizes that unset keys need, or only the lists of files."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What planning has opened, so that the run does not open it a second time."""
+
+    tokenizer: HuggingFaceTokenizer
+    spec: ModelSpec
+    data: TrainingData | None = None
+    """None if there is nothing to train or to validate, and for a plan of the weights alone."""
+
+    validation: dict[str, OpenData] = field(default_factory=dict)
+
+    def listed(self, stage: StagePlan) -> OpenData:
+        """A stage's data with all its files, as if no stage had come before."""
+        assert self.data
+        return self.data.listed(stage.data)
+
+
+@contextmanager
+def plan_training(config: JobConfig, ranks: Ranks) -> Iterator[tuple[Plan, Inputs]]:
+    """Plans a training run, and keeps other jobs out of its folders until the block ends."""
+    config = with_job_defaults(config)
+    folders = [config.dump.folder]
+    if config.checkpoint.enable and not config.checkpoint.load_only:
+        folders.append(
+            config.checkpoint_folder.resolve()
+        )  # Jobs with two dump folders can still share this one.
+    with ExitStack() as stack:
+        # A local lock harms no other job, so it comes first. A claim in a bucket does, so it comes last.
+        ranks.from_first(lambda: _lock(folders, stack))
+        saved_steps = partial(ranks.from_first, lambda: list(checkpoints(config.checkpoint_folder)))
+        steps_before = saved_steps()
+        plan, inputs = _plan_training(config, ranks)
+        if inputs.data and any(map(is_url, folders)):
+            ranks.from_first(lambda: _claim(folders, config))
+            if saved_steps() != steps_before:  # The job that had the folder has saved in the meantime.
+                plan, inputs = _plan_training(config, ranks)
+            stack.enter_context(config.dump.uploading())
+        yield plan, inputs
+
+
+def plan_preview(
+    config: JobConfig, dp_size: int = 1, *, step: int | None = None, reading: Reading = "all"
+) -> tuple[Plan, Inputs]:
+    """The trainer's plan from the run's beginning, or from the last checkpoint before `step`."""
+    config = with_job_defaults(config)
+    start = preview_start(config, step)
+    config, kept = with_kept_values(config, start.state)
+    if not start.parts:
+        kept = replace(kept, step=0)
+    model = choose_model(config, start)
+    derive_from = partial(derive, config, kept, _facts_of(model), dp_size=dp_size)
+    plan, inputs = _plan_data(config, start, model, derive_from, ALONE, reading, is_preview=True)
+    table.log_run(plan, model.spec, model.tokenizer.vocab_size, config.given)
+    return plan, inputs
+
+
+def plan_weights(
+    config: JobConfig, step: int | None, ranks: Ranks = ALONE, *, evaluates: bool = False
+) -> tuple[Plan, Inputs]:
+    """The plan of the model that the run saved at `step`, by default its newest. It opens no training data.
+
+    A command that `evaluates` gets the validation sets, and takes the run's initial weights for step 0.
+    """
+    with ranks.together():
+        start = weights_start(config, step, ranks, or_initial=evaluates)
+    with ranks.together():
+        state = start.state
+        if not start.is_own and (saved := saved_states(config.checkpoint_folder)):
+            _, state = saved[max(saved)]  # Step 0 is scored as the run's later steps are.
+        config, kept = with_kept_values(config, state)
+        model = choose_model(config, start, as_trained=True)
+        derived = derive(config, kept, _facts_of(model), DataFacts(), dp_size=1)
+    sets = {}
+    if evaluates:
+        with ranks.together():
+            checks.check_seq_len(model.spec, "validation", derived.config.validation.seq_len)
+            trained = held_out.FileSet(held_out.saved_files(sources_in(state.data)))
+            opener = SourceOpener(ranks.from_first)
+            sets = held_out.open_sets(config, opener, trained if kept.is_of_earlier_release else None)
+            held_out.check_apart(sets, trained, held_out.sets_key(config))
+    plan = assemble(start, model, derived, sets)
+    table.log_weights(plan, model.spec, model.tokenizer.vocab_size)
+    return plan, _inputs(plan, model, None, sets)
+
+
+def _plan_training(config: JobConfig, ranks: Ranks) -> tuple[Plan, Inputs]:
+    with ranks.together():
+        start = training_start(config, ranks)
+    if start.state.seed is None:
+        seed = ranks.from_first(lambda: secrets.randbits(31))
+        start = replace(start, state=replace(start.state, seed=seed))
+    config, kept = with_kept_values(config, start.state)
+    dp_size = max(ranks.size // config.parallelism.context_parallel_degree, 1)
+    with ranks.together():
+        model = choose_model(config, start)
+        checks.check_machine(model.spec, execution_of(config), ranks)
+    derive_from = partial(derive, config, kept, _facts_of(model), dp_size=dp_size)
+
+    def lacks_last_validation() -> bool:
+        return config.validation.enable and not is_validated(config.dump.folder, start.state.step)
+
+    draft = derive_from(DataFacts())
+    if finished.is_at_last_step(config, start, draft):
+        plan = assemble(start, model, draft, {}, is_finished=True)
+        inputs = Inputs(model.tokenizer, model.spec)
+    else:
+        plan, inputs = _plan_data(config, start, model, derive_from, ranks, "all")
+    table.log_run(plan, model.spec, model.tokenizer.vocab_size, config.given)
+    if plan.is_finished:
+        ranks.from_first(lambda: finished.report_finished(plan, config.given))
+        if not ranks.from_first(lacks_last_validation):
+            return plan, Inputs(model.tokenizer, model.spec)
+        if inputs.data is None:
+            return _plan_data(config, start, model, derive_from, ranks, "listing")
+    return plan, inputs
+
+
+def _plan_data(
+    config: JobConfig,
+    start: Start,
+    model: ChosenModel,
+    derive_from: Derive,
+    ranks: Ranks,
+    reading: Reading,
+    is_preview: bool = False,
+) -> tuple[Plan, Inputs]:
+    """Steps 2 to 4. Each `together` block ends before the next begins, so no rank waits for one that failed."""
+    spec = model.spec
+    facts = DataFacts()
+    with ranks.together():
+        draft = derive_from(facts)
+        checks.check_stages_begin(config)
+        checks.check_row_lengths(draft, spec)
+        data, sets = open_data(config, draft, start, model.tokenizer, spec.vocab_size, ranks.from_first)
+        data = replace(data, is_preview=is_preview)
+    if reading != "listing":
+        with ranks.together():
+            data, facts = measure_data(data, derive_from, ranks.from_first, whole=reading == "all")
+    with ranks.together():
+        derived = derive_from(facts)
+        if reading != "listing":
+            checks.check_row_lengths(derived, spec)
+            checks.check_length(derived)
+        if not is_preview:
+            checks.check_lanes(derived)
+        is_finished = not is_preview and finished.is_complete(config, start, data, derived)
+    plan = assemble(start, model, derived, sets, is_finished)
+    return plan, _inputs(plan, model, data, sets)
+
+
+def _facts_of(model: ChosenModel) -> ModelFacts:
+    return ModelFacts(model.spec.max_seq_len, has_lora=bool(getattr(model.spec, "lora", None)))
+
+
+def _inputs(plan: Plan, model: ChosenModel, data: TrainingData | None, sets: dict[str, Source]) -> Inputs:
+    validation = {
+        name: settings.with_sources([sets[name]], model.tokenizer, model.spec.vocab_size)
+        for name, settings in plan.validation.sets.items()
+    }
+    return Inputs(model.tokenizer, model.spec, data, validation)
+
+
+def _lock(folders: list[Path], stack: ExitStack) -> None:
+    dump, *others = folders
+    locks = {dump: dump / ".lock"} | {folder: folder.parent / f".{folder.name}.lock" for folder in others}
+    for folder, lock in locks.items():
+        if not is_url(folder):
+            stack.enter_context(locked(lock, folder))
+
+
+def _claim(folders: list[Path], config: JobConfig) -> None:
+    for folder in filter(is_url, folders):
+        claim(folder)
+    config.dump.download("train.log", "starts.jsonl", "metrics.jsonl", "metrics.superseded.jsonl")

@@ -1,0 +1,91 @@
+"""The refusals of a plan: those that cost nothing, and those that need the size of the data."""
+
+import torch
+
+from torchtitan_packing.config.sections import JobConfig
+from torchtitan_packing.data.order.state import check_batch
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.attention.backends import resolve_attn_type
+from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.training.distributed.mesh import check_row_length, shard_degree
+from torchtitan_packing.training.distributed.parallelize import check_compile_backend
+from torchtitan_packing.training.distributed.ranks import Ranks
+from torchtitan_packing.training.plan.defaults import Derived
+from torchtitan_packing.training.plan.stages import naming_stage
+from torchtitan_packing.training.plan.values import Execution
+
+
+def attention_backend(spec: ModelSpec, execution: Execution, device: torch.device) -> str:
+    """The backend that the model trains on. It refuses one that cannot train on this device."""
+    dtype = getattr(torch, execution.compute_dtype(device.type))
+    return resolve_attn_type(spec.attn_type, device.type, dtype, True, spec.head_size)
+
+
+def check_machine(spec: ModelSpec, execution: Execution, ranks: Ranks) -> None:
+    degrees = execution.parallelism
+    shard_degree(
+        ranks.size,
+        degrees.data_parallel_replicate_degree,
+        degrees.data_parallel_shard_degree,
+        degrees.context_parallel_degree,
+    )
+    if execution.compile.enable:
+        check_compile_backend(execution.compile.backend)
+    attention_backend(spec, execution, ranks.device)
+
+
+def check_row_lengths(derived: Derived, spec: ModelSpec) -> None:
+    config = derived.config
+    ranks_of_a_row = config.parallelism.context_parallel_degree
+    for stage in derived.stages:
+        with naming_stage(stage.start_step):
+            check_seq_len(spec, "training", stage.data.seq_len)
+            check_row_length(stage.data.seq_len, ranks_of_a_row)
+    if config.validation.enable:
+        check_seq_len(spec, "validation", config.validation.seq_len)
+        check_row_length(config.validation.seq_len, ranks_of_a_row, "validation.seq_len")
+
+
+def check_seq_len(spec: ModelSpec, section: str, seq_len: int) -> None:
+    if spec.max_seq_len is not None and seq_len > spec.max_seq_len:
+        raise UserError(
+            f"{section}.seq_len is {seq_len}, beyond the model's {spec.max_seq_len} positions. "
+            "Lower it, or raise model.max_seq_len."
+        )
+
+
+def check_stages_begin(config: JobConfig) -> None:
+    """A job may stop early on purpose, if `lr_scheduler.total_steps` says how long the whole run is."""
+    last_step = max(config.training.steps, config.lr_scheduler.total_steps or 0)
+    for stage in config.training.stages:
+        if stage.start_step > last_step:
+            raise UserError(
+                f"A stage of training.stages starts at step {stage.start_step}, after training.steps, which is "
+                f"{config.training.steps}. Raise that, or remove the stage. To train only the first steps "
+                "of this run for now, set lr_scheduler.total_steps to its whole length."
+            )
+
+
+def check_lanes(derived: Derived) -> None:
+    for stage in derived.stages:
+        if any(source.order == "stream" for source in stage.sources):
+            with naming_stage(stage.start_step):
+                check_batch(stage.batch.global_rows, stage.data.packing.lanes)
+
+
+def check_length(derived: Derived) -> None:
+    if derived.needs_sizes and "training.steps" not in {*derived.values, *derived.config.given}:
+        unknown = next(source.name for source in derived.stages[0].sources if source.epochs is None)
+        raise UserError(
+            f"{unknown} does not tell its size, so the steps of a pass over the data cannot be counted. "
+            "Set training.steps, over which the learning rate decays."
+        )
+    if derived.steps == derived.step_limit:
+        return
+    for stage in derived.stages[1:]:
+        if derived.steps < stage.start_step:
+            raise UserError(
+                f"A stage of training.stages starts at step {stage.start_step}, but with training.epochs = "
+                f"{stage.data.epochs} the data ends in step {derived.steps}. Start the stage sooner, or raise or "
+                "remove training.epochs."
+            )

@@ -1,0 +1,115 @@
+"""Opens the training data of all stages once, so that each stage can hand its open sources to the next."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torchtitan_packing.config.sections import JobConfig
+from torchtitan_packing.data.dataset import parse_state, sources_in
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.migrate.torchtitan import from_torchtitan
+from torchtitan_packing.data.open import DataSettings, RunOnce, SourceOpener
+from torchtitan_packing.data.order import resume
+from torchtitan_packing.data.order.matching import match_sources, pins_of
+from torchtitan_packing.data.order.open_data import OpenData, check_tokenizer
+from torchtitan_packing.data.order.start import start_state
+from torchtitan_packing.data.order.state import LoaderState
+from torchtitan_packing.data.sources.settings import SourceConfig
+from torchtitan_packing.data.sources.source import Source
+from torchtitan_packing.training.checkpoint.load import torchtitan_dataset_states
+from torchtitan_packing.training.plan import held_out
+from torchtitan_packing.training.plan.defaults import Derived
+from torchtitan_packing.training.plan.held_out import FileSet, files_of, saved_files
+from torchtitan_packing.training.plan.stages import naming_stage, stage_requests
+from torchtitan_packing.training.plan.values import Start
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The open sources of a plan's stages, and the place in them at which the run goes on."""
+
+    sources: Mapping[SourceConfig, Source]
+    """By their config without the weight."""
+
+    tokenizer: HuggingFaceTokenizer
+    vocab_size: int | None
+    opener: SourceOpener = field(repr=False)
+    saved: LoaderState | None = None
+    is_preview: bool = False
+
+    def listed(self, settings: DataSettings) -> OpenData:
+        """A stage's data with all its files, as if no stage had come before."""
+        sources = [self.sources[source.unweighted] for source in settings.mix]
+        data = settings.with_sources(sources, self.tokenizer, self.vocab_size)
+        return replace(data, is_preview=self.is_preview)
+
+    def going_on(
+        self, settings: DataSettings, saved: LoaderState | None, log: logging.Logger = resume.logger
+    ) -> tuple[OpenData, LoaderState]:
+        """A stage's data and state after `saved`, which is a state of this stage or of the one before."""
+        listed = self.listed(settings)
+        if saved is None:
+            return listed, start_state(listed)
+        return resume.resume(listed, saved, self.opener.reopen, log)
+
+
+def open_data(
+    config: JobConfig,
+    draft: Derived,
+    start: Start,
+    tokenizer: HuggingFaceTokenizer,
+    vocab_size: int | None,
+    run_once: RunOnce,
+) -> tuple[TrainingData, dict[str, Source]]:
+    """Lists the training data and the validation sets, and refuses any overlap. Nothing is tokenized."""
+    # A stage that is over may have to be read once more, and only the config has its credentials.
+    opener = SourceOpener(run_once, [source for request in stage_requests(config) for source in request.mix])
+    stages = draft.stages
+    pins = pins_of(sources_in(start.state.data if start.resumes_data else None))
+    sources: dict[SourceConfig, Source] = {}
+    for stage in stages:
+        with naming_stage(stage.start_step):
+            keys = [source.unweighted for source in stage.data.mix]
+            sources.update(zip(keys, opener.open(keys, pins)))
+    data = TrainingData(sources, tokenizer, vocab_size, opener)
+    if start.resumes_data:
+        data = replace(data, saved=_saved_state(data, stages[0].data, start))
+
+    sets = {}
+    if config.validation.enable:
+        before = list(saved_files(data.saved.stage.known_sources if data.saved else ()))
+        trained = None
+        if draft.kept.is_of_earlier_release:
+            trained = FileSet([*before, *(file for source in sources.values() for file in files_of(source))])
+        sets = held_out.open_sets(config, opener, trained)
+        apart = held_out.keep_apart(sources.values(), sets, before, held_out.sets_key(config))
+        data = replace(data, sources=dict(zip(sources, apart)))
+        for source in sets.values():
+            check_tokenizer(source, tokenizer)
+    return _with_saved_orders(data, stages[0].data), sets
+
+
+def _saved_state(data: TrainingData, settings: DataSettings, start: Start) -> LoaderState:
+    listed = data.listed(settings)
+    stored: Mapping[str, Any] | None = start.state.data
+    if stored is None:
+        assert start.checkpoint
+        states = torchtitan_dataset_states(start.checkpoint)
+        if not (states and "fingerprint" in states[0]):
+            return from_torchtitan(listed, states)
+        stored = states[0]  # torchtitan ran with the plug-in, so the state is ours.
+    return parse_state(listed, stored, data.opener.reopen)
+
+
+def _with_saved_orders(data: TrainingData, settings: DataSettings) -> TrainingData:
+    """A source that the run has begun keeps its order, in whichever stage it comes again."""
+    if data.saved is None:
+        return data
+    every_source = data.listed(replace(settings, mix=tuple(data.sources)))
+    _, matched = match_sources(every_source, data.saved, True, data.opener.reopen)
+    sources = {
+        key: source.with_order(match.order) if match.order else source
+        for (key, source), match in zip(data.sources.items(), matched)
+    }
+    return replace(data, sources=sources)
