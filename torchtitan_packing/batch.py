@@ -44,7 +44,8 @@ def post_dataloading_process(
     if seq_lens is None and attention_mask is None:
         seq_lens = torch.full((len(tokens_BT), 1), tokens_BT.shape[1])
     elif seq_lens is None:
-        source, seq_lens = "attention_mask", seq_lens_from_attention_mask(attention_mask)
+        source = "attention_mask"
+        seq_lens = seq_lens_from_attention_mask(attention_mask)
     seq_lens = seq_lens_to(seq_lens.cpu(), device)
     segments = Segments.of(seq_lens)
     if segments.shape != tokens_BT.shape:

@@ -95,7 +95,8 @@ def measure(
     tokens = subject.token_ids[draws]
     packed_BTC = subject.join(subject.packed(tokens, layouts).detach())
 
-    moves, differences = [0.0], []
+    moves = [0.0]
+    differences = []
     for segment in [0] if padded else [1, 2]:
         spans = [slice(sum(layout[:segment]), sum(layout[: segment + 1])) for layout in layouts]
         if any(span.start == span.stop for span in spans):
@@ -164,7 +165,8 @@ def _foreign_gradient(subject: Subject, tokens: Tensor, layouts: Layouts, watche
     gradients = torch.autograd.grad(hidden_BTC, embedded, watched_BT[..., None] * direction)
     sizes = torch.cat([gradient.float().norm(dim=-1).flatten() for gradient in gradients])
     sizes_BT = sizes.view(len(watched_BT), -1)[:, : watched_BT.shape[1]]  # a collator may have added padding
-    foreign, total = float(sizes_BT[~watched_BT].norm()), float(sizes_BT.norm())
+    foreign = float(sizes_BT[~watched_BT].norm())
+    total = float(sizes_BT.norm())
     # Any gradient at all is a leak, however faint.
     return math.inf if math.isnan(total) else foreign and max(foreign / total, 2 * LEAK)
 

@@ -197,7 +197,8 @@ class Mirror:
     """A temporary folder that stands in for a folder in a bucket. A local folder stands for itself."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._scratch = folder, tempfile.TemporaryDirectory() if is_url(folder) else None
+        self.folder = folder
+        self._scratch = tempfile.TemporaryDirectory() if is_url(folder) else None
         self.local = Path(self._scratch.name) if self._scratch else folder
         self._uploaded: dict[Path, int] = {}
         self._lock = threading.Lock()

@@ -79,7 +79,8 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
 
 
 def _stage_lines(stage: dict[str, Any]) -> Iterator[list[str]]:
-    first, last = stage["start_step"], stage["start_step"] + stage["steps"] - 1
+    first = stage["start_step"]
+    last = stage["start_step"] + stage["steps"] - 1
     shape = [f"{first:,}-{last:,}", f"{stage['global_batch_size']:,}", f"{stage['seq_len']:,}"]
     for s in stage["sources"]:
         epochs = [_known(s[key], ".3g") for key in ("epochs", "total_epochs")]
@@ -118,7 +119,8 @@ def _decoded(piece: Piece, data: OpenData, colour: str, characters: int) -> Text
     """With no `colour`, brackets mark the targets."""
     document, start, length = piece[:3]
     ids, labels = (array[start : start + length + 1].tolist() for array in (document.ids, document.labels))
-    out, special = Text(), data.tokenizer.special_ids
+    out = Text()
+    special = data.tokenizer.special_ids
 
     def kind(at: int) -> tuple[bool, bool]:
         """The first token is only an input, and the last only a label."""
@@ -132,7 +134,8 @@ def _decoded(piece: Piece, data: OpenData, colour: str, characters: int) -> Text
         if not colour and is_target != was_target:
             out.append("⟪" if is_target else "⟫")
         out.append_text(text(words.replace("\n", "\n    "), colour if is_target else "dim"))
-        before, was_target = run[-4:], is_target
+        before = run[-4:]
+        was_target = is_target
     if was_target and not colour:
         out.append("⟫")
     if len(out) <= characters:

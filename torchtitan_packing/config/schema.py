@@ -98,7 +98,8 @@ def checked(key: str, kind: Any, value: Any) -> Any:
 
 def from_words(kind: Any, words: list[str]) -> Any:
     """Converts the words after a flag to a `kind`. Words that do not fit stay text, for `checked` to refuse."""
-    first, text = alternatives(kind)[0], ",".join(words)
+    first = alternatives(kind)[0]
+    text = ",".join(words)
     if text == "None":
         return text
     if get_origin(first) in (tuple, list) and not text.startswith("["):

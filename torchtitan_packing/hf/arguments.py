@@ -74,7 +74,8 @@ class Arguments:
         if bool(self.dataset_name) == bool(self.train_file or self.validation_file):
             raise UserError("Set either dataset_name, or train_file and validation_file.")
         for name in ("max_seq_length", "packing_seq_length", "max_train_samples", "max_eval_samples"):
-            value, least = getattr(self, name), 3 if name.endswith("length") else 1
+            value = getattr(self, name)
+            least = 3 if name.endswith("length") else 1
             if value is not None and value < least:
                 raise UserError(f"{name} is {value}; it must be at least {least}.")
         if not 0 < self.validation_split_percentage < 100:

@@ -35,7 +35,8 @@ def load_rows(
     """Returns the rows of each of `splits` ("train", "validation"). Without packing, each piece is a row."""
     if causal and tokenizer.eos_token_id is None:
         raise UserError("The tokenizer names no EOS token. Set eos_token in its tokenizer_config.json.")
-    texts, rows = _texts(arguments, splits), {}
+    texts = _texts(arguments, splits)
+    rows = {}
     encode = partial(_encode, tokenizer, _config(arguments))
     for split in splits:
         limit = arguments.max_train_samples if split == "train" else arguments.max_eval_samples
@@ -142,7 +143,8 @@ def _texts(arguments: Arguments, splits: list[str]) -> dict[str, Any]:
 
 def _sources(arguments: Arguments) -> dict[str, Any]:
     """For each split that exists, a list of local paths or a dataset from the hub."""
-    name, config = arguments.dataset_name, arguments.dataset_config_name
+    name = arguments.dataset_name
+    config = arguments.dataset_config_name
     if not name:
         files = {"train": arguments.train_file, "validation": arguments.validation_file}
         return {split: [path] for split, path in files.items() if path}
@@ -163,18 +165,22 @@ def _dataset(arguments: Arguments, source: Any) -> Any:
 
     Files go through our own reader, as the loaders of `datasets` turn texts such as "007" into numbers.
     """
-    column, local = arguments.text_column_name, isinstance(source, list)
+    column = arguments.text_column_name
+    local = isinstance(source, list)
     name = ", ".join(source) if local else str(arguments.dataset_name)
     if isinstance(arguments, CausalArguments) and column == "text" and _holds_chats(arguments, source):
-        generate, columns = partial(_chats, arguments, source), _CHAT_COLUMNS
+        generate = partial(_chats, arguments, source)
+        columns = _CHAT_COLUMNS
     elif local:
-        generate, columns = partial(_plain_texts, arguments, source), [column]
+        generate = partial(_plain_texts, arguments, source)
+        columns = [column]
     elif "string" in getattr(source.features.get(column), "dtype", ""):
         return source
     else:
         raise _no_text(arguments, name, source.column_names)
     # The cache is keyed on the content, so an edited file is never taken for the old one.
-    digest, count = hashlib.sha256(",".join(columns).encode()), 0
+    digest = hashlib.sha256(",".join(columns).encode())
+    count = 0
     for record in generate():
         digest.update("".join(f"{len(value)}:{value}" for value in record.values()).encode())
         count += 1

@@ -185,10 +185,12 @@ class _BlockPacker:
             kept = np.where(lengths > self.seq_length, self.seq_length * (self.overflow != "drop"), lengths)
 
         # A piece is three spans of the block's tokens: a repeated head, a body, and a repeated tail.
-        head, tail = (kept > 1) * int(self.repeat_ends or self.overlap), (kept > 1) * int(self.repeat_ends)
+        head = (kept > 1) * int(self.repeat_ends or self.overlap)
+        tail = (kept > 1) * int(self.repeat_ends)
         edges = _edges(lengths)
         document, bodies, row_edges = self._lay_out(Spans(edges[:-1], kept), head, tail)
-        head, tail = head[document], tail[document]
+        head = head[document]
+        tail = tail[document]
         head_starts = bodies.starts - head if self.overlap else edges[document]
         starts = np.stack([head_starts, bodies.starts, edges[document + 1] - tail], axis=1).ravel()
         sizes = np.stack([head, bodies.lengths, tail], axis=1).ravel()
@@ -216,7 +218,8 @@ class _BlockPacker:
         self, documents: Spans, head: np.ndarray, tail: np.ndarray
     ) -> tuple[np.ndarray, Spans, np.ndarray]:
         """Returns each piece's document and body, in row order, and each row's first piece."""
-        first, stop = documents.starts + head, documents.starts + documents.lengths - tail
+        first = documents.starts + head
+        stop = documents.starts + documents.lengths - tail
         room = self.seq_length - self.overlap - 2 * self.repeat_ends  # leaves space for what a cut repeats
         wrapped = self.strategy == "wrapped"
         # An empty body gets a span of one token, so that its document keeps a piece.

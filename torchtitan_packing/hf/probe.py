@@ -89,11 +89,14 @@ def _survives_padding(subject: isolation.Subject, length: int) -> bool:
 
 def _subject(model: Any, collator: Collator) -> isolation.Subject:
     ids = torch.arange(model.config.get_text_config().vocab_size)
-    causal, frame = getattr(model.config, "is_causal", True), torch.clone
+    causal = getattr(model.config, "is_causal", True)
+    frame = torch.clone
     if isinstance(collator, PackedMLMCollator):
         collator = copy.copy(collator)
         collator.mlm_probability = 0
-        ids, causal, frame = collator.ordinary_ids, False, partial(_framed, collator)
+        ids = collator.ordinary_ids
+        causal = False
+        frame = partial(_framed, collator)
 
     def packed(tokens: Tensor, layouts: isolation.Layouts) -> Tensor:
         rows = [

@@ -63,7 +63,8 @@ def unshifted(row: StreamRow) -> TokenizedRow:
     the last gets a column of padding to stand on. Not every model would take `shift_labels` instead.
     """
     inputs, labels = row
-    seq_lens, positions = inputs["seq_lens"], inputs.get("positions")
+    seq_lens = inputs["seq_lens"]
+    positions = inputs.get("positions")
     if positions is not None and not torch.equal(positions, positions_from_seq_lens(seq_lens[None])[0]):
         raise UserError(
             "transformers takes documents from positions, so packing.mask_documents and "

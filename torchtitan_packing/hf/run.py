@@ -93,7 +93,8 @@ def _run(arguments: Arguments, training: Any) -> None:
     splits = [split for split, wanted in (("train", training.do_train), ("validation", evaluates)) if wanted]
     with training.main_process_first(desc="tokenizing and packing"):
         rows = load_rows(arguments, splits, tokenizer, row_length, causal)
-    trainer.train_dataset, trainer.eval_dataset = rows.get("train"), rows.get("validation")
+    trainer.train_dataset = rows.get("train")
+    trainer.eval_dataset = rows.get("validation")
 
     if training.do_train:
         _report(trainer, "train", trainer.train(training.resume_from_checkpoint).metrics)

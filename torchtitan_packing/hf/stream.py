@@ -52,11 +52,13 @@ class StreamMixin(Trainer):
         refuse_data_parallel(self.args.n_gpu)
         if eval_dataset is None and self.args.eval_strategy != "no":
             raise UserError("eval_strategy is set, and there is no eval_dataset. Give one, or unset it.")
-        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.train_dataset = train_dataset
+        self.eval_dataset = eval_dataset
 
     def train(self, *args: Any, **options: Any) -> Any:
         # Without ignore_data_skip, the Trainer would resume by replaying all earlier batches.
-        self._restarts_data, self.args.ignore_data_skip = self.args.ignore_data_skip, True
+        self._restarts_data = self.args.ignore_data_skip
+        self.args.ignore_data_skip = True
         try:
             return super().train(*args, **options)
         finally:
@@ -115,7 +117,9 @@ class _Batches:
     """Yields one process's micro-batches without reading ahead, so that the loader's state is exact."""
 
     def __init__(self, loader: StepLoader, collator: Any, accelerator: Any) -> None:
-        self._loader, self._collator, self._accelerator = loader, collator, accelerator
+        self._loader = loader
+        self._collator = collator
+        self._accelerator = accelerator
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         finite = self._loader.dataset.data.epochs is not None

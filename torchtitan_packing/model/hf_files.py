@@ -22,7 +22,9 @@ from torchtitan_packing.storage import PathLike, as_path, downloaded, is_url
 
 logger = logging.getLogger(__name__)
 
-CONFIG, ADAPTER_CONFIG, INDEX = "config.json", "adapter_config.json", "model.safetensors.index.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
 SIDE_FILES = "*.json *.txt *.jinja *.model *.tiktoken *.py *.md tokenizer* LICENSE* NOTICE*".split()  # noqa: SIM905
 """What a model's folder holds besides weights."""
@@ -120,12 +122,14 @@ class StoredTensors(Mapping[str, Tensor]):
         names = [entry]
         if entry.endswith(".json"):
             names = sorted(set(read_json(model_folder(path) / entry).get("weight_map", {}).values()))
-        self.folder, self._unpickle = model_folder(path, *names), lru_cache(1)(_unpickle)
+        self.folder = model_folder(path, *names)
+        self._unpickle = lru_cache(1)(_unpickle)
         self.files: dict[str, str] = {}
         self.on_meta: dict[str, Tensor] = {}
         for name in names:
             for key, tensor in self._read(name):
-                self.files[key], self.on_meta[key] = name, tensor.to("meta")
+                self.files[key] = name
+                self.on_meta[key] = tensor.to("meta")
 
     def _read(self, name: str, *keys: str) -> list[tuple[str, Tensor]]:
         """The tensors `keys` of the file `name`, or else all of them."""
@@ -182,7 +186,8 @@ def write_model(
                 layout[key] = layout[key].to(base.on_meta[key].dtype)
         layout |= kept
     write_json(folder / CONFIG, config if base and base.dtype == dtype else _with_dtype(config, dtype))
-    files, offsets = _assign_files(layout, base), dict[str, int]()
+    files = _assign_files(layout, base)
+    offsets = dict[str, int]()
     for file in set(files.values()):
         offsets |= _write_header(folder / file, {key: layout[key] for key in layout if files[key] == file})
     for key, value in values:
@@ -211,20 +216,27 @@ def _assign_files(layout: dict[str, Tensor], base: StoredTensors | None) -> dict
         stems = {key: Path(file).stem.removeprefix("pytorch_") for key, file in base.files.items()}
         last = max(stems.values())
         return {key: f"{stems.get(key, last)}.safetensors" for key in layout}
-    numbers, count, room = {}, 0, 0
+    numbers = {}
+    count = 0
+    room = 0
     for key, tensor in layout.items():
         if tensor.nbytes > room:
-            count, room = count + 1, SHARD_BYTES
-        numbers[key], room = count, room - tensor.nbytes
+            count = count + 1
+            room = SHARD_BYTES
+        numbers[key] = count
+        room = room - tensor.nbytes
     name = "model-{:05d}-of-{:05d}.safetensors" if count > 1 else "model.safetensors"
     return {key: name.format(number, count) for key, number in numbers.items()}
 
 
 def _write_header(file: Path, layout: dict[str, Tensor]) -> dict[str, int]:
     """Starts a safetensors file, and returns each tensor's offset. The library cannot write one in parts."""
-    entries, end, codes = dict[str, Any](), 0, _FLOAT_CODES | _OTHER_CODES
+    entries = dict[str, Any]()
+    end = 0
+    codes = _FLOAT_CODES | _OTHER_CODES
     for key, tensor in sorted(layout.items(), key=lambda item: -item[1].itemsize):  # This aligns them all.
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = end + tensor.nbytes
         entries[key] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
     header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
     header += b" " * (-len(header) % 8)

@@ -16,7 +16,8 @@ def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
     """This rank's rows of `parameter`, to be written in place, and the index of the first."""
     if not isinstance(parameter, DTensor):
         return parameter.detach(), 0
-    mesh, first = parameter.device_mesh, 0
+    mesh = parameter.device_mesh
+    first = 0
     sharded = [axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate()]
     if sharded:
         (axis,) = sharded
@@ -68,5 +69,6 @@ def fill_normal(matrix: Tensor, std: float, key: str, cutoff: float | None = Non
             block.normal_(0, std, generator=generator)
         else:
             torch.nn.init.trunc_normal_(block, 0, std, -cutoff * std, cutoff * std, generator=generator)
-        start, end = max(top, first), min(top + rows, first + len(local))
+        start = max(top, first)
+        end = min(top + rows, first + len(local))
         local[start - first : end - first] = block[start - top : end - top]

@@ -91,7 +91,8 @@ class ModelSpec(ABC):
     """The factor on the `aux_loss` that the model gives its head."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        self.settings, self.vocab_size = settings, settings.vocab_size
+        self.settings = settings
+        self.vocab_size = settings.vocab_size
 
     @classmethod
     def from_settings(cls, settings: ModelSettings) -> Self:

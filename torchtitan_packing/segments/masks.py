@@ -101,7 +101,8 @@ def _block_mask(first_BT: Tensor, end_BT: Tensor, causal: bool) -> BlockMask:
 
     key_start = torch.arange(0, length, BLOCK, dtype=torch.int32, device=first.device)
     key_end = key_start + BLOCK
-    top, bottom = slice(0, None, BLOCK), slice(BLOCK - 1, None, BLOCK)
+    top = slice(0, None, BLOCK)
+    bottom = slice(BLOCK - 1, None, BLOCK)
     seen_B1QK = (first[:, None, top, None] < key_end) & (key_start < end[:, None, bottom, None])
     full_B1QK = (first[:, None, bottom, None] <= key_start) & (key_end <= end[:, None, top, None])
     partial_B1QK = seen_B1QK ^ full_B1QK

@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 
 # A distributed checkpoint restores only the keys of its template. These are the ones that torchtitan
 # 0.2.2's own loader writes at any world size, so its checkpoints load too.
-_STATE, _RANKS = "dp_rank_0", "world_size"
+_STATE = "dp_rank_0"
+_RANKS = "world_size"
 
 
 class Microbatches:

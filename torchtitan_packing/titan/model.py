@@ -23,7 +23,8 @@ class PackedArgs(TransformerModelArgs):
     def update_from_config(self, job_config: Any, **kwargs: Any) -> None:
         super().update_from_config(job_config, **kwargs)
         self.max_seq_len = config.longest_row(job_config)  # the length of the RoPE table
-        device, dtype = torch.device(utils.device_type), _dtype(job_config)
+        device = torch.device(utils.device_type)
+        dtype = _dtype(job_config)
         head_size = self.dim // self.n_heads
         chosen = config.attn_type(job_config) or self.attn_type
         self.attn_type: str = default_attn_type(chosen, device.type, dtype, head_size)

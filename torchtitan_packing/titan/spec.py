@@ -51,8 +51,11 @@ class PackedValidator(BaseValidator):
         **pipeline: Any,
     ) -> None:
         super().__init__(job_config)
-        self.dataset, self.loss_fn, self.metrics = dataset, loss_fn, metrics_processor
-        self.context, self.amp = validation_context, maybe_enable_amp
+        self.dataset = dataset
+        self.loss_fn = loss_fn
+        self.metrics = metrics_processor
+        self.context = validation_context
+        self.amp = maybe_enable_amp
         self.mesh = parallel_dims.get_optional_mesh("batch")
 
     @torch.no_grad()

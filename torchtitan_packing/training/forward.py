@@ -78,13 +78,15 @@ class LossSums:
 
     def __init__(self, mesh: Mesh, sources: int) -> None:
         zeros = partial(torch.zeros, dtype=torch.float64, device=mesh.device)
-        self._mesh, self._sources = mesh, sources
+        self._mesh = mesh
+        self._sources = sources
         # A model may give an auxiliary loss on some ranks only, and all must reduce the same names.
         self._sums = {"aux_loss": zeros(()), "losses": zeros(sources), "targets": zeros(sources)}
 
     def add(self, loss: Loss, labels_BT: Tensor, sources_BT: Tensor | None) -> None:
         """`labels_BT` and each token's source lie on the host."""
-        sums, device = self._sums, self._mesh.device
+        sums = self._sums
+        device = self._mesh.device
         for name, value in {"loss": loss.total, **loss.sums}.items():
             sums[name] = sums.get(name, 0) + value.detach().double()
         if sources_BT is not None and loss.by_token is not None:

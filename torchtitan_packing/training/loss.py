@@ -141,7 +141,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             grad_bias_V = weight_VC.new_zeros(len(weight_VC), dtype=wide) if ctx.needs_input_grad[2] else None
             ctx.save_for_backward(grad_hidden_TC, grad_weight_VC, grad_bias_V)
         for start in range(0, len(labels_N), chunk_tokens):
-            places, labels = places_N[start : start + chunk_tokens], labels_N[start : start + chunk_tokens]
+            places = places_N[start : start + chunk_tokens]
+            labels = labels_N[start : start + chunk_tokens]
             hidden = hidden_TC.index_select(0, places)
             loss, z, grad_logits = loss_of_chunk(
                 F.linear(hidden, weight_VC, bias_V), labels, with_gradient, cap, z_weight

@@ -32,7 +32,8 @@ class Muon(torch.optim.AdamW):
     def _update(self, group: dict[str, Any]) -> None:
         weights = [weight for weight in group["params"] if weight.grad is not None]
         for weight in weights:
-            gradient, momentum = _local(weight.grad), _local(self.state[weight]["momentum_buffer"])
+            gradient = _local(weight.grad)
+            momentum = _local(self.state[weight]["momentum_buffer"])
             gradient.lerp_(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)  # Nesterov's look-ahead
         _orthogonalize_sharded([weight.grad for weight in weights])
         for weight in weights:
@@ -89,10 +90,12 @@ def _orthogonalize_sharded(updates: list[Tensor]) -> None:
 
 def _orthogonalize_on_owners(matrices: list[Tensor], group: dist.ProcessGroup) -> None:
     """Rank `i` of the group gathers matrix `i`, orthogonalizes it, and gives each rank its rows back."""
-    rank, ranks = group.rank(), group.size()
+    rank = group.rank()
+    ranks = group.size()
 
     def shard_sizes(matrix: Tensor) -> list[int]:
-        rows, most = len(matrix), -(-len(matrix) // ranks)
+        rows = len(matrix)
+        most = -(-len(matrix) // ranks)
         return [min(max(rows - other * most, 0), most) * matrix.shape[1] for other in range(ranks)]
 
     sent = [_local(matrix).numel() for matrix in matrices] + [0] * (ranks - len(matrices))

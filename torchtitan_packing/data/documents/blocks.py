@@ -190,7 +190,8 @@ class BlockReader:
             if count < batch.count:
                 self._held.append((cursor.skipping(count), batch[count:]))
             taken += [batch[:count]] if count else []
-            tokens, records = tokens - batch.offsets[count], records - count
+            tokens = tokens - batch.offsets[count]
+            records = records - count
             self.cursor = cursor.skipping(count)
         return Block.join(taken) if taken else None
 
@@ -204,12 +205,15 @@ def _read_leftovers(source: Source, encode: Callable[[Batch], Block], leftovers:
             batch += [(file, record)] if wanted.pop(record[0], None) else []
             if not wanted:
                 break
-    block, numbers = encode(batch), {(file, record[0]): n for n, (file, record) in enumerate(batch)}
-    entries, results = [], []
+    block = encode(batch)
+    numbers = {(file, record[0]): n for n, (file, record) in enumerate(batch)}
+    entries = []
+    results = []
     for file, position, document, start, length in leftovers:
         number = numbers.get((file, position.record), block.count)
         own = block[number : number + 1]
-        begin, size = own.lengths[:document].sum(), own.lengths[document : document + 1].sum()
+        begin = own.lengths[:document].sum()
+        size = own.lengths[document : document + 1].sum()
         span = slice(begin + start, begin + min(start + length + 1, size))
         ids = own.tokens[span]
         entries.append((file, (*position, None)))

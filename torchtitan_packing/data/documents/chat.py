@@ -38,7 +38,9 @@ class Audit:
     """
 
     def __init__(self, template: Template, source: Source) -> None:
-        self._template, self._notes, self._source = template, source.notes, source
+        self._template = template
+        self._notes = source.notes
+        self._source = source
         self._tried: set[tuple[Any, ...]] = set()
 
     def check(self, chat: Conversation, documents: list[Rendered]) -> None:
@@ -52,7 +54,8 @@ class Audit:
         whole, spans = documents[-1]
         edges = [0, *chain.from_iterable(spans.values()), len(whole)]
         gaps = (whole[start:end] for start, end in zip(edges[::2], edges[1::2]))
-        gap, texts = next(gaps), [text for text, _ in reversed(documents)]
+        gap = next(gaps)
+        texts = [text for text, _ in reversed(documents)]
         for number, message in enumerate(chat.messages):
             role = message["role"]
             if role not in KNOWN_ROLES:
@@ -64,7 +67,8 @@ class Audit:
             # A target must hold its own parts. Those of other messages may stand anywhere, but mostly in the
             # gap between two targets. A field that was reported is not searched for again.
             gap = next(gaps) if number in spans else gap
-            is_target, reported = number in answers, self._notes.unused
+            is_target = number in answers
+            reported = self._notes.unused
             is_routine = len(message) == 2 and (role, "content", is_target, number == 0) in self._tried
             if is_routine and message["content"] in answers.get(number, gap):
                 continue
@@ -106,11 +110,13 @@ class Audit:
         self._notes.unused.add(name)
 
     def _unread_fields(self, chat: Conversation, number: int, is_target: bool) -> dict[str, Any]:
-        message, unread = chat.messages[number], {}
+        message = chat.messages[number]
+        unread = {}
         for field, value in message.items():
             kind = (message["role"], field, is_target, number == 0)
             if field != "role" and kind not in self._tried and any(_leaves(value)):
-                earlier, later = chat.messages[:number], [] if is_target else chat.messages[number + 1 :]
+                earlier = chat.messages[:number]
+                later = [] if is_target else chat.messages[number + 1 :]
                 without = {"content": ""} | {key: item for key, item in message.items() if key != field}
                 full, bare = (replace(chat, messages=[*earlier, one, *later]) for one in (message, without))
                 if self._unread(kind, full, bare):
@@ -177,7 +183,8 @@ class ChatRenderer:
         self._template = Template(text, tokenizer)
         self._finder = TurnFinder(self._template, tokenizer)
         self._audit = Audit(self._template, source)
-        self._tokenizer, self._source = tokenizer, source
+        self._tokenizer = tokenizer
+        self._source = source
 
     def render(self, values: dict[str, Any]) -> list[Rendered]:
         chat = conversation(values, self._template.mentions("tool_calls"))
@@ -238,9 +245,11 @@ def chat_tokens(documents: list[Rendered], tokenizer: HuggingFaceTokenizer) -> I
 def _labelled(documents: list[Rendered], tokenizer: HuggingFaceTokenizer) -> list[Tokens]:
     """A token is a target if any of its characters is, but not a role's token that strips the white space."""
     texts = [document.text for document in documents]
-    encoded, at_char = tokenizer.encode_markup(texts), [0, *accumulate(map(len, texts))]
+    encoded = tokenizer.encode_markup(texts)
+    at_char = [0, *accumulate(map(len, texts))]
     # From here on the documents are one text, since many small numpy calls would cost more than tokenizing.
-    text, counts = "".join(texts), [len(ids) for ids, _ in encoded]
+    text = "".join(texts)
+    counts = [len(ids) for ids, _ in encoded]
     ids, offsets = map(np.concatenate, zip(*encoded))
     starts, ends = offsets.T + np.repeat(at_char[:-1], counts)
     spans = [(at + a, at + b) for at, document in zip(at_char, documents) for a, b in document.spans.values()]

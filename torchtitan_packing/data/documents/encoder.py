@@ -32,7 +32,10 @@ class Encoder:
     def __init__(
         self, source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | None, seed: int = 0
     ) -> None:
-        self._source, self._tokenizer, self._vocab_size, self._seed = source, tokenizer, vocab_size, seed
+        self._source = source
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._seed = seed
         self._columns = Columns(source.config, source.notes, source.name)
         self._as_markup = source.config.special_tokens == "ids"
         self._may_be_templated = not source.config.special_tokens
@@ -56,7 +59,8 @@ class Encoder:
             self._refuse_if_templated(batch)
             tokens, lengths = self._tokenizer.encode_documents(texts)
             if (lengths > 1).all():
-                sizes, counts = list(map(_utf8_size, texts)), list(map(len, cast(list, records)))
+                sizes = list(map(_utf8_size, texts))
+                counts = list(map(len, cast(list, records)))
                 return Block.from_arrays(self._source, batch, tokens, None, lengths, sizes, counts)
         return Block.of(self._source, batch, self._encode_drafts(batch, records))
 
@@ -128,7 +132,8 @@ class Encoder:
 
     def _values(self, file: int, record: int, payload: Any) -> list[tuple[str, dict[str, Any]]]:
         """The kind and the values by role of each sample that the user's code makes of a record."""
-        source, samples = self._source, [payload]
+        source = self._source
+        samples = [payload]
         if source.sample_processor or source.transform:
             samples = transformed(source, payload, self._seed, file, record)
         return [
@@ -137,7 +142,8 @@ class Encoder:
 
     def _drafts(self, kind: str, values: dict[str, Any]) -> list[_Draft]:
         if kind == "preference":
-            kind, values = "completion", chosen_as_completion(values)
+            kind = "completion"
+            values = chosen_as_completion(values)
         if kind == "text":
             return [text] if (text := as_text(values["text"], "text")) else []
         if kind == "input_ids":
@@ -161,7 +167,8 @@ class Encoder:
             self._note_special_text(texts)
             return tokenizer.encode_batch(texts, add_bos, add_eos)
         # A text that is already templated may bring its own BOS and EOS.
-        bos, eos = (tokenizer.bos_token or "") if add_bos else "", tokenizer.eos_token if add_eos else ""
+        bos = (tokenizer.bos_token or "") if add_bos else ""
+        eos = tokenizer.eos_token if add_eos else ""
         framed = [
             ("" if text.startswith(bos) else bos) + text + ("" if text.rstrip().endswith(eos) else eos)
             for text in texts
@@ -178,7 +185,8 @@ class Encoder:
         head = self._text_ids([prompt], add_bos=True, add_eos=False)[0].tolist()
         tail = self._text_ids([completion], add_bos=False, add_eos=True)[0].tolist()
         whole = self._text_ids([prompt + completion], add_bos=True, add_eos=True)[0].tolist()
-        apart, decode = head + tail, self._tokenizer.decode
+        apart = head + tail
+        decode = self._tokenizer.decode
         # Some tokenizers put a space before every text, and so before the completion.
         ids = apart if apart == whole or decode(apart) == decode(whole) else whole
         context = len(os.path.commonprefix([head, ids]))

@@ -80,7 +80,8 @@ def _digits_as_added_tokens(reference: Tokenizer) -> str | None:
 @lru_cache(1 << 16)
 def _is_doubtful(character: str) -> bool:
     """Whether the two engines' regex libraries may put a non-ASCII character in different classes."""
-    category, folded = unicodedata.category(character), character.casefold()
+    category = unicodedata.category(character)
+    folded = character.casefold()
     return (
         character == "\u180e"  # white space in old versions of Unicode
         or (len(folded) == 1 and folded.isascii())  # such as "ſ", which a case-insensitive "'s" matches
@@ -129,7 +130,8 @@ class _Fast:
         if chars < _SMALL_CHARS:
             return self._encode(texts)
         if self._chars_left <= 0:
-            self._threads, self._chars_left = ThreadPoolExecutor(_THREADS, "engine"), _THREAD_LIFE_CHARS
+            self._threads = ThreadPoolExecutor(_THREADS, "engine")
+            self._chars_left = _THREAD_LIFE_CHARS
         self._chars_left -= chars
         size = math.ceil(len(texts) / max(_THREADS // 2, 1))  # the loader has a few batches under way
         parts = self._threads.map(self._encode, [texts[at : at + size] for at in range(0, len(texts), size)])
@@ -150,7 +152,8 @@ class Engine:
         if choice not in ("auto", "tokenizers"):
             raise UserError(f"model.tokenizer_engine is {choice!r}; choose auto or tokenizers.")
         reference.encode_special_tokens = True  # pickling drops it
-        self._reference, self._choice = reference, choice
+        self._reference = reference
+        self._choice = choice
         self._fast: _Fast | None = None
         self._difference: str | None = None
         self._chars_to_check = float(_CHECK_FIRST_CHARS)
@@ -261,7 +264,8 @@ def is_short(text: str) -> bool:
 
 def parts_of(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int, int]]:
     """Each part's start and end. It begins with a little left context, whose tokens the third number counts."""
-    start, context = 0, 0
+    start = 0
+    context = 0
     for near in range(_PART_CHARS, len(text), _PART_CHARS):
         edges = islice(_WORD_EDGE.finditer(text, near, near + _PART_CHARS // 2), 8)
         cuts = [(edge.start() - _CONTEXT_CHARS, edge.start()) for edge in edges]
@@ -274,6 +278,7 @@ def parts_of(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int, int]]:
             )
             if across[: len(before)] == before:  # no token reaches over the cut
                 yield start, cut, context
-                start, context = left, len(before)
+                start = left
+                context = len(before)
                 break
     yield start, len(text), context

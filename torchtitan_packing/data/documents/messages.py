@@ -55,7 +55,8 @@ def chosen_as_completion(values: dict[str, Any]) -> dict[str, Any]:
         chosen = as_list(chosen if chosen[0] == "[" else f"[{chosen}]", "chosen")
     chosen = [chosen] if isinstance(chosen, dict) else chosen
     if isinstance(chosen, list) and chosen and _role(_fields(chosen[0])) in ("system", "developer", "user"):
-        prompt, chosen = chosen[:-1], chosen[-1:]
+        prompt = chosen[:-1]
+        chosen = chosen[-1:]
     if prompt is None and chosen:
         raise BrokenRecord("its chosen answer has no prompt. Name that column with data.prompt_column")
     return values | {"prompt": prompt or "", "completion": chosen}
@@ -69,16 +70,19 @@ def conversation(values: dict[str, Any], has_tool_calls: bool) -> Conversation:
             return Conversation(items, [n for n, m in enumerate(items) if m["role"] == "assistant"], [], {})
         turns = [(message, True) for message in _chat_messages(items)]
     else:
-        prompt, completion = values["prompt"], values["completion"]
+        prompt = values["prompt"]
+        completion = values["completion"]
         prompt = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt_text(values)}]
         if not isinstance(completion, list):
             completion = [{"role": "assistant", "content": as_text(completion, "completion")}]
         turns = [(message, True) for message in _history(values.get("history"))]
         turns += [(message, False) for message in _chat_messages(prompt)]
         turns += [(message, True) for message in _chat_messages(completion)]
-    messages, targets = _system(values, [_fields(message) for message, _ in turns[:1]]), []
+    messages = _system(values, [_fields(message) for message, _ in turns[:1]])
+    targets = []
     for given, by_default in turns:
-        message, flag = given, None
+        message = given
+        flag = None
         if not is_plain(given):
             fields = _fields(given)
             flag = _take_flag(fields)
@@ -128,10 +132,14 @@ def _without_blocks(message: Message) -> list[Message]:
     """Moves reasoning and tool calls from the content into their fields, and tool results into messages."""
     if not isinstance(message.get("content"), list):
         return [message]
-    texts, thoughts, calls, results = [], list[str](), [], []
+    texts = []
+    thoughts = list[str]()
+    calls = []
+    results = []
     for part in message["content"]:
         block = {k: v for k, v in part.items() if v is not None} if isinstance(part, dict) else {}
-        kind, link = block.get("type"), block.get("call_id") or block.get("tool_use_id") or block.get("id")
+        kind = block.get("type")
+        link = block.get("call_id") or block.get("tool_use_id") or block.get("id")
         if kind in ("thinking", "reasoning"):
             thought = (
                 block.get("thinking") or block.get("content") or block.get("summary") or block.get("text")
@@ -224,7 +232,8 @@ def _part_text(part: Any) -> str:
     if isinstance(part, str):
         return part
     given = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
-    kind, text = str(given.get("type", "text")), given.get("text", given.get("value", given.get("content")))
+    kind = str(given.get("type", "text"))
+    text = given.get("text", given.get("value", given.get("content")))
     if not kind.endswith("text") or not isinstance(text, str):
         raise BrokenRecord(
             f"a part of a message is not text: it has the type {kind!r} and the keys {list(given)}"
@@ -237,7 +246,8 @@ def _part_text(part: Any) -> str:
 
 
 def _message(fields: dict[str, Any], has_tool_calls: bool) -> Message:
-    role, content = _role(fields), _content(fields)
+    role = _role(fields)
+    content = _content(fields)
     message = {key: value for key, value in fields.items() if key not in ("from", "value", "function_call")}
     if reasoning := next((message[key] for key in REASONING if key in message), None):
         message = {k: v for k, v in message.items() if k not in REASONING or v != reasoning}
@@ -246,7 +256,8 @@ def _message(fields: dict[str, Any], has_tool_calls: bool) -> Message:
     if role in _CALLING_ROLES:
         role = "assistant"
         if has_tool_calls:  # otherwise the call stays the text that it is
-            calls, content = _parsed(content), ""
+            calls = _parsed(content)
+            content = ""
     if calls:
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [{"type": "function", "function": call} for call in calls]

@@ -18,7 +18,10 @@ from torchtitan_packing.data.sources.records import BrokenRecord
 from torchtitan_packing.errors import UserError
 
 # Unicode sets these noncharacters aside for a program's own use, like the tokenizer's ESCAPE.
-OPEN, CLOSE, STAND_IN, END_OF_CONTEXT = "\ufdd0", "\ufdd1", "\ufdd3", "\ufdd4"
+OPEN = "\ufdd0"
+CLOSE = "\ufdd1"
+STAND_IN = "\ufdd3"
+END_OF_CONTEXT = "\ufdd4"
 RESERVED = re.compile("[\ufdd0-\ufdd4]")
 PROBE_QUESTION = {"role": "user", "content": "?"}
 PROBE_TURN = {"role": "assistant", "content": STAND_IN}
@@ -94,8 +97,10 @@ class Template:
             self._template = environment.from_string(text)
         except jinja2.TemplateError as error:
             raise UserError(f"The chat template (data.chat_template) is not valid Jinja: {error}") from error
-        self._words, self._tokenizer = set(re.findall(r"\w+", text)), tokenizer
-        self._in_parts, self.trailer = False, ""
+        self._words = set(re.findall(r"\w+", text))
+        self._tokenizer = tokenizer
+        self._in_parts = False
+        self.trailer = ""
         if STAND_IN not in self._trial(PROBE_TURN):  # that of a vision model may read only lists of parts
             self._in_parts = True
             self._in_parts = STAND_IN in self._trial(PROBE_TURN)

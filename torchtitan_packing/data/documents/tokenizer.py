@@ -170,7 +170,8 @@ class HuggingFaceTokenizer:
 
     def encode_documents(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The texts' ids in one int32 array, each text between BOS and EOS, and the length of each."""
-        bos, eos = _packed([] if self.bos_id is None else [self.bos_id]), _packed([self.eos_id])
+        bos = _packed([] if self.bos_id is None else [self.bos_id])
+        eos = _packed([self.eos_id])
         bodies = self._bodies(texts)
         lengths = (np.fromiter(map(len, bodies), np.int64, len(bodies)) + len(bos + eos)) // 4
         return np.frombuffer(bos + (eos + bos).join(bodies) + eos if bodies else b"", np.int32), lengths
@@ -263,7 +264,8 @@ class HuggingFaceTokenizer:
 
     @cached_property
     def _markup(self) -> Tokenizer:
-        markup, unescape = self.repaired(), normalizers.Replace(ESCAPE, "")
+        markup = self.repaired()
+        unescape = normalizers.Replace(ESCAPE, "")
         markup.normalizer = normalizers.Sequence([unescape, *filter(None, [markup.normalizer])])
         return markup
 
@@ -322,7 +324,8 @@ class HuggingFaceTokenizer:
 
     def _byte_lengths(self) -> np.ndarray | None:
         """Returns each id's length in bytes, if the fast engine runs and the tokenizer is a byte-level BPE."""
-        steps, added = pre_tokenizer_steps(self._plain), self._plain.get_added_tokens_decoder()
+        steps = pre_tokenizer_steps(self._plain)
+        added = self._plain.get_added_tokens_decoder()
         if (
             self.engine.name != "fastokens"
             or not any(step["type"] == "ByteLevel" and not step["add_prefix_space"] for step in steps)
@@ -346,7 +349,8 @@ class HuggingFaceTokenizer:
         """Encodes what lies between markup tokens as plain text. A text that needs the reference gets None."""
         if (lengths := self._token_bytes) is None:
             return [None] * len(texts)
-        tokens, normalizes = self._cutting_tokens, self._plain.normalizer is not None
+        tokens = self._cutting_tokens
+        normalizes = self._plain.normalizer is not None
         cut = re.compile(f"({any_of(tokens).pattern})").split
         splits = [cut(text) for text in texts]
         plain = list(dict.fromkeys(piece for pieces in splits for piece in pieces[::2]))
@@ -358,7 +362,8 @@ class HuggingFaceTokenizer:
         ]
 
     def _encode_long(self, text: str) -> bytes:
-        parts, ids = parts_of(self._plain, text), []
+        parts = parts_of(self._plain, text)
+        ids = []
         while group := list(islice(parts, 8)):
             encoded = self.engine.ids([text[start:end] for start, end, _ in group])
             ids += [part[4 * drop :] for (_, _, drop), part in zip(group, encoded)]
@@ -377,11 +382,13 @@ def _with_offsets(
 
     All texts are taken as one, because a small numpy call costs a hand-over between the loader's threads.
     """
-    ids, encoded = np.frombuffer(b"".join(packed), np.int32), [text.encode() for text in texts]
+    ids = np.frombuffer(b"".join(packed), np.int32)
+    encoded = [text.encode() for text in texts]
     # Where each text begins, and the last ends: in tokens, in bytes and in characters.
     at_token, at_byte, at_char = (np.cumsum([0, *map(len, each)]) for each in (packed, encoded, texts))
     at_token //= 4
-    edges, counts = np.append(0, token_bytes.take(ids).cumsum()), np.diff(at_token)
+    edges = np.append(0, token_bytes.take(ids).cumsum())
+    counts = np.diff(at_token)
     dropped = at_byte - edges[at_token]
     starts, ends = np.array([edges[:-1], edges[1:]]) + dropped[:-1].repeat(counts)
     # A token that holds part of a character spans all of it.

@@ -46,7 +46,8 @@ class Rendered(NamedTuple):
 
 class TurnFinder:
     def __init__(self, template: Template, tokenizer: HuggingFaceTokenizer) -> None:
-        self._template, self._eos = template, tokenizer.eos_token
+        self._template = template
+        self._eos = tokenizer.eos_token
         self.stops = (*tokenizer.special_tokens, *template.closing_tokens)
         self._stop = any_of(self.stops)
         self._next_stop = re.compile(rf"\s*(?:{self._stop.pattern})")
@@ -63,9 +64,12 @@ class TurnFinder:
 
         That is the token that opens the next message, as in GLM's templates, or else an added EOS.
         """
-        text, spans, added = document.text, {}, 0
+        text = document.text
+        spans = {}
+        added = 0
         for turn, (start, end) in document.spans.items():
-            start, end = start + added, end + added
+            start = start + added
+            end = end + added
             if text.endswith(self.stops, start, end):
                 stop = ""
             elif found := self._next_stop.match(text, end):
@@ -73,7 +77,8 @@ class TurnFinder:
             else:
                 is_call = "tool_calls" in chat.messages[turn]
                 stop = self._eos if text[end:].strip() else self._stops_at_the_end[is_call]
-                text, added = text[:end] + stop + text[end:], added + len(stop)
+                text = text[:end] + stop + text[end:]
+                added = added + len(stop)
             spans[turn] = start, end + len(stop)
         return Rendered(text, spans)
 
@@ -91,7 +96,8 @@ class TurnFinder:
 
     def _find_turns(self, chat: Conversation) -> list[Rendered]:
         marked = self._template.render(chat, chat.messages)
-        whole, own_chars = Rendered(unmarked(marked), {}), 0
+        whole = Rendered(unmarked(marked), {})
+        own_chars = 0
         own: list[Rendered] = []
         with suppress(BrokenRecord):  # a template may refuse a window, and still take the conversation
             if len(chat.targets) > _WINDOW_TURNS and (spans := self._spans_by_windows(chat, whole.text)):
@@ -123,7 +129,8 @@ class TurnFinder:
     def end_tokens(self) -> list[str]:
         """The stop tokens that end this template's answers and tool calls, and stand inside none."""
         answer = {"role": "assistant", "content": "!", "reasoning_content": "!"}
-        last, inside = [], set()
+        last = []
+        inside = set()
         for messages in (
             [PROBE_QUESTION, answer] * 2,
             [PROBE_QUESTION, probe_call({})],
@@ -149,9 +156,11 @@ class TurnFinder:
         for first in range(0, len(chat.targets), _WINDOW_TURNS):
             turns = chat.targets[max(first - 1, 0) : first + _WINDOW_TURNS]
             following = chat.targets[first + _WINDOW_TURNS : first + _WINDOW_TURNS + 1]
-            resume, stop = turns[0] if first else opening, following[0] + 1 if following else None
+            resume = turns[0] if first else opening
+            stop = following[0] + 1 if following else None
             window = replace(chat, messages=chat.messages[:opening] + chat.messages[resume:stop])
-            window_text, done = self._template.text(window, window.messages), 0
+            window_text = self._template.text(window, window.messages)
+            done = 0
             at = spans[turns[0]][1] if first else 0
             for turn in turns:
                 _, start, end = self._locate(window, turn - resume + opening, window_text)
@@ -162,7 +171,8 @@ class TurnFinder:
                     finish = None if begin is None else _skip(window_text[start:end], text, begin)
                     if begin is None or finish is None:
                         return None
-                    spans[turn], at = (begin, finish), finish
+                    spans[turn] = (begin, finish)
+                    at = finish
                 done = end
         return spans
 
@@ -182,7 +192,8 @@ class TurnFinder:
     def _find_frame(self) -> tuple[str, str, str] | None:
         """Returns the generation prompt, what ends a plain answer, and what follows it, if they never vary."""
         chat = Conversation([PROBE_QUESTION, PROBE_TURN] * 2, [1, 3], [], {})
-        text, frames = self._template.text(chat, chat.messages), set()
+        text = self._template.text(chat, chat.messages)
+        frames = set()
         for turn in chat.targets:
             through, start, end = self._locate(chat, turn, text)
             bare, prompt = (self._template.text(chat, chat.messages[:turn], asked) for asked in (False, True))
@@ -194,7 +205,8 @@ class TurnFinder:
 
     def _start(self, chat: Conversation, messages: list[Message], through: str) -> int | None:
         """Where the last of `messages` begins in `through`, which is their text."""
-        text, (*earlier, turn) = self._template.text, messages
+        text = self._template.text
+        (*earlier, turn) = messages
         prompted = False
         if earlier:
             prompt = text(chat, earlier, prompt=True)
@@ -237,9 +249,11 @@ class TurnFinder:
 
     def _marked_spans(self, chat: Conversation, marked: str) -> dict[int, TextSpan]:
         """Empty unless the template marks each assistant turn once."""
-        text, spans = unmarked(marked), []
+        text = unmarked(marked)
+        spans = []
         for i, match in enumerate(re.finditer(f"{OPEN}[^{OPEN}{CLOSE}]*{CLOSE}", marked)):
-            start, end = match.start() - 2 * i, match.end() - 2 * i - 2
+            start = match.start() - 2 * i
+            end = match.end() - 2 * i - 2
             after = self._stop.match(text, end)  # the marks may leave the end token out
             spans.append((start, self._last_stop(text, start, end) or (after.end() if after else end)))
         turns = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]

@@ -46,7 +46,9 @@ def is_older(stored: Mapping[str, Any]) -> bool:
 def migrated(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> LoaderState:
     """The same place in the current form. `listed` is the data of this start."""
     try:
-        saved, lanes, row = json.loads(stored["fingerprint"]), json.loads(stored["lanes"]), int(stored["row"])
+        saved = json.loads(stored["fingerprint"])
+        lanes = json.loads(stored["lanes"])
+        row = int(stored["row"])
     except (KeyError, TypeError, ValueError) as error:
         raise incomplete(stored) from error
     if saved["tokenizer"] != listed.tokenizer.fingerprint:
@@ -55,7 +57,8 @@ def migrated(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> Loa
             f"{listed.tokenizer.fingerprint}. Restore that, or {START_AFRESH}."
         )
     settings = {"order": "stream", "version": 1} | saved["packing"]
-    rules, order = settings.pop("version"), settings["order"]
+    rules = settings.pop("version")
+    order = settings["order"]
     sources = [_reopened(described, listed, saved["sources"], reopen) for described in saved["sources"]]
     data = replace(
         listed,
@@ -161,7 +164,8 @@ def _digest(source: Source) -> str:
 
 def _files_digest(files: list[DataFile]) -> str:
     """Of every file's size, and of 512 KiB at both ends of up to 16 files."""
-    digest, end = hashlib.sha256(repr([file.size for file in files]).encode()), 1 << 19
+    digest = hashlib.sha256(repr([file.size for file in files]).encode())
+    end = 1 << 19
     for file in files[:: -(-len(files) // 16)]:
         with file.open_raw() as stream:
             digest.update(stream.read(end))

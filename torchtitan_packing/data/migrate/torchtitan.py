@@ -43,16 +43,20 @@ def dataset_states(loader: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def from_torchtitan(data: OpenData, states: Sequence[Mapping[str, Any]]) -> LoaderState:
     """`states` has each torchtitan rank's dataset state. The source is streamed, as torchtitan streamed it."""
-    places, source, lanes = [_place(state) for state in states], data.sources[0], data.packing.lanes
+    places = [_place(state) for state in states]
+    source = data.sources[0]
+    lanes = data.packing.lanes
     if len(data.sources) > 1 or data.packing.order == "global":
         feeds = None
         outcome = "A mix, or the global order, has no such place, so the data starts at its beginning."
     elif len(states) == 1 and lanes == 1:
         # With byte offsets in the cursor, later resumes need not count the records again.
-        cursor, buffer = places[0].cursor(source), list(states[0]["token_buffer"])
+        cursor = places[0].cursor(source)
+        buffer = list(states[0]["token_buffer"])
         cursor = next(read_batches(source.shards, cursor), (cursor,))[0]
         leftovers = _buffered_pieces(data, places[0], buffer.copy())
-        feeds, outcome = [(Cursor(cursor.epoch, leftovers=leftovers or ()), cursor)], ""
+        feeds = [(Cursor(cursor.epoch, leftovers=leftovers or ()), cursor)]
+        outcome = ""
         if leftovers is None:
             outcome = (
                 f"The {len(buffer)} tokens in torchtitan's buffer are not the end of the records before its "
@@ -81,7 +85,8 @@ def from_torchtitan(data: OpenData, states: Sequence[Mapping[str, Any]]) -> Load
 
 def _read_in_all(places: list[_Place], first_state: Mapping[str, Any], file_count: int) -> tuple[int, int]:
     """The whole files, and the records behind them, that all of torchtitan's ranks have read together."""
-    first, records = places[0], sum(place.records for place in places)
+    first = places[0]
+    records = sum(place.records for place in places)
     if "StepExamplesIterable" in str(first_state.get("data")):
         return first.files, records  # The ranks take turns at each file's records, and count their own.
     if "data" in first_state and file_count % len(places):
@@ -92,10 +97,12 @@ def _read_in_all(places: list[_Place], first_state: Mapping[str, Any], file_coun
 def _place(state: Mapping[str, Any]) -> _Place:
     if "sample_idx" in state:
         return _Place(0, 0, state["sample_idx"])
-    node, extra = state.get("data"), 0
+    node = state.get("data")
+    extra = 0
     while isinstance(node, dict) and "shard_idx" not in node:
         if node.get("previous_state"):  # a batching reader: its place before the batch, and the records since
-            node, extra = node["previous_state"], extra + node["num_chunks_since_previous_state"]
+            extra += node["num_chunks_since_previous_state"]
+            node = node["previous_state"]
         else:
             node = node.get("examples_iterable", node.get("ex_iterable"))
     if not isinstance(node, dict):
@@ -118,7 +125,8 @@ def _records_before(source: Source, place: _Place, most: int) -> Iterator[tuple[
 
 def _buffered_pieces(data: OpenData, place: _Place, buffer: list[int]) -> tuple[Leftover, ...] | None:
     """None if the buffer is not the tail of the records before `place`."""
-    encoder, records = data.encoder(data.sources[0]), _records_before(data.sources[0], place, len(buffer))
+    encoder = data.encoder(data.sources[0])
+    records = _records_before(data.sources[0], place, len(buffer))
     leftovers: deque[Leftover] = deque()
     while buffer:
         entry = next(records, None)

@@ -60,9 +60,15 @@ class _Feed:
     def __init__(
         self, data: OpenData, stage: Stage, rules: int, number: int, lane: int, saved: dict[str, Any]
     ) -> None:
-        self._data, self._stage, self._rules, self._number, self._lane = data, stage, rules, number, lane
-        self._source, cursor = data.sources[number], saved.get("cursor", {})
-        self.taken, self.ended = saved.get("taken", 0), saved.get("ended", False)
+        self._data = data
+        self._stage = stage
+        self._rules = rules
+        self._number = number
+        self._lane = lane
+        self._source = data.sources[number]
+        cursor = saved.get("cursor", {})
+        self.taken = saved.get("taken", 0)
+        self.ended = saved.get("ended", False)
         self.rest = _Piece(*saved["rest"]) if saved.get("rest") else None
         self.waiting = deque(_Piece(*pointer) for pointer in saved.get("waiting", ()))
         self.documents: deque[_Piece]
@@ -82,7 +88,8 @@ class _Feed:
 
     def epoch_start(self, epoch: int, late: int = 0) -> Cursor:
         """The files of the last `late` stages that added any come last."""
-        packing, seed = self._stage.packing, self._stage.seed
+        packing = self._stage.packing
+        seed = self._stage.seed
         lanes = math.ceil(packing.lanes / 2**self.doubled)
         turn = seeded("lanes", seed, epoch).randint(lanes) if self._rules > 1 and epoch else 0
         shares = [lane_share(group, self._lane % lanes, lanes, turn) for group in self._source.file_groups]
@@ -106,13 +113,15 @@ class _Feed:
     def next_epoch(self) -> bool:
         self.ended = self.is_past_the_end(self.cursor.epoch + 1)
         if self._stage.epochs is None and self.taken == self._taken_before_epoch:
-            self.ended, self.doubled = 2**self.doubled >= self._stage.packing.lanes, self.doubled + 1
+            self.ended = 2**self.doubled >= self._stage.packing.lanes
+            self.doubled += 1
         if not self.ended:
             self._start(self.epoch_start(self.cursor.epoch + 1))
         return not self.ended
 
     def _start(self, cursor: Cursor) -> None:
-        self.cursor, self._taken_before_epoch = cursor, self.taken
+        self._taken_before_epoch = self.taken
+        self.cursor = cursor
         self.documents = deque()
         is_over = self._rules > 1 and self.is_past_the_end(cursor.epoch)
         self._records = iter(()) if is_over else self._read(cursor)
@@ -130,7 +139,8 @@ class _Feed:
                 ]
 
     def _next_document(self) -> _Piece | None:
-        overflow, seq_len = self._stage.sources[self._number].layout.overflow, self._stage.seq_len
+        overflow = self._stage.sources[self._number].layout.overflow
+        seq_len = self._stage.seq_len
         while True:
             if self.waiting and not self.is_past_the_end(self.waiting[0].epoch):
                 piece = self.waiting.popleft()
@@ -149,7 +159,10 @@ class _Feed:
 
 class _Lane:
     def __init__(self, data: OpenData, stage: Stage, rules: int, lane: int, saved: dict[str, Any]) -> None:
-        self._stage, self._rules, self._lane, self._shares = stage, rules, lane, data.shares
+        self._stage = stage
+        self._rules = rules
+        self._lane = lane
+        self._shares = data.shares
         self.feeds = [
             _Feed(data, stage, rules, number, lane, feed) for number, feed in enumerate(saved["feeds"])
         ]
@@ -162,17 +175,21 @@ class _Lane:
 
     def catch_up(self, saved: dict[str, Any], consumed: int) -> list[_Piece]:
         """Packs windows until `consumed` rows are given. Returns the pieces that were read and not given."""
-        first_row, check, left = saved.get("first_row", 0), saved.get("check"), []
+        first_row = saved.get("first_row", 0)
+        check = saved.get("check")
+        left = []
         while first_row < consumed and (rows := self._window()):
             if check not in (None, self._checksum(rows)):
                 note_other_tokens(self._notes)
             left = [piece for row in self._shuffled(rows, first_row)[consumed - first_row :] for piece in row]
-            first_row, check = first_row + len(rows), None
+            first_row = first_row + len(rows)
+            check = None
         return [*left, *self.carried]
 
     def _window(self) -> list[list[_Piece]]:
         """The rows of the next window, before they are shuffled. There are none at the end of the data."""
-        packing, seq_len = self._stage.packing, self._stage.seq_len
+        packing = self._stage.packing
+        seq_len = self._stage.seq_len
         longest = min(seq_len, 8192) if self._rules > 1 else seq_len
         count = max(packing.window_rows * longest // seq_len, 16 * packing.group_rows // packing.lanes, 1)
         while True:
@@ -181,13 +198,15 @@ class _Lane:
                 return rows
 
     def _shuffled(self, rows: list[list[_Piece]], first_row: int) -> list[list[_Piece]]:
-        stage, packing = self._stage, self._stage.packing
+        stage = self._stage
+        packing = self._stage.packing
         if packing.shuffle:
             rng = seeded("rows", stage.seed, stage.number, self._lane, first_row)
             rows = [rows[i] for i in rng.permutation(len(rows))]
         turns = (first_row + np.arange(len(rows))) * packing.lanes + self._lane
         if packing.group_rows:
-            rows, turns = sorted(rows, key=self._cost), turns // packing.group_rows
+            rows = sorted(rows, key=self._cost)
+            turns = turns // packing.group_rows
         elif len(self.feeds) > 1 and (packing.shuffle or packing.strategy == "bfd"):
             rows = sorted(rows, key=_main_source)
         else:
@@ -225,20 +244,24 @@ class _Lane:
 
     def _in_order(self, count: int) -> list[list[_Piece]]:
         rows: list[list[_Piece]] = []
-        is_wrapped, pieces = self._stage.packing.strategy == "wrapped", 0
+        is_wrapped = self._stage.packing.strategy == "wrapped"
+        pieces = 0
         while len(rows) < count and (pieces < _MOST_PIECES or not is_wrapped):
-            row, room = [], self._stage.seq_len
+            row = []
+            room = self._stage.seq_len
             while room and (piece := self._take(room)):
                 row.append(piece)
                 room = room - piece.length if is_wrapped else 0
-            rows, pieces = rows + [row] * bool(row), pieces + len(row)
+            rows = rows + [row] * bool(row)
+            pieces = pieces + len(row)
             if room:
                 break
         return rows
 
     def _best_fit(self, count: int) -> list[list[_Piece]]:
         """The pieces of the emptiest rows are carried into the next window."""
-        seq_len, pool = self._stage.seq_len, list[_Piece]()
+        seq_len = self._stage.seq_len
+        pool = list[_Piece]()
         while self.carried and (piece := self._take(seq_len)):
             pool.append(piece)
         overdue = sum(piece.age >= _MOST_CARRIES for piece in pool)
@@ -250,13 +273,16 @@ class _Lane:
         lengths = [piece.length for piece in pool]
         if piece is None:
             return [[pool[i] for i in row] for row in pack(lengths, seq_len)]
-        (rows, gaps), carried = fewest_rows(lengths, seq_len, overdue), list[int]()
+        (rows, gaps) = fewest_rows(lengths, seq_len, overdue)
+        carried = list[int]()
         rows_left = min(len(rows) // 4, 3 if len(self.feeds) > 1 else len(rows))
         for number in sorted(range(len(rows)), key=gaps.__getitem__, reverse=True):
             row = rows[number]
             fits = len(carried) + len(row) <= _MOST_CARRIED_PIECES
             if rows_left and gaps[number] and min(row) >= overdue and fits:
-                carried, rows[number], rows_left = carried + row, [], rows_left - 1
+                carried = carried + row
+                rows[number] = []
+                rows_left = rows_left - 1
         self.carried += [pool[i]._replace(age=pool[i].age + 1) for i in sorted(carried)]
         return [[pool[i] for i in row] for row in in_arrival_order([row for row in rows if row])]
 

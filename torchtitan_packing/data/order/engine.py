@@ -47,7 +47,8 @@ class _Scheduled:
     """The turns of a stage whose sources are all global. A slot is a row's number before grouping by cost."""
 
     def __init__(self, stage: Stage, feeds: Sequence[GlobalFeed]) -> None:
-        self._stage, self._feeds = stage, feeds
+        self._stage = stage
+        self._feeds = feeds
         # Shares are of tokens, so a source whose rows are emptier gives more of them.
         weights = [
             max(round(source.share * 2**64) * feed.whole.rows // max(feed.whole.counts.tokens, 1), 1)
@@ -79,7 +80,9 @@ class _Scheduled:
     def _slot(self, row: int) -> int:
         group, slots = self._slots
         if row not in group:
-            self._slots = group, slots = self._group(row), {}
+            group = self._group(row)
+            slots = {}
+            self._slots = group, slots
         if row not in slots:
             key = f"{self._stage.seed}/{self._stage.number}/runs/{group.start}"
             slots |= sorted_strip(
@@ -103,9 +106,13 @@ class _Lane:
     """
 
     def __init__(self, stage: Stage, state: LaneState, feeds: list[GlobalFeed | StreamFeed]) -> None:
-        self._stage, self._number, self._feeds = stage, state.lane, feeds
-        self.row, self._pending = state.row, deque(state.pending)
-        self._turns, self._due = list(state.turns), list(state.due)
+        self._stage = stage
+        self._number = state.lane
+        self._feeds = feeds
+        self.row = state.row
+        self._pending = deque(state.pending)
+        self._turns = list(state.turns)
+        self._due = list(state.due)
         if not self._turns:
             self._turns = [state.lane if isinstance(feed, GlobalFeed) else 0 for feed in feeds]
             # Staggered starts keep light sources from coming together, and lanes from moving in step.
@@ -154,10 +161,14 @@ class _Lane:
 
     def _pick_group(self) -> None:
         """Picks the rows that are sorted by cost together, or else one row. An error changes nothing."""
-        stage, first = self._stage, self.row + len(self._pending)
+        stage = self._stage
+        first = self.row + len(self._pending)
         run_rows = stage.packing.group_rows and max(stage.packing.group_rows // stage.lanes, 1)
         size = GROUPED_RUNS * run_rows or 1
-        turns, due, picked, epoch = self._turns.copy(), self._due.copy(), list[Turn](), None
+        turns = self._turns.copy()
+        due = self._due.copy()
+        picked = list[Turn]()
+        epoch = None
         while due and len(picked) < size - first % size:
             time, source = due[0]
             if (block := self._block(source, turns[source])) is None:
@@ -180,7 +191,8 @@ class _Lane:
                         group, row, run_rows, key, lambda n: self._found(picked[n - first]).cost()
                     )
             picked = [picked[slots[row] - first] for row in group]
-        self._turns, self._due = turns, due
+        self._turns = turns
+        self._due = due
         self._pending += picked
 
 
@@ -226,7 +238,8 @@ class RowEngine:
         each = len(batch) // ranks
         groups = self.stage.lanes_of(rank, ranks).step if self.stage.packing.balance and each > 1 else ranks
         # After a change of batch size, a step need not start at lane 0. The rank keeps to its lanes.
-        numbers, neighbour = batch[(rank - batch.start) % groups :: groups], rank // groups
+        numbers = batch[(rank - batch.start) % groups :: groups]
+        neighbour = rank // groups
         first = neighbour - neighbour % _BALANCED_RANKS
         found = list(map(self._find, numbers[first * each : (first + _BALANCED_RANKS) * each]))
         if len(found) > each:
@@ -239,7 +252,8 @@ class RowEngine:
         if not (lanes := self.stage.lanes):
             return self._find(self.position) is not None
         for number in sorted(range(lanes), key=lambda number: number not in self._lanes):
-            index, lane = _rows_before(self.position, number, lanes), self._lanes.get(number)
+            index = _rows_before(self.position, number, lanes)
+            lane = self._lanes.get(number)
             if not (lane and lane.knows(index)):
                 # A copy looks ahead, so that the state does not depend on which ranks had to ask.
                 lane = self._scouts.get(number) or self._new_lane(
@@ -269,11 +283,13 @@ class RowEngine:
 
     def paused(self) -> list[tuple[FeedState, ...]]:
         """Where each source stands, for the next stage. A streamed source has a state for each lane."""
-        feeds, stage = self.prepare(), self.stage
+        feeds = self.prepare()
+        stage = self.stage
         if self._scheduled:
             return [(feeds[n].paused(*own),) for n, own in enumerate(self._scheduled.consumed(self.position))]
         for number in range(stage.lanes):  # A lane that is behind catches up.
-            lane, rows = self._lane(number), _rows_before(self.position, number, stage.lanes)
+            lane = self._lane(number)
+            rows = _rows_before(self.position, number, stage.lanes)
             if rows > lane.row:
                 lane.find(rows - 1, rows - 1)
                 lane.consume(rows)

@@ -71,7 +71,8 @@ def _earlier_and_skip(block: BlockState, source: SourceState) -> tuple[tuple[Con
 
 def _open(block: BlockState, corpus: IndexedCorpus, source: SourceState, first_turn: int) -> OpenBlock:
     earlier, skip = _earlier_and_skip(block, source)
-    index, whole = corpus.index(source.layout, block.key, earlier), corpus.index(source.layout)
+    index = corpus.index(source.layout, block.key, earlier)
+    whole = corpus.index(source.layout)
     turns = range(first_turn, first_turn + max(index.rows - skip, 0))
     block = replace(block, rows=len(turns), counts=whole.counts if block.cursor else block.counts)
     tokens_per_row = whole.counts.tokens / max(whole.rows, 1)
@@ -80,7 +81,9 @@ def _open(block: BlockState, corpus: IndexedCorpus, source: SourceState, first_t
 
 def paused(feed: FeedState, source: SourceState, turns: int, others: Sequence[int]) -> FeedState:
     """Where a feed stands for the next stage, after this one has consumed its first `turns` and some `others`."""
-    begun, counts, first = [], feed.counts, feed.first_turn
+    begun = []
+    counts = feed.counts
+    first = feed.first_turn
     for number, block in enumerate(feed.begun, 1):
         own = range(first, first + (block.rows or 0))
         first = own.stop
@@ -103,8 +106,10 @@ class GlobalFeed:
     """Making one tokenizes and indexes the source, unless that has been done."""
 
     def __init__(self, data: OpenData, stage: Stage, number: int) -> None:
-        source, saved = data.sources[number], stage.sources[number]
-        self._saved, [self._start] = saved, saved.feeds
+        source = data.sources[number]
+        saved = stage.sources[number]
+        self._saved = saved
+        [self._start] = saved.feeds
         self._key = f"{stage.seed}/{stage.number}/{number}" if stage.packing.shuffle else None
         self.corpus = whole_corpus(
             source, data.tokenizer, data.vocab_size, stage.packing.seed, block_tokens(stage, saved)
@@ -152,7 +157,8 @@ class GlobalFeed:
 
     def paused(self, turns: int, others: Sequence[int]) -> FeedState:
         blocks: list[OpenBlock] = []
-        turn, end = max(turns - 1, 0), max(turns, max(others, default=-1) + 1, self._firsts[-1])
+        turn = max(turns - 1, 0)
+        end = max(turns, max(others, default=-1) + 1, self._firsts[-1])
         while turn < end and (block := self.block(turn)):
             blocks.append(block)
             turn = block.turns.stop
@@ -175,8 +181,12 @@ class StreamFeed:
         state: FeedState,
         pools: tuple[Executor, Executor],
     ) -> None:
-        self.state, self._data, self._stage, self._lane = state, data, stage, lane
-        self._source, self._saved = data.sources[number], stage.sources[number]
+        self.state = state
+        self._data = data
+        self._stage = stage
+        self._lane = lane
+        self._source = data.sources[number]
+        self._saved = stage.sources[number]
         self._encoder = Encoder(self._source, data.tokenizer, data.vocab_size, stage.packing.seed)
         self._key = f"{stage.seed}/{stage.number}/{number}/{lane}" if stage.packing.shuffle else None
         # A light source has too little work to be worth a hand-over between threads.
@@ -198,7 +208,8 @@ class StreamFeed:
 
     def _open_next(self, oldest_needed: int) -> bool:
         if self._ahead is None:
-            self._open, blocks = [], self._blocks(self.state)
+            self._open = []
+            blocks = self._blocks(self.state)
             self._ahead = read_ahead(blocks, self._packing_pool, 1) if self._packing_pool else blocks
         try:
             block, rest = next(self._ahead)
@@ -217,9 +228,12 @@ class StreamFeed:
 
     def _blocks(self, rest: FeedState) -> Iterator[tuple[OpenBlock, FeedState]]:
         """Each block, with the state of what comes after it."""
-        turn, reader, epochs = rest.first_turn, None, self._stage.epochs or float("inf")
+        turn = rest.first_turn
+        reader = None
+        epochs = self._stage.epochs or float("inf")
         while rest.begun:
-            saved, rest = rest.begun[0], replace(rest, begun=rest.begun[1:])
+            saved = rest.begun[0]
+            rest = replace(rest, begun=rest.begun[1:])
             if saved.epoch >= epochs:  # A new stage has lowered them.
                 return
             block, reader = reread(self._source, self._encoder, saved, self._tokenizing_pool)
@@ -238,10 +252,13 @@ class StreamFeed:
         if reader:
             yield from read_on(reader)
         while rest.queued and rest.queued[0].epoch < epochs:
-            cursor, rest = rest.queued[0], replace(rest, queued=rest.queued[1:])
+            cursor = rest.queued[0]
+            rest = replace(rest, queued=rest.queued[1:])
             yield from read_on(self._reader(cursor))
         while rest.next_epoch < epochs:
-            epoch, rest, first = rest.next_epoch, replace(rest, next_epoch=rest.next_epoch + 1), turn
+            epoch = rest.next_epoch
+            rest = replace(rest, next_epoch=rest.next_epoch + 1)
+            first = turn
             yield from read_on(self._reader(epoch_cursor(self._stage, self._source, epoch, self._lane)))
             if turn == first and self._stage.epochs is None and self._stage.lanes > 1:
                 # Endless data must keep its share of every lane, so a lane that got nothing reads all of it.

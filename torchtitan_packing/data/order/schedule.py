@@ -28,7 +28,8 @@ class _Phase(NamedTuple):
 def _halve(sums: list[int], rows: int, low: int, high: int) -> tuple[int, int, bool]:
     """The middle of some sources, how many of their first `rows` lie below it, and whether the next does."""
     middle = (low + high) // 2
-    half, both = sums[middle] - sums[low], sums[high] - sums[low] or 1
+    half = sums[middle] - sums[low]
+    both = sums[high] - sums[low] or 1
     below, rest = divmod(rows * half + both // 2, both)
     return middle, below, rest + half >= both
 
@@ -43,7 +44,8 @@ class Schedule:
     def __init__(self, weights: Sequence[int], totals: Sequence[int] | None) -> None:
         start = [0] * len(weights)
         if totals is None:
-            self.rows, self._phases = None, [_Phase(start, [0, *accumulate(weights)])]
+            self.rows = None
+            self._phases = [_Phase(start, [0, *accumulate(weights)])]
         else:
             # What all sources have given whenever one runs out. Between two of these, the rows are the weights.
             ends = [
@@ -61,13 +63,16 @@ class Schedule:
     def __getitem__(self, row: int) -> tuple[int, int]:
         """The row's source, and how many rows that source gave before it."""
         phase, row = self._phase(row)
-        low, high = 0, len(phase.given)
+        low = 0
+        high = len(phase.given)
         while high - low > 1:
             middle, below, is_below = _halve(phase.sums, row, low, high)
             if is_below:
-                row, high = below, middle
+                row = below
+                high = middle
             else:
-                row, low = row - below, middle
+                row = row - below
+                low = middle
         return low, phase.given[low] + row
 
     def given(self, rows: int) -> list[int]:
@@ -97,7 +102,8 @@ def sorted_strip(
     strips = -(-run_rows // _STRIP_ROWS)
     strip = row % run_rows * strips // run_rows
     columns = range(-(-strip * run_rows // strips), -(-(strip + 1) * run_rows // strips))
-    runs, first = Permutation(GROUPED_RUNS, key), row - row % (GROUPED_RUNS * run_rows)
+    runs = Permutation(GROUPED_RUNS, key)
+    first = row - row % (GROUPED_RUNS * run_rows)
     rows = [first + runs[rank] * run_rows + column for rank in range(GROUPED_RUNS) for column in columns]
     rows = [row for row in rows if row in group]
     return dict(zip(rows, sorted(rows, key=cost)))

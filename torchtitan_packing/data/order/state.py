@@ -202,7 +202,9 @@ class LoaderState:
             raise incomplete(stored) from error
 
 
-_STAGE, _LANE, _FEED = TypeAdapter(Stage), TypeAdapter(LaneState), TypeAdapter(FeedState)
+_STAGE = TypeAdapter(Stage)
+_LANE = TypeAdapter(LaneState)
+_FEED = TypeAdapter(FeedState)
 
 
 def with_lanes(stored: Mapping[str, Any], parts: Iterable[Iterable[Mapping[str, Any]]]) -> dict[str, Any]:

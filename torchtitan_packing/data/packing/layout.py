@@ -97,7 +97,8 @@ def _cut(spans: Spans, seq_len: int, columns: np.ndarray | int = 0) -> Spans:
 
 def _best_fit(spans: Spans, seq_len: int, most: int) -> tuple[Spans, np.ndarray]:
     pieces = _cut(spans, seq_len)
-    order, sizes = [], [np.zeros(1, np.int64)]
+    order = []
+    sizes = [np.zeros(1, np.int64)]
     for block in np.array_split(np.arange(len(pieces.starts)), len(pieces.starts) // _BLOCK_PIECES + 1):
         lengths = pieces.lengths[block]
         rows = pack_at_most(lengths.tolist(), seq_len, most) if most else pack(lengths, seq_len)
@@ -111,7 +112,8 @@ def _wrapped(spans: Spans, seq_len: int, most: int) -> tuple[Spans, np.ndarray]:
         return (np.cumsum(spans.lengths) - spans.lengths) % seq_len
 
     pieces = _cut(spans, seq_len, columns(spans))
-    numbers, starts_row = np.arange(len(pieces.starts)), columns(pieces) == 0
+    numbers = np.arange(len(pieces.starts))
+    starts_row = columns(pieces) == 0
     if most:  # A row with too many pieces becomes several rows.
         starts_row = (numbers - np.maximum.accumulate(numbers * starts_row)) % most == 0
     return pieces, np.append(numbers[starts_row], len(numbers))

@@ -46,10 +46,12 @@ def pack_at_most(lengths: list[int], seq_len: int, most: int) -> Rows:
     rows = pack(lengths, seq_len)
     if max(map(len, rows), default=0) <= most:
         return rows
-    left, rows = sorted(range(len(lengths)), key=lengths.__getitem__), []
+    left = sorted(range(len(lengths)), key=lengths.__getitem__)
+    rows = []
     sizes = [lengths[index] for index in left]
     while left:
-        row, gap = [left.pop()], seq_len - sizes.pop()
+        row = [left.pop()]
+        gap = seq_len - sizes.pop()
         while left and len(row) < most and sizes[0] <= gap:
             shortest = list(accumulate(sizes[: most - len(row)], initial=0))
             slots = bisect_right(shortest, gap) - 1
@@ -112,7 +114,8 @@ def _best_fit(lengths: list[int], seq_len: int) -> _Packed:
         length = lengths[index]
         at = bisect_left(open_gaps, length)
         if at == len(open_gaps):
-            number, gap = len(rows), seq_len - length
+            number = len(rows)
+            gap = seq_len - length
             rows.append([index])
             gaps.append(gap)
         else:
@@ -146,7 +149,8 @@ def _close_exactly(lengths: list[int], seq_len: int, overdue: int, slack: int) -
     digits = bytearray(b"0" * (span + 1))
     for size in sizes:
         digits[size] = ord("1")
-    bits, mirrored = int(digits[::-1], 2), int(digits, 2)
+    bits = int(digits[::-1], 2)
+    mirrored = int(digits, 2)
 
     def shorter_of_pair(total: int) -> int:
         """Returns the shorter of the most even pair that sums to `total`, or 0. Short pieces are scarce."""
@@ -162,7 +166,8 @@ def _close_exactly(lengths: list[int], seq_len: int, overdue: int, slack: int) -
         while urgent and not (waiting[urgent[-1]] and waiting[urgent[-1]][-1] < overdue):
             urgent.pop()
         row: list[int] = []
-        gap, size = seq_len, (urgent or sizes)[-1]
+        gap = seq_len
+        size = (urgent or sizes)[-1]
         while True:
             pieces = waiting[size]
             row.append(pieces.pop())

@@ -20,11 +20,13 @@ class Permutation:
     """With no key, it leaves every number in its place."""
 
     def __init__(self, size: int, key: str | None) -> None:
-        self._size, self._side = size, isqrt(max(size - 1, 0)) + 1
+        self._size = size
+        self._side = isqrt(max(size - 1, 0)) + 1
         self._keys = () if key is None else struct.unpack("<4Q", hashlib.sha256(key.encode()).digest())
 
     def __getitem__(self, place: int) -> int:
-        side, number = self._side, place
+        side = self._side
+        number = place
         while True:
             left, right = divmod(number, side)
             for key in self._keys:
@@ -34,7 +36,9 @@ class Permutation:
 
     def places(self, numbers: np.ndarray) -> np.ndarray:
         """The inverse: where each of `numbers` comes."""
-        side, places, walking = self._side, numbers.astype(np.uint64), np.arange(len(numbers))
+        side = self._side
+        places = numbers.astype(np.uint64)
+        walking = np.arange(len(numbers))
         while len(walking):
             left, right = np.divmod(places[walking], side)
             for key in reversed(self._keys):

@@ -90,7 +90,8 @@ class Piece(NamedTuple):
         The pieces of a document add up to the same, wherever it is cut. A tokenizer may lose some of a text,
         such as its spaces, so the last piece makes up the text's own size where that is known.
         """
-        document, first = self.document, self.start + 1
+        document = self.document
+        first = self.start + 1
         runs = first + np.flatnonzero(np.diff(self.is_target, prepend=False, append=False)).reshape(-1, 2)
 
         def size(start: int, end: int) -> int:
@@ -108,13 +109,16 @@ class Row:
     __slots__ = ("source", "epoch", "spans", "slices", "lengths")
 
     def __init__(self, spans: Sequence[Span] = (), source: int = 0, epoch: int = 0) -> None:
-        self.source, self.epoch, self.spans = source, epoch, spans
+        self.source = source
+        self.epoch = epoch
+        self.spans = spans
         self.slices: list[tuple[np.ndarray, np.ndarray]] = []
         """Each piece's inputs and shifted labels."""
 
         self.lengths: list[int] = []
         for shard, record, start, length in spans:
-            (begin, end), (tokens, labels) = shard.extent(record), shard.arrays()
+            (begin, end) = shard.extent(record)
+            (tokens, labels) = shard.arrays()
             begin += start
             end = begin + length if length else end - 1
             self.slices.append((tokens[begin:end], labels[begin + 1 : end + 1]))
@@ -125,10 +129,12 @@ class Row:
 
     def __iter__(self) -> Iterator[Piece]:
         for (shard, record, start, _), length in zip(self.spans, self.lengths):
-            (first, last), (tokens, labels) = shard.extent(record), shard.arrays()
+            (first, last) = shard.extent(record)
+            (tokens, labels) = shard.arrays()
             edges = [first, *shard.inner_starts(first + 1, last).tolist(), last]
             begin, end = next(pair for pair in zip(edges, edges[1:]) if first + start < pair[1])
-            ids, own = tokens[begin:end], labels[begin:end]
+            ids = tokens[begin:end]
+            own = labels[begin:end]
             document = Tokens(ids, ids if np.array_equal(ids, own) else own, shard.text_size(begin))
             yield Piece(
                 document, first + start - begin, length, self.source, self.epoch, *shard.origin(record)
@@ -142,7 +148,8 @@ class Row:
 def batch_tensors(
     rows: Sequence[Row], seq_len: int, packing: PackingConfig, vocab_size: int | None
 ) -> Tensors:
-    inputs_BT, labels_BT = np.empty((len(rows), seq_len), np.int64), np.empty((len(rows), seq_len), np.int64)
+    inputs_BT = np.empty((len(rows), seq_len), np.int64)
+    labels_BT = np.empty((len(rows), seq_len), np.int64)
     seq_lens_BS = np.zeros((len(rows), max(map(len, rows)) + 1), np.int64)
     for row, inputs_T, labels_T, seq_lens_S in zip(rows, inputs_BT, labels_BT, seq_lens_BS):
         _fill(row, inputs_T, labels_T, seq_lens_S)
@@ -165,7 +172,9 @@ def _fill(row: Row, inputs: np.ndarray, labels: np.ndarray, seq_lens: np.ndarray
         labels[at : at + length] = own_labels
         at += length
     if at < len(inputs):
-        inputs[at:], labels[at:], seq_lens[len(row)] = 0, IGNORE_INDEX, len(inputs) - at
+        inputs[at:] = 0
+        labels[at:] = IGNORE_INDEX
+        seq_lens[len(row)] = len(inputs) - at
 
 
 def _tensors(
@@ -188,5 +197,6 @@ def _tensors(
     elif not packing.mask_documents:
         batch["positions"] = positions_from_seq_lens(batch["seq_lens"].view(len(rows), -1)).view(inputs.shape)
     if not packing.mask_documents:
-        seq_lens[..., 0], seq_lens[..., 1:] = inputs.shape[-1], 0
+        seq_lens[..., 0] = inputs.shape[-1]
+        seq_lens[..., 1:] = 0
     return batch, torch.from_numpy(labels)

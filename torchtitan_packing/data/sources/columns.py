@@ -85,7 +85,8 @@ def _plain(value: Any) -> str:
 
 def _is_quoted(value: Any, content: list[Any]) -> bool:
     """Whether the content already holds this text, or each of these texts."""
-    texts, whole = value if isinstance(value, list) else [value], json.dumps(content, default=str)
+    texts = value if isinstance(value, list) else [value]
+    whole = json.dumps(content, default=str)
     return all(isinstance(text, str) and json.dumps(text.strip())[1:-1] in whole for text in texts)
 
 
@@ -110,8 +111,10 @@ class Columns:
     """Looks up columns by role, and notes the ones that play none."""
 
     def __init__(self, options: ReadOptions, notes: SourceWarnings, source_name: str) -> None:
-        self._shapes, self._labels = _shapes(options), options.labels_column
-        self._notes, self._source_name = notes, source_name
+        self._shapes = _shapes(options)
+        self._labels = options.labels_column
+        self._notes = notes
+        self._source_name = source_name
         self._ignored = {name.casefold() for name in options.ignore_columns}
         self.layouts = lru_cache(256)(self._layouts)  # a file has few sets of columns, and many records
 
@@ -166,7 +169,8 @@ class Columns:
 
     def _passes(self, key: str, record: dict[str, Any], keys: dict[str, str], kind: str) -> bool:
         """Whether the column lets the record be trained on. A value that cannot be honoured is refused."""
-        name, value = _plain(key), record[key]
+        name = _plain(key)
+        value = record[key]
         if value is None or (word := _plain(value)) in ("", "[]"):
             return True
         if name in TOKEN_MASKS:

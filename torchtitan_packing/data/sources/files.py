@@ -63,7 +63,8 @@ SMALL_SOURCE_BYTES = 1 << 30
 """A source up to this size is read in full at the start, for its checksums. A larger one would take too long."""
 
 _SAMPLED_REMOTE_FILES = 16
-_HEAD_BYTES, _TAIL_BYTES = 1 << 12, 1 << 16
+_HEAD_BYTES = 1 << 12
+_TAIL_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 16  # a rank may have thousands of files begun
 _PINNING_THREADS = 16
 
@@ -184,7 +185,8 @@ class DataFile:
             if self.size > _HEAD_BYTES + _TAIL_BYTES and not whole:
                 stream.seek(self.size - _TAIL_BYTES)
             while (whole or self.size >= 0) and (data := stream.read(1 << 20)):
-                tail, total = (tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:], zlib.crc32(data, total)
+                tail = (tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+                total = zlib.crc32(data, total)
         is_whole = whole or 0 <= self.size <= _HEAD_BYTES + _TAIL_BYTES
         checksum = FileChecksum(self.size, head, zlib.crc32(tail), total if is_whole else None, self.tag)
         return replace(self, pinned=checksum)

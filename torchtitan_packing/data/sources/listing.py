@@ -21,7 +21,8 @@ from torchtitan_packing.storage import is_url
 
 logger = logging.getLogger(__name__)
 
-MANIFEST, STORE_SOURCE = "store.json", "store-source.json"
+MANIFEST = "store.json"
+STORE_SOURCE = "store-source.json"
 """The files of a token store that are written last and first."""
 
 _HUB_LIBRARIES = threading.Lock()  # they import their parts lazily, which threads must not race to

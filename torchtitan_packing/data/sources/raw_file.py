@@ -28,8 +28,11 @@ class RawFile(io.RawIOBase):
     """
 
     def __init__(self, url: str, size: int, check: Callable[[FileStat], None]) -> None:
-        self._url, self._size, self._check = url, size, check
-        self._position, self._key = 0, object()
+        self._url = url
+        self._size = size
+        self._check = check
+        self._position = 0
+        self._key = object()
         self._seen: FileStat | None = None
 
     def readable(self) -> bool:
@@ -63,7 +66,8 @@ class RawFile(io.RawIOBase):
         super().close()
 
     def _read(self, count: int) -> bytes:
-        stream, seen = _idle.pop(self._key, None), self._seen
+        stream = _idle.pop(self._key, None)
+        seen = self._seen
         try:
             if not is_url(self._url):
                 stream = stream or io.FileIO(self._url)

@@ -108,7 +108,9 @@ def read_batches(shards: Sequence[Shard], cursor: Cursor) -> Iterator[tuple[Curs
         nonlocal begun
         while len(turns) < cursor.width and begun < len(cursor.files):
             ahead.extend(islice(upcoming, cursor.width + 1 - len(ahead)))
-            entry, records, begun = cursor.files[begun], ahead.popleft(), begun + 1
+            entry = cursor.files[begun]
+            records = ahead.popleft()
+            begun = begun + 1
             if head := next(records, None):
                 turns.append((entry, head, records))
 

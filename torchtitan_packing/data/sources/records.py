@@ -40,7 +40,8 @@ class Part(NamedTuple):
     period: int = 1
 
 
-FIRST_RECORD, ALL_RECORDS = RecordPosition(), Part()
+FIRST_RECORD = RecordPosition()
+ALL_RECORDS = Part()
 
 
 class Tokens(NamedTuple):

@@ -157,7 +157,10 @@ class _Ranges(io.RawIOBase):
     """
 
     def __init__(self, fetch: Callable[..., bytes], start: int, size: int) -> None:
-        self._fetch, self._start, self._end, self._size = fetch, start, start, size
+        self._fetch = fetch
+        self._start = start
+        self._end = start
+        self._size = size
         self._held = io.BytesIO()
 
     def read(self, count: int = -1) -> bytes:
@@ -165,7 +168,8 @@ class _Ranges(io.RawIOBase):
             ahead = min((self._end - self._start) // 8, _MOST_BYTES_AHEAD)
             fetched = self._fetch(start=self._end, end=min(self._end + max(count, ahead), self._size))
             self._held = io.BytesIO(fetched)
-            self._end, data = self._end + len(fetched), self._held.read(count)
+            self._end += len(fetched)
+            data = self._held.read(count)
         return data
 
 

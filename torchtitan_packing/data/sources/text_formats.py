@@ -41,9 +41,11 @@ class _Lines:
     """The lines of a file, each with its line end. `offset` and `number` are those of the next one."""
 
     def __init__(self, file: DataFile, start: RecordPosition, options: ReadOptions) -> None:
-        self.offset, self.number = start.offset, max(start.line, 1)
+        self.offset = start.offset
+        self.number = max(start.line, 1)
         self.record_start = self.offset, self.number
-        self._file, self._options = file, options
+        self._file = file
+        self._options = options
 
     def begin_record(self) -> tuple[int, int]:
         self.record_start = self.offset, self.number
@@ -96,7 +98,8 @@ def read_json(
         first = RecordPosition(0, found.end(), head.count("\n", 0, found.end()) + 1)
         yield from _read_json_items(file, start if start.offset else first, options, bool(found["array"]))
         return
-    lines, record = _Lines(file, start, options), start.record
+    lines = _Lines(file, start, options)
+    record = start.record
     for line in lines.undecoded():
         if line.lstrip(b" \t\r\n"):
             yield record, *lines.record_start, line
@@ -108,11 +111,15 @@ def _read_json_items(
     file: DataFile, start: RecordPosition, options: ReadOptions, in_array: bool
 ) -> Iterator[Record]:
     record, offset, line = start  # the position of buffer[at] in the file
-    buffer, at, decoder = "", 0, json.JSONDecoder()
+    buffer = ""
+    at = 0
+    decoder = json.JSONDecoder()
     with file.open(offset) as stream:
         while True:
             gap = _BETWEEN_ITEMS.match(buffer, at).end()  # type: ignore[union-attr]
-            offset, line, at = offset + gap - at, line + buffer.count("\n", at, gap), gap
+            offset = offset + gap - at
+            line = line + buffer.count("\n", at, gap)
+            at = gap
             if buffer.startswith("]", at):
                 if (buffer[at + 1 :] + stream.read(4096).decode("latin-1")).strip(_SPACE):
                     raise UserError(f"{place(file.name, 0, line)}: more follows the end of the JSON array.")
@@ -135,18 +142,24 @@ def _read_json_items(
                     raise UserError(
                         f"{where}: the JSON {what} is broken or cut short ({error.msg})."
                     ) from None
-                buffer, at = buffer[at:] + more.decode("latin-1"), 0
+                buffer = buffer[at:] + more.decode("latin-1")
+                at = 0
                 continue
             if end - at > options.max_record_mb << 20:
                 raise too_large(place(file.name, 0, line), options.max_record_mb)
             yield record, offset, line, buffer[at:end].encode("latin-1")
-            record, offset, line, at = record + 1, offset + end - at, line + buffer.count("\n", at, end), end
+            record = record + 1
+            offset = offset + end - at
+            line = line + buffer.count("\n", at, end)
+            at = end
 
 
 def read_text(
     file: DataFile, start: RecordPosition, options: ReadOptions, all_columns: bool
 ) -> Iterator[Record]:
-    lines, record, unit = _Lines(file, start, options), start.record, options.text_unit
+    lines = _Lines(file, start, options)
+    record = start.record
+    unit = options.text_unit
     held: list[str] = []
 
     def joined() -> Record:
@@ -159,7 +172,8 @@ def read_text(
             held.append(line.rstrip("\r\n"))
         if held and (unit == "line" or (unit == "paragraph" and blank)):
             yield joined()
-            record, held = record + 1, []
+            record = record + 1
+            held = []
         if not held:
             lines.begin_record()
     if held:
@@ -173,7 +187,8 @@ def read_csv(
     if (header := _find_header(file, options, all_columns, delimiters)) is None:
         return
     names, dialect, body = header
-    lines, record = _Lines(file, start if start.offset else body, options), start.record
+    lines = _Lines(file, start if start.offset else body, options)
+    record = start.record
     quoting: Any = csv.QUOTE_MINIMAL if options.csv_quotes else csv.QUOTE_NONE
     rows = csv.reader(lines, quoting=quoting, strict=True, **dialect)
     while True:

@@ -107,13 +107,15 @@ class BucketShard:
     def _fetch(self, record: int) -> _Fetched | None:
         """Downloads and checks the chunk that holds a record. None past the shard's end."""
         own = _chunks(self.prefix, self.part.crc)[self.chunks.start : self.chunks.stop]
-        first, shapes = own[0].records.start, self.part.shapes(self.dtype)
+        first = own[0].records.start
+        shapes = self.part.shapes(self.dtype)
         if (chunk := next((chunk for chunk in own if first + record in chunk.records), None)) is None:
             return None
         arrays = {}
         for name, span in chunk_spans(chunk, shapes).items():
             dtype = np.dtype(shapes[name][0])
-            start, end = span.start * dtype.itemsize, span.stop * dtype.itemsize
+            start = span.start * dtype.itemsize
+            end = span.stop * dtype.itemsize
             data = _read(f"{self.prefix}.{name}.bin", start, end) if start < end else b""
             arrays[name] = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
         if chunk_crc(arrays) != chunk.crc:
@@ -168,7 +170,8 @@ def write_bucket_store(
     A bucket has no locks. So each process starts at another part, and passes over those that are done. Two that
     write the same part upload the same bytes.
     """
-    writer, (files, path) = StoreWriter(source, tokenizer, vocab_size, seed), filesystem_of(url)
+    writer = StoreWriter(source, tokenizer, vocab_size, seed)
+    (files, path) = filesystem_of(url)
 
     def exists(name: str) -> bool:
         return with_retries(lambda: files.exists(f"{path}/{name}"), url)

@@ -88,7 +88,8 @@ def _cached(
     with writing(entry):
         hold = _hold(entry)
     try:
-        shards, broken = cast(list[TokenShard], source.shards), 0
+        shards = cast(list[TokenShard], source.shards)
+        broken = 0
         if not source.stored:
             shards, broken = _tokenized(source, tokenizer, entry, _id_limit(tokenizer, vocab_size), seed)
         corpus = IndexedCorpus(source, Corpus(shards), source.file_groups, broken, entry)

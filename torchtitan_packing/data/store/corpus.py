@@ -101,7 +101,8 @@ class _Maps:
         if self._reads >= _READS_BETWEEN_UNMAPS:
             self._reads = 0
             if sum(max(mapped.end, 1 << 12) for mapped in self.arrays) > _BYTES_KEPT_MAPPED:
-                arrays, self.arrays = self.arrays, []
+                arrays = self.arrays
+                self.arrays = []
                 for mapped in arrays:
                     mapped.unmap()
 
@@ -200,15 +201,19 @@ class Corpus:
 
     def parts(self, shards: range) -> list[range]:
         """The records of some shards, in runs that are indexed apart from each other."""
-        first, records = self._firsts[shards.start], self._firsts[shards.stop] - self._firsts[shards.start]
+        first = self._firsts[shards.start]
+        records = self._firsts[shards.stop] - self._firsts[shards.start]
         tokens = sum(self.shards[number].size for number in shards)
         count = max(-(-records // _PART_RECORDS), min(-(-tokens // _PART_TOKENS), records))
         return [range(first + records * i // count, first + records * (i + 1) // count) for i in range(count)]
 
     def bounds(self, part: range) -> Bounds:
-        records, inner, tokens = [np.zeros(1, np.int64)], [], 0
+        records = [np.zeros(1, np.int64)]
+        inner = []
+        tokens = 0
         for number in range(self._shard_of(part.start), self._shard_of(part.stop - 1) + 1):
-            shard, first = self.shards[number], self._firsts[number]
+            shard = self.shards[number]
+            first = self._firsts[number]
             own = shard.record_offsets(max(part.start - first, 0), min(part.stop - first, shard.count))
             records.append(own[1:] + (tokens - own[0]))
             inner.append(shard.inner_starts(own[0], own[-1]) + (tokens - own[0]))
@@ -238,7 +243,8 @@ class Corpus:
     def count_targets(self) -> int:
         targets = 0
         for shard in filter(attrgetter("count"), self.shards):
-            begin, starts = shard.extent(0)[0], Corpus([shard]).bounds(range(shard.count)).documents
+            begin = shard.extent(0)[0]
+            starts = Corpus([shard]).bounds(range(shard.count)).documents
             is_label = shard.arrays()[1][begin : begin + shard.size] != IGNORE_INDEX
             is_label[starts[starts < shard.size]] = False  # A document's first token is no target.
             targets += int(np.count_nonzero(is_label))

@@ -68,7 +68,8 @@ class _InMemory:
     array: np.ndarray
 
 
-_PART_JSON, _SUMMARY_JSON = TypeAdapter(IndexPart), TypeAdapter(_Summary)
+_PART_JSON = TypeAdapter(IndexPart)
+_SUMMARY_JSON = TypeAdapter(_Summary)
 
 
 class RowIndex:
@@ -77,7 +78,9 @@ class RowIndex:
     def __init__(
         self, corpus: Corpus, parts: list[IndexPart], arrays: Sequence[MappedArray | _InMemory]
     ) -> None:
-        self.corpus, self.parts, self.arrays = corpus, parts, arrays
+        self.corpus = corpus
+        self.parts = parts
+        self.arrays = arrays
         self._firsts = [0, *accumulate(part.rows for part in parts)]
         self._sections = [part.sections for part in parts]
         self.rows = self._firsts[-1]
@@ -86,7 +89,9 @@ class RowIndex:
 
     def spans(self, row: int) -> list[Span]:
         number = bisect_right(self._firsts, row) - 1
-        part, words, row = self.parts[number], self.arrays[number].array, row - self._firsts[number]
+        part = self.parts[number]
+        words = self.arrays[number].array
+        row = row - self._firsts[number]
         _, _, pieces, cuts, _ = self._sections[number]
         first, end = words[row : row + 2].tolist()
         spans = []
@@ -126,7 +131,10 @@ class IndexedCorpus:
     def __init__(
         self, source: Source, corpus: Corpus, groups: list[range], broken: int, folder: Path | None
     ) -> None:
-        self.corpus, self.folder, self._source, self._broken = corpus, folder, source, broken
+        self.corpus = corpus
+        self.folder = folder
+        self._source = source
+        self._broken = broken
         self._parts_of_group = [corpus.parts(group) for group in groups]
         self._indexes: dict[str, RowIndex] = {}
 

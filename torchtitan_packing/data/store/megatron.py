@@ -25,13 +25,15 @@ class MegatronShard(MappedShard):
     pointers: MappedArray
 
     def offsets_at(self, records: np.ndarray) -> np.ndarray:
-        sequences, count = self.offsets.array[records], self.pointers.count
+        sequences = self.offsets.array[records]
+        count = self.pointers.count
         width = np.dtype(self.tokens.dtype).itemsize
         starts = self.pointers.array[sequences.clip(0, count - 1)] // width if count else 0
         return np.where(sequences < count, starts, self.tokens.count)
 
     def extent(self, record: int) -> list[int]:
-        pointers, width = self.pointers.array, self.tokens.array.itemsize
+        pointers = self.pointers.array
+        width = self.tokens.array.itemsize
         sequences = super().extent(record)
         return [pointers.item(n) // width if n < len(pointers) else self.tokens.count for n in sequences]
 
@@ -62,7 +64,8 @@ def open_megatron(files: list[DataFile], known: Mapping[str, FileChecksum]) -> l
 
 
 def _open_pair(index_file: DataFile, data_file: DataFile) -> MappedShard:
-    index, data = index_file.url, data_file.url
+    index = index_file.url
+    data = data_file.url
     with open(index, "rb") as file:
         magic, version, code, sequences, entries = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _DTYPES:

@@ -104,7 +104,8 @@ class Chunk(NamedTuple):
     crc: int
 
 
-MANIFEST_JSON, PART_JSON = TypeAdapter(Manifest), TypeAdapter(StorePart)
+MANIFEST_JSON = TypeAdapter(Manifest)
+PART_JSON = TypeAdapter(StorePart)
 
 
 # Reading
@@ -142,7 +143,8 @@ def read_manifest(folder: Path) -> Manifest:
 def open_store(folder: Path, known: Mapping[str, FileChecksum] = {}) -> tuple[Manifest, list[MappedShard]]:
     """The manifest, and a shard for each file that was tokenized."""
     folder = folder.absolute()
-    manifest, shards = read_manifest(folder), list[MappedShard]()
+    manifest = read_manifest(folder)
+    shards = list[MappedShard]()
     parts = [_arrays(folder, manifest, number) for number in range(len(manifest.parts))]
     if sum(mapped.end for arrays in parts for mapped in arrays.values()) <= CHECKED_ON_OPENING_BYTES:
         check_store(folder)
@@ -170,7 +172,8 @@ def open_store(folder: Path, known: Mapping[str, FileChecksum] = {}) -> tuple[Ma
 
 def check_store(folder: Path) -> int:
     """Compares all of a store with its checksums, and returns how many tokens those cover."""
-    manifest, checked = read_manifest(folder), 0
+    manifest = read_manifest(folder)
+    checked = 0
     for number, part in enumerate(manifest.parts):
         arrays = _arrays(folder, manifest, number)
         table = arrays["checksums"].array if part.chunks else np.empty(0, "<i8")
@@ -210,7 +213,8 @@ def chunk_crc(arrays: Mapping[str, np.ndarray]) -> int:
 
 
 def _arrays(folder: Path, manifest: Manifest, part: int) -> dict[str, MappedArray]:
-    arrays, prefix = {}, f"{part}." if manifest.version == VERSION else ""
+    arrays = {}
+    prefix = f"{part}." if manifest.version == VERSION else ""
     for name, (dtype, count) in manifest.parts[part].shapes(manifest.dtype).items():
         mapped = arrays[name] = MappedArray(local_file(str(folder / f"{prefix}{name}.bin")), dtype, count)
         if mapped.file.size != mapped.end:
@@ -234,7 +238,10 @@ class StoreWriter:
     def __init__(self, source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int, seed: int) -> None:
         if source.stored:
             raise UserError(f"{source.name} holds tokens already, and training reads it as it is.")
-        self._source, self._tokenizer, self._vocab_size, self._seed = source, tokenizer, vocab_size, seed
+        self._source = source
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._seed = seed
         self.blank = Manifest(identify(source, tokenizer, seed), token_dtype(vocab_size))
         self.files_of_part = _split_into_parts(source)
 
@@ -257,17 +264,20 @@ class StoreWriter:
             return _blank_part(self.files_of_part[number])
 
     def write_part(self, folder: Path, number: int, progress: Callable[[int], object]) -> None:
-        source, dtype = self._source, self.blank.dtype
+        source = self._source
+        dtype = self.blank.dtype
         id_limit = min(self._vocab_size, np.iinfo(dtype).max + 1)
         encode = Encoder(source, self._tokenizer, id_limit, self._seed).block
-        part, files = self.part(folder, number), self.files_of_part[number]
+        part = self.part(folder, number)
+        files = self.files_of_part[number]
         with writing(folder), ThreadPoolExecutor(BATCHES_AHEAD + min(os.cpu_count() or 1, 6)) as pool:
             reader = BlockReader(source, encode, part.cursor or Cursor(), pool)
             while part.cursor:
                 block = reader.take(_CHUNK_TOKENS)
                 if block and block.labels is not None and not part.has_labels:
                     # Plain text needs no labels. The first document that does starts the part again with them.
-                    was_begun, part = part.chunks, _blank_part(files, has_labels=True)
+                    was_begun = part.chunks
+                    part = _blank_part(files, has_labels=True)
                     if was_begun:
                         reader = BlockReader(source, encode, part.cursor or Cursor(), pool)
                         continue
@@ -319,7 +329,9 @@ def write_store(
 def _split_into_parts(source: Source) -> list[range]:
     """Runs of files. Small files share a part, and a file of unknown size counts as a large one."""
     sizes = [shard.size if shard.size > 0 else _LEAST_PART_BYTES for shard in source.shards]
-    least, size, ends = max(_LEAST_PART_BYTES, sum(sizes) // _MOST_PARTS), 0, [0]
+    least = max(_LEAST_PART_BYTES, sum(sizes) // _MOST_PARTS)
+    size = 0
+    ends = [0]
     for end, more in enumerate(sizes, 1):
         if (size := size + more) >= least or end == len(sizes):
             size = 0
@@ -348,10 +360,12 @@ def _append(folder: Path, number: int, part: StorePart, dtype: str, block: Block
             own = block[slice(*block.records[:, 0].searchsorted([file, file + 1]))]
             part.records[file - files.start] += own.count
             part.token_sums[file - files.start] += own.token_sum
-        part.tokens, part.starts = part.tokens + block.size, part.starts + len(arrays["starts"])
+        part.tokens += block.size
+        part.starts += len(arrays["starts"])
         entry = [sum(part.records), part.tokens, part.starts, chunk_crc(arrays)]
         arrays["checksums"] = np.array(entry, "<i8")
-        part.chunks, part.crc = part.chunks + 1, zlib.crc32(arrays["checksums"].data, part.crc)
+        part.chunks += 1
+        part.crc = zlib.crc32(arrays["checksums"].data, part.crc)
         documents = len(block.lengths)
         empty = int((block.documents_per_record == 0).sum())
         part.counts += Counts(documents, block.size - documents, empty, block.broken)

@@ -135,7 +135,9 @@ def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) ->
     """Attention on the backend that `mask` is for. With no mask it is plain causal."""
     if isinstance(mask, VarlenMetadata):
         return _varlen(q_BTHD.flatten(0, 1), k_BTHD.flatten(0, 1), v_BTHD.flatten(0, 1), mask).view_as(q_BTHD)
-    q, k, v = q_BTHD.transpose(1, 2), k_BTHD.transpose(1, 2), v_BTHD.transpose(1, 2)
+    q = q_BTHD.transpose(1, 2)
+    k = k_BTHD.transpose(1, 2)
+    v = v_BTHD.transpose(1, 2)
     group = q.shape[1] // k.shape[1]
     if isinstance(mask, BlockMask):
         flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
@@ -143,13 +145,17 @@ def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) ->
         return _on_heads_of(max(q.shape[-1], _NARROWEST_FLEX_HEAD), kernel, q, k, v).transpose(1, 2)
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # CUDA's memory-efficient kernel, which these cases need, takes no grouped heads.
-        k, v, group = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1), 1
+        k = k.repeat_interleave(group, dim=1)
+        v = v.repeat_interleave(group, dim=1)
+        group = 1
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1)
     return out.transpose(1, 2)
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:
-    cu_seq, longest, size = mask.cu_seq_q, mask.max_q, q.shape[-1]
+    cu_seq = mask.cu_seq_q
+    longest = mask.max_q
+    size = q.shape[-1]
     if q.is_cpu:
         return varlen_cpu(q, k, v, cu_seq, mask.causal, mask.window)[0]
 

@@ -41,7 +41,8 @@ def use_fastest_kernel(
 @torch.enable_grad()
 def _check_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
     """Compares outputs and gradients with dense attention in float32: the probe sees no backward pass."""
-    seq_lens, generator = seq_lens_to(torch.tensor([[1, 200, 55]]), device), torch.Generator().manual_seed(0)
+    seq_lens = seq_lens_to(torch.tensor([[1, 200, 55]]), device)
+    generator = torch.Generator().manual_seed(0)
     grad, *qkv = (
         torch.randn(1, 256, heads, head_size, generator=generator, device="cpu").to(device).requires_grad_()
         for heads in (4, 4, 2, 2)

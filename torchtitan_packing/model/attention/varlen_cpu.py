@@ -44,11 +44,13 @@ def _calls(cu_seq: Tensor, causal: bool, window: int | None, q_NHD: Tensor) -> I
 
 
 def _window_calls(start: int, end: int, causal: bool, window: int, dtype: torch.dtype) -> Iterator[_Call]:
-    before, after = window - 1, 0 if causal else window - 1
+    before = window - 1
+    after = 0 if causal else window - 1
     band = _band(before + after, dtype)
     for top in range(start, end, _WINDOW_TILE):
         bottom = min(top + _WINDOW_TILE, end)
-        left, right = max(top - before, start), min(bottom + after, end)
+        left = max(top - before, start)
+        right = min(bottom + after, end)
         origin = top - before
         bias = band[: bottom - top, left - origin : right - origin]
         yield _Call(slice(top, bottom), slice(left, right), False, bias)
@@ -66,7 +68,8 @@ def _in_key_strips(calls: Iterator[_Call]) -> Iterator[_Call]:
         if not call.is_causal:
             yield call
             continue
-        start, end = call.keys.start, call.keys.stop
+        start = call.keys.start
+        end = call.keys.stop
         width = _KEY_STRIP * -(-(end - start) // (_KEY_STRIP * _MOST_STRIPS))
         for left in range(start, end, width):
             yield _Call(slice(left, end), slice(left, min(left + width, end)), True, None)
@@ -111,7 +114,8 @@ def _varlen_cpu_backward(
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gradients = [x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v)]
-    inputs, totals = _heads_first(grad.contiguous(), q, k, v, out, lse), _heads_first(*gradients)
+    inputs = _heads_first(grad.contiguous(), q, k, v, out, lse)
+    totals = _heads_first(*gradients)
     for queries, keys, is_causal, bias in _in_key_strips(_calls(cu_seq, causal, window, q)):
         spans = (queries, queries, keys, keys, queries, queries)
         parts = compat.cpu_attention_backward(

@@ -38,7 +38,8 @@ def from_hf_config(hf: dict[str, Any], source: str) -> DecoderConfig:
     def refuse(what: str) -> UserError:
         return BeyondDecoder(f"{source} has {what}, which the Decoder lacks.")
 
-    model_type, classes = hf.get("model_type"), hf.get("architectures") or []
+    model_type = hf.get("model_type")
+    classes = hf.get("architectures") or []
     if model_type not in _ARCHITECTURES or not set(classes) <= set(_ARCHITECTURES.values()):
         raise refuse(f"the architecture {classes} (model_type {model_type!r})")
     rope = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
@@ -82,7 +83,8 @@ def from_hf_config(hf: dict[str, Any], source: str) -> DecoderConfig:
 def changed_hf_config(base: dict[str, Any], config: DecoderConfig, context_length: int) -> dict[str, Any]:
     """The `base` model's config.json, changed only where `config` computes something else."""
     before = from_hf_config(base, "The base model")
-    old, new = to_hf_config(before, before.max_seq_len), to_hf_config(config, context_length)
+    old = to_hf_config(before, before.max_seq_len)
+    new = to_hf_config(config, context_length)
     changes = {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
     if changes.keys() & {"rope_theta", "rope_scaling"}:
         base = {key: value for key, value in base.items() if key != "rope_parameters"}
@@ -134,5 +136,6 @@ def _within(scaling: RoPEScalingArgs, context_length: int) -> RoPEScalingArgs:
         return scaling
     original = max(context_length // 2, 1)
     ratio = original / scaling.original_max_position_embeddings
-    low, high = scaling.low_freq_factor * ratio, scaling.high_freq_factor * ratio
+    low = scaling.low_freq_factor * ratio
+    high = scaling.high_freq_factor * ratio
     return RoPEScalingArgs(scaling.scaling_factor, low, high, original)

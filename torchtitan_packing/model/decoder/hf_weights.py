@@ -28,7 +28,8 @@ from torchtitan_packing.model.hf_files import (
 )
 from torchtitan_packing.model.shards import fill, fitted
 
-_EMBEDDING, _OUTPUT = "tok_embeddings.weight", "output.weight"
+_EMBEDDING = "tok_embeddings.weight"
+_OUTPUT = "output.weight"
 _NAMES = {
     "tok_embeddings": "model.embed_tokens",
     "norm": "model.norm",
@@ -89,7 +90,9 @@ def tied_as_stored(config: DecoderConfig, path: PathLike) -> DecoderConfig:
 
 def load_hf_weights(model: Any, path: PathLike) -> None:
     """Overwrites the weights of a Decoder. Each rank of a sharded model reads only its own rows."""
-    config, base, stored = model.config, config_from_hf(path), StoredTensors(path)
+    config = model.config
+    base = config_from_hf(path)
+    stored = StoredTensors(path)
     if config.head_size != base.head_size:
         raise UserError(
             f"{path} has heads of width {base.head_size}, but the model's are {config.head_size}."
@@ -110,11 +113,13 @@ def export_hf_weights(
     model: Any, weights: Mapping[str, Tensor], folder: Path, length: int, dtype: torch.dtype, path: str | None
 ) -> None:
     """Writes `weights` for `model`, which is on the meta device, in the form of the base model at `path`."""
-    config, shapes = model.config, model.state_dict()
+    config = model.config
+    shapes = model.state_dict()
     if unknown := set(weights) - shapes.keys():
         raise UserError(f"The weights to export hold {min(unknown)!r}, which the model's config lacks.")
     base = StoredTensors(path) if path else None
-    keys, untrained = _stored_keys(base or (), config.n_layers), set(base or ())
+    keys = _stored_keys(base or (), config.n_layers)
+    untrained = set(base or ())
     if path:
         untrained -= set(_stored_keys(untrained, config_from_hf(path).n_layers).values())
     if not (config.enable_weight_tying and _OUTPUT in keys):  # A tied matrix may be stored as the head alone.

@@ -48,7 +48,8 @@ def rotate(x_BTHD: Tensor, rotation: Tensor) -> Tensor:
     pairs = x_BTHD.to(torch.promote_types(x_BTHD.dtype, rotation.dtype)).unflatten(-1, (-1, 2))
     # The complex product is one kernel in eager mode, but the compiler can only fuse the real form.
     if torch.compiler.is_compiling():
-        (x, y), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
+        (x, y) = pairs.unbind(-1)
+        (cos, sin) = rotation.unbind(-1)
         turned = torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)
     else:
         turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))

@@ -120,7 +120,8 @@ class Decoder(nn.Module):
         return self.output(x_BTC) if head is None else head(x_BTC, self.output.weight)
 
     def _masks_by_kind(self, masks: Masks | None, shape: torch.Size, x: Tensor) -> dict[str, Mask | None]:
-        kinds, attn_type = list(dict.fromkeys(self.config.kind_of_layer)), self.config.attn_type
+        kinds = list(dict.fromkeys(self.config.kind_of_layer))
+        attn_type = self.config.attn_type
         if masks is None:
             own_hook = getattr(self.get_attention_masks, "__func__", None) is Decoder.get_attention_masks
             if kinds == ["full"] and own_hook:

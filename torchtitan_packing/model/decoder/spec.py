@@ -29,8 +29,10 @@ class DecoderSpec(ModelSpec):
     """To train a subclass of the Decoder, subclass this too, and return yours from `build`."""
 
     def __init__(self, config: DecoderConfig, context_length: int | None = None) -> None:
-        self.config, self.context_length = config, context_length
-        self.vocab_size, self.max_seq_len = config.vocab_size, config.max_seq_len
+        self.config = config
+        self.context_length = context_length
+        self.vocab_size = config.vocab_size
+        self.max_seq_len = config.max_seq_len
         self.attn_type = config.attn_type
         self.head_size = config.head_size
 

@@ -62,7 +62,9 @@ def _packed_mask(own: Any, layout: CallSegments, request: dict[str, Any], device
 
 
 def _our_mask(layout: CallSegments, request: dict[str, Any], device: torch.device) -> Mask:
-    size, window, chunk = request.get("local_size") or None, None, None  # 0 switches it off
+    size = request.get("local_size") or None  # 0 switches it off
+    window = None
+    chunk = None
     if size is not None:
         # The token after the first `size` sees its neighbour in a window, but begins a new chunk.
         sees = request["mask_function"](*map(torch.tensor, (0, 0, size, size - 1)))
@@ -96,7 +98,8 @@ def _attention(
 def _plain(layout: CallSegments, mask: Any, scale: float | None, *qkv_BTHD: Tensor) -> Tensor:
     """Our backends take one dtype and one head size, and scale by that size."""
     q, _, v = qkv_BTHD
-    dtype, size = under_autocast(v.dtype, v.device.type), max(q.shape[-1], v.shape[-1])
+    dtype = under_autocast(v.dtype, v.device.type)
+    size = max(q.shape[-1], v.shape[-1])
     factor = (q.shape[-1] ** -0.5 if scale is None else scale) * size**0.5
     if not math.isclose(factor, 1):
         qkv_BTHD = (q * factor, *qkv_BTHD[1:])

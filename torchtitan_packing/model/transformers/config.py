@@ -49,7 +49,9 @@ def overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
 
     A table changes only the keys that it has. A field of the language model needs no `text_config`.
     """
-    config, fields, overrides = parse(fields), copy.deepcopy(fields), dict(overrides)
+    config = parse(fields)
+    fields = copy.deepcopy(fields)
+    overrides = dict(overrides)
     text = config.get_text_config()
     nested = [fields[name] for name in config.sub_configs if getattr(config, name) is text and name in fields]
     places = [(text, nested[0] if nested else fields), (config, fields)]
@@ -70,7 +72,8 @@ def overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, A
                 table[name] = _merged(table.get(name), value)
     result = parse(fields).get_text_config()
     for key, value in (overrides | {"rope_parameters": rope} if rope else overrides).items():
-        before, after = getattr(text, key, value), getattr(result, key, value)
+        before = getattr(text, key, value)
+        after = getattr(result, key, value)
         unchanged = after == before and isinstance(after, int | float | dict | None)
         if unchanged and _merged(after, value) != after:
             raise UserError(f"model.overrides sets {key} = {value!r}, but the model keeps it at {after!r}.")

@@ -43,7 +43,9 @@ class Routers:
 
     def __init__(self, lm: Any, loss_weight: float | None) -> None:
         """`loss_weight` is the model config's weight of the balancing loss, if it has one."""
-        self._lm, self._stack, self.loss_weight = lm, anatomy.stack_of(lm), loss_weight
+        self._lm = lm
+        self._stack = anatomy.stack_of(lm)
+        self.loss_weight = loss_weight
         modules = list(self._stack.modules())
         found = [module for module in modules if re.search(r"(Router|Gating)$", type(module).__name__)]
         found = found or [m.gate for m in modules if hasattr(m, "experts") and hasattr(m, "gate")]
@@ -105,8 +107,10 @@ class Balancer:
     """Owns a run's balancing: its two strengths, and each expert's tokens in the step before."""
 
     def __init__(self, routers: Routers, settings: MoESettings, is_fresh: bool, counts: ExpertCounts) -> None:
-        self.routers, has_bias = routers, bool(routers.biases())
-        rate, weight = settings.bias_update_rate, settings.aux_loss_weight
+        self.routers = routers
+        has_bias = bool(routers.biases())
+        rate = settings.bias_update_rate
+        weight = settings.aux_loss_weight
         if rate and not has_bias:
             raise UserError(
                 f"moe.bias_update_rate is {rate:g}, but this model's routers have no balancing bias. "
@@ -118,8 +122,10 @@ class Balancer:
             weight = routers.loss_weight
         if weight is None:
             weight = 0.01 if is_fresh and not has_bias else 0.0
-        self.rate, self.weight = rate, weight
-        self.counts, self._loads = counts, [_load(torch.tensor(layer)) for layer in counts]
+        self.rate = rate
+        self.weight = weight
+        self.counts = counts
+        self._loads = [_load(torch.tensor(layer)) for layer in counts]
         logger.info("Experts: moe.bias_update_rate = %g, moe.aux_loss_weight = %g.", self.rate, self.weight)
 
     def loss(self, sums: Mapping[str, Tensor]) -> Tensor | float:

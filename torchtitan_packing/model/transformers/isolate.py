@@ -94,7 +94,8 @@ class Isolation:
         from transformers import PreTrainedModel
 
         stack = anatomy.stack_of(model)
-        self.attn_type, self.head_size = attn_type, anatomy.widest_head(stack)
+        self.attn_type = attn_type
+        self.head_size = anatomy.widest_head(stack)
         self.attend: Callable[..., Tensor] = backends.attend
         """Plain attention, as `attend(q_BTHD, k_BTHD, v_BTHD, mask)`. Context parallelism replaces it."""
         self.beyond_plain_attention = anatomy.beyond_plain_attention(stack)
@@ -102,7 +103,8 @@ class Isolation:
         self.whole_model_per_segment = not anatomy.takes_boundaries(stack)
         """If so, ranks call their blocks unequally often, so the blocks cannot be sharded."""
 
-        self._stack, self._mixers = stack, [] if self.whole_model_per_segment else list(anatomy.mixers(stack))
+        self._stack = stack
+        self._mixers = [] if self.whole_model_per_segment else list(anatomy.mixers(stack))
         self._is_sparse = any(map(anatomy.is_sparse, stack.modules()))
         self._layout: CallSegments | None = None
         self._undo = [_wrap_forward(mixer, partial(self._run_mixer, mixer)) for mixer in self._mixers]
@@ -138,7 +140,8 @@ class Isolation:
             raise UserError("isolate keeps packed text apart, but this packed batch has images or audio.")
         seq_lens = seq_lens_to(seq_lens, tokens.device)
         layout = CallSegments(seq_lens, self.attn_type, self.head_size, self.attend)
-        positions, replaced = given.get("position_ids"), ("seq_lens", "position_ids", *BOUNDARIES)
+        positions = given.get("position_ids")
+        replaced = ("seq_lens", "position_ids", *BOUNDARIES)
         call = {name: value for name, value in given.items() if name not in replaced} | {"use_cache": False}
         if not self.whole_model_per_segment:
             call["position_ids"] = layout.segments.positions() if positions is None else positions
@@ -148,7 +151,8 @@ class Isolation:
             if call.get("attention_mask") is None:
                 # Given a 2-D mask, transformers looks for no documents itself, and leaves that to ours.
                 call["attention_mask"] = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-        self._layout, outer = layout, RUNNING.set(layout)
+        self._layout = layout
+        outer = RUNNING.set(layout)
         try:
             return forward(**call)
         finally:

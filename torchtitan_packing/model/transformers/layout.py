@@ -122,7 +122,8 @@ def on_chunk_edges(
     mixer: Callable[..., Tensor], layout: CallSegments, chunk_size: int, /, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Calls `mixer` on one row in which each segment repeats its last token up to a multiple of `chunk_size`."""
-    lengths, device = layout.segments.lengths, layout.segments.device
+    lengths = layout.segments.lengths
+    device = layout.segments.device
     repeats = torch.ones(sum(layout.lengths), dtype=torch.long)
     repeats[lengths.cumsum(0) - 1] += -lengths % chunk_size
     sources = upload(torch.repeat_interleave(repeats), device)

@@ -110,7 +110,8 @@ def _config(lm: Any, settings: Adapters) -> Any:
         linear = [
             name for name in linear if not _ROUTERS & set(name.split(".")) and _is_allowed(lm, config, name)
         ]
-    config.target_modules, config.target_parameters = set(linear), stacks or None
+    config.target_modules = set(linear)
+    config.target_parameters = stacks or None
     return config
 
 

@@ -24,7 +24,8 @@ from torchtitan_packing.segments.lengths import Segments
 
 
 # So small that no cap bends it, and so large that every cap does.
-_SMALL, _LARGE = 2.0**-20, 2.0**40
+_SMALL = 2.0**-20
+_LARGE = 2.0**40
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def router_loss_weight(lm: Any) -> float:
 
 def measure_head(lm: Any) -> Head:
     """Refuses a model whose loss is not the cross-entropy of such logits. `lm` is on the meta device."""
-    name, matrix = type(lm).__name__, lm.get_output_embeddings()
+    name = type(lm).__name__
+    matrix = lm.get_output_embeddings()
     if not isinstance(matrix, nn.Linear):
         raise UserError(f"{name} does not end in one LM head, which the chunked loss needs.")
     if more := matrix.state_dict().keys() - {"weight", "bias"}:
@@ -71,7 +73,8 @@ def measure_head(lm: Any) -> Head:
     outputs_V[:2] = torch.tensor([_SMALL, -_LARGE])
     with refusing(f"The loss of {name} cannot be taken in chunks, as its head does not run on its own"):
         logits_V, loss = _run_head(lm, outputs_V)
-    scale, floor = logits_V[0].item() / _SMALL, -logits_V[1].item()
+    scale = logits_V[0].item() / _SMALL
+    floor = -logits_V[1].item()
     head = Head(len(logits_V), scale, None if math.isclose(floor, scale * _LARGE, rel_tol=1e-5) else floor)
     ours_V = head.logits(outputs_V)
     if not torch.allclose(ours_V, logits_V, rtol=1e-5, atol=1e-5):
@@ -117,7 +120,10 @@ class PackedLM(nn.Module):
         self, lm: Any, isolation: Isolation | None, logits: Head, router_weight: float | None
     ) -> None:
         super().__init__()
-        self.lm, self.isolation, self.logits, self.routers = lm, isolation, logits, Routers(lm, router_weight)
+        self.lm = lm
+        self.isolation = isolation
+        self.logits = logits
+        self.routers = Routers(lm, router_weight)
         self.cut: Callable[[Tensor], Tensor] = lambda x_BT: x_BT
         """This rank's part of each row."""
         self.rope_positions: Any = None
@@ -145,7 +151,8 @@ class PackedLM(nn.Module):
         head: Callable[..., Any],
         labels: Tensor | None = None,
     ) -> Any:
-        seq_lens, tokens = attention_masks, self.cut(tokens)
+        seq_lens = attention_masks
+        tokens = self.cut(tokens)
         self._shape = tokens.shape
         call: dict[str, Any] = {"input_ids": tokens, "use_cache": False}
         if self.isolation is not None:
@@ -156,7 +163,8 @@ class PackedLM(nn.Module):
             if labels is not None and torch.is_grad_enabled():
                 summing = self.routers.summing(self.cut(_before_padding(seq_lens, labels)))
 
-        matrix, parts = self.lm.get_output_embeddings(), []
+        matrix = self.lm.get_output_embeddings()
+        parts = []
 
         def keep_input(hidden: Tensor) -> Tensor:
             parts.append(hidden.flatten(0, -2))
@@ -166,10 +174,14 @@ class PackedLM(nn.Module):
             self.lm(**call)
         hidden = torch.cat(parts).unflatten(0, tokens.shape)
         # peft's wrapper of a head with trainable token rows shows only the weight.
-        weight, bias, logits = matrix.weight, getattr(matrix, "token_adapter", matrix).bias, self.logits
+        weight = matrix.weight
+        bias = getattr(matrix, "token_adapter", matrix).bias
+        logits = self.logits
         if logits.width < len(weight):
-            weight, bias = weight[: logits.width], None if bias is None else bias[: logits.width]
-        hidden, bias = hidden * logits.scale, None if bias is None else bias * logits.scale
+            weight = weight[: logits.width]
+            bias = None if bias is None else bias[: logits.width]
+        hidden = hidden * logits.scale
+        bias = None if bias is None else bias * logits.scale
         return head(hidden.to(weight.dtype), weight, sums=sums, bias=bias, cap=logits.cap)
 
 

@@ -95,7 +95,8 @@ class Cost:
 
 def measure_cost(lm: Any) -> Cost:
     """A multiply-add is 2 FLOPs forward, 2 for the input's gradient, and 2 for that of a weight that trains."""
-    config, per_token = lm.config.get_text_config(), 0.0
+    config = lm.config.get_text_config()
+    per_token = 0.0
     layers = dict(anatomy.stack_of(lm).named_modules())
     for name, module in dict.fromkeys([*layers.items(), ("", lm.get_output_embeddings())]):
         for weight in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
@@ -104,7 +105,8 @@ def measure_cost(lm: Any) -> Cost:
                 per_token += flops * weight.numel() * _share(name, weight, config)
 
     per_pair: Counter[tuple[int | None, int | None]] = Counter()
-    window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
+    window = getattr(config, "sliding_window", None)
+    chunk = getattr(config, "attention_chunk_size", None)
     for block, kind in zip(blocks(lm), getattr(config, "layer_types", None) or repeat("sliding")):
         if kind != "linear_attention" and any(map(anatomy.is_attention, block.modules())):
             reach = (window or None if "sliding" in kind else None, chunk if "chunked" in kind else None)

@@ -48,10 +48,15 @@ class TransformersSpec(ModelSpec):
         one_document_a_row: bool = False,
     ) -> None:
         """`fields` are those of a config.json, and `processors` more JSON files that an export keeps."""
-        self.fields, self.processors, self.pretrained, self.lora = fields, processors or {}, pretrained, lora
-        self.attn_type, self.one_document_a_row = attn_type, one_document_a_row
+        self.fields = fields
+        self.processors = processors or {}
+        self.pretrained = pretrained
+        self.lora = lora
+        self.attn_type = attn_type
+        self.one_document_a_row = one_document_a_row
         self.config = parse(fields)
-        lm, text = _on_meta(self.config), self.config.get_text_config()
+        lm = _on_meta(self.config)
+        text = self.config.get_text_config()
         self.head = measure_head(lm)
         self.vocab_size = min(self.head.width, len(lm.get_input_embeddings().weight))
         self.max_seq_len = max(getattr(text, "max_position_embeddings", None) or 0, 0) or None
@@ -63,7 +68,8 @@ class TransformersSpec(ModelSpec):
 
     @classmethod
     def from_settings(cls, settings: ModelSettings) -> Self:
-        start, overrides = settings.continued or _describe_start(settings), dict(settings.overrides)
+        start = settings.continued or _describe_start(settings)
+        overrides = dict(settings.overrides)
         adapters = start["lora"] and lora.Adapters(**start["lora"])
         if settings.continued and (adapters or settings.lora):
             if not adapters or not (now := lora.adapters_for(settings.lora, adapters.peft)):
@@ -90,7 +96,8 @@ class TransformersSpec(ModelSpec):
 
     def matched_to(self, path: str, special_ids: set[int]) -> Self:
         """Unties an LM head that is stored with values of its own. Under LoRA, finds the untrained tokens."""
-        spec, (plain, stored) = copy(self), self._base()
+        spec = copy(self)
+        (plain, stored) = self._base()
         found = {source.name: source for source in sources(plain, stored)}
         values = [found[name].read(plain, stored)[name] for name in _tables(plain) if name in found]
         if len(values) == 2 and _is_tied(_on_meta(self.config)) and not values[0].equal(values[1]):
@@ -197,7 +204,8 @@ class TransformersSpec(ModelSpec):
         if heads % split.ranks:
             raise UserError(f"{setting}, which must divide the model's {heads} attention heads.")
         model.isolation = model.isolation or isolate(model.lm, self.attn_type)
-        model.cut, model.isolation.attend = split.cut, split.over_whole_rows(model.isolation.attend)
+        model.cut = split.cut
+        model.isolation.attend = split.over_whole_rows(model.isolation.attend)
 
     def _require_plain_attention(self, model: Any, setting: str) -> None:
         if more := anatomy.beyond_plain_attention(anatomy.stack_of(model.lm)):
@@ -228,13 +236,15 @@ class TransformersSpec(ModelSpec):
     ) -> None:
         lm, _ = self._adapted()
         read = partial(lora.merged_weight, lm, value_of=_reader(lm, weights))
-        fields, plain = self.fields, _on_meta(self.config)
+        fields = self.fields
+        plain = _on_meta(self.config)
         if self.lora and self.lora.peft and _is_tied(plain) and not torch.equal(*map(read, _tables(plain))):
             fields = overridden(fields, {"tie_word_embeddings": False})  # The adapter changed one of the two.
             plain = _on_meta(parse(fields))
         for name, weight in plain.named_parameters():  # Buffers, such as a balancing bias, keep their dtype.
             weight.data = weight.data.to(torch.float32 if parts.stays_float32(plain, name, dtype) else dtype)
-        base, untrained = None, set()
+        base = None
+        untrained = set()
         if self.pretrained:
             base_plain, base = self._base()
             untrained = set(base) - {key for source in sources(base_plain, base) for key in source.patterns}

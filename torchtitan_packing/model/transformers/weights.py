@@ -41,7 +41,8 @@ def draw_weights(lm: Any, build: Callable[[], Any], seed: int) -> None:
             for module in group:
                 _materialize(module, device)
             # The rule for a module may also set the weights of those inside it.
-            path, due = f"{names[group[0]]}.", {twin, *group}
+            path = f"{names[group[0]]}."
+            due = {twin, *group}
             for module, name in names.items():
                 module._is_hf_initialized = not (module in due or path.startswith(f"{name}."))
             twin.initialize_weights()
@@ -112,7 +113,8 @@ def sources(plain: Any, keys: Iterable[str]) -> list[StoredWeight]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-    wanted, prefix = plain.state_dict(), plain.base_model_prefix
+    wanted = plain.state_dict()
+    prefix = plain.base_model_prefix
     table: list[Any] = get_model_conversion_mapping(plain)
     converters = [entry for entry in table if isinstance(entry, WeightConverter)]
     renamings = [entry for entry in table if not isinstance(entry, WeightConverter)]
@@ -121,7 +123,8 @@ def sources(plain: Any, keys: Iterable[str]) -> list[StoredWeight]:
     for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if name in wanted:
             source = found.setdefault(name, StoredWeight(name, by_pattern.get(pattern)))
             source.patterns[key] = pattern
@@ -131,7 +134,8 @@ def sources(plain: Any, keys: Iterable[str]) -> list[StoredWeight]:
 
 def read_weights(plain: Any, stored: Mapping[str, Tensor], path: str) -> Iterator[tuple[str, Tensor]]:
     """Yields each weight of the model `plain` under each of its names, and refuses if one is not `stored`."""
-    shapes, found = plain.state_dict(keep_vars=True), sources(plain, stored)
+    shapes = plain.state_dict(keep_vars=True)
+    found = sources(plain, stored)
     missing = shapes.keys() - {source.name for source in found}
     for source in found:
         for name, value in source.read(plain, stored).items():
@@ -167,7 +171,8 @@ def stored_form(
     """
     from transformers.core_model_loading import revert_weight_conversion
 
-    shapes, (first_names, tied) = plain.state_dict(), saved_tensors(plain)
+    shapes = plain.state_dict()
+    (first_names, tied) = saved_tensors(plain)
     covered = {tied.get(name, name) for source in sources(plain, base) for name in source.read(plain, base)}
     added = {name: tensor for name, tensor in first_names.items() if name not in covered}
     stored = base | revert_weight_conversion(plain, added)

@@ -60,7 +60,8 @@ class _Reader(dcp.FileSystemReader):
 
     def __init__(self, checkpoint: Path) -> None:
         super().__init__(str(checkpoint))
-        self.checkpoint, self.metadata = checkpoint, read_metadata(checkpoint)
+        self.checkpoint = checkpoint
+        self.metadata = read_metadata(checkpoint)
         if is_url(checkpoint):
             self.fs = _Downloads(checkpoint)
 
@@ -100,7 +101,8 @@ class SavedWeights(Mapping[str, Tensor]):
     """A checkpoint's weights by name. Each is read when it is asked for, and not kept."""
 
     def __init__(self, checkpoint: Path) -> None:
-        self.checkpoint, self.entries = checkpoint, stored_weights(checkpoint)
+        self.checkpoint = checkpoint
+        self.entries = stored_weights(checkpoint)
         self._reader = _Reader(checkpoint)
 
     def __getitem__(self, name: str) -> Tensor:

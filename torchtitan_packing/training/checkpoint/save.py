@@ -53,7 +53,8 @@ logger = logging.getLogger(__name__)
 
 class _Hashed(io.RawIOBase):
     def __init__(self, stream: IO[bytes]) -> None:
-        self.stream, self.digest = stream, hashlib.sha256()
+        self.stream = stream
+        self.digest = hashlib.sha256()
 
     def write(self, content: Any) -> int:
         self.digest.update(content)
@@ -67,7 +68,8 @@ class _NewFiles(FileSystem):
     """Writes each file under its final name, and takes its checksum on the way."""
 
     def __init__(self, checkpoint: Path) -> None:
-        self.checkpoint, self.checksums = checkpoint, dict[str, str]()
+        self.checkpoint = checkpoint
+        self.checksums = dict[str, str]()
 
     @contextmanager
     def create_stream(self, path: Any, mode: str = "wb") -> Any:
@@ -108,7 +110,9 @@ class Saver:
         tokenizer_files: dict[str, bytes],
         upload_metrics: Callable[[], None],
     ) -> None:
-        self.folder, self.settings, self.tokenizer_files = folder, settings, tokenizer_files
+        self.folder = folder
+        self.settings = settings
+        self.tokenizer_files = tokenizer_files
         self.upload_metrics = upload_metrics
         self.ranks = replace(ranks, group=new_cpu_group())
         self.last_step = step
@@ -120,7 +124,8 @@ class Saver:
 
     def save(self, tensors: dict[str, Tensor], state: RunState) -> None:
         self.wait()
-        previous, self.last_step = self.last_step, state.step
+        previous = self.last_step
+        self.last_step = state.step
         contents: Any = {name: tensor.detach() for name, tensor in tensors.items()} | {
             VERSION_KEY: torch.tensor(FORMAT_VERSION),
             "train_state.step": torch.tensor(state.step),
@@ -134,7 +139,8 @@ class Saver:
 
     def wait(self) -> None:
         """Waits for the save in the background, and raises its error."""
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         if writing is not None:
             writing.result()
 
@@ -163,7 +169,9 @@ class Saver:
         self._staged = self._stager.stage(contents)
 
     def _write(self, contents: dict[str, Any], state: RunState, previous: int) -> None:
-        ranks, final, started = self.ranks, self.folder / f"step-{state.step}", time.monotonic()
+        ranks = self.ranks
+        final = self.folder / f"step-{state.step}"
+        started = time.monotonic()
         files = _NewFiles(final)
         # Copying ahead takes a CUDA stream. In a new thread that is GPU 0's, and would cost every rank a
         # context there. Staged tensors are on the host already.

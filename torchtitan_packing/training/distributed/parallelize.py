@@ -35,7 +35,8 @@ def apply_activation_checkpointing(blocks: list[nn.Module], mode: str, option: s
         raise UserError(f"activation_checkpoint.mode must be none, full or selective, not {mode!r}.")
     if mode == "none":
         return
-    every, per_op = 1, mode == "selective" and option == "op"
+    every = 1
+    per_op = mode == "selective" and option == "op"
     if mode == "selective" and not per_op:
         if not option.isdecimal():
             raise UserError(
@@ -99,7 +100,8 @@ def build_model(
         )
     with torch.device("meta"):
         model = spec.build()
-    groups, (holder, in_float32) = spec.shard_groups(model), spec.float32_weights(model)
+    groups = spec.shard_groups(model)
+    (holder, in_float32) = spec.float32_weights(model)
     if param_dtype == torch.float32:
         in_float32 = set()
     for weight in set(model.parameters()) - in_float32:  # Buffers, such as RoPE's, keep their precision too.

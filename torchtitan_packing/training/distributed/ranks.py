@@ -101,7 +101,8 @@ def usable_gpus() -> int:
 
 
 def local_device() -> torch.device:
-    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), usable_gpus()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus = usable_gpus()
     if not gpus:
         return torch.device("cpu")
     if ranks > gpus:

@@ -68,7 +68,8 @@ def set_up_logging(stream: TextIO | None = None) -> logging.Handler:
     handler = logging.StreamHandler(stream or sys.stdout) if speaks else logging.NullHandler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("torchtitan_packing")
-    logger.handlers, logger.propagate = [handler, _log_file], False
+    logger.handlers = [handler, _log_file]
+    logger.propagate = False
     _log_file.folder = None
     _log_file.held.clear()
     logger.setLevel(logging.INFO)

@@ -52,7 +52,10 @@ class Reporter:
         sources: list[str],
         sinks: list[Sink],
     ) -> None:
-        self.settings, self.ranks, self.dp_size, self.sinks = settings, ranks, dp_size, sinks
+        self.settings = settings
+        self.ranks = ranks
+        self.dp_size = dp_size
+        self.sinks = sinks
         self.peak_tflops = self.settings.peak_tflops or known_peak(ranks.device)
         self.error: BaseException | None = None
         """A failure to write. The next draw spreads it to all ranks."""
@@ -61,7 +64,8 @@ class Reporter:
         self.begin_stage(rows, seq_len, sources)
 
     def begin_stage(self, rows: int, seq_len: int, sources: list[str]) -> None:
-        self.rows, self.capacity = rows, rows * seq_len
+        self.rows = rows
+        self.capacity = rows * seq_len
         # One dataset may be in a mix twice, with other options.
         times = Counter(sources)
         self.sources = [name if times[name] == 1 else f"{name} #{n}" for n, name in enumerate(sources, 1)]
@@ -83,7 +87,8 @@ class Reporter:
         """`figures`, `targets` and `fill` are this step's. Speeds are means since the last report."""
         stats, times = zip(*self._interval)
         self._interval = []
-        seconds, flops = sum(times), sum(stats.flops for stats in stats)
+        seconds = sum(times)
+        flops = sum(stats.flops for stats in stats)
         tflops = flops / seconds / self.ranks.size / 1e12
         memory, all_memory = _peak_memory(self.ranks.device)
         record: dict[str, Any] = {
@@ -127,7 +132,8 @@ class Reporter:
         self._write({"step": step, "skipped": True})
 
     def report_validation(self, step: int, figures: dict[str, Any]) -> None:
-        loss, targets = figures["val_loss"], figures["val_targets"]
+        loss = figures["val_loss"]
+        targets = figures["val_targets"]
         logger.info("validate step: %2d  loss: %7.4f  targets: %s", step, loss, f"{targets:,}")
         for name, own in figures["sets"].items():
             logger.info(
@@ -138,7 +144,8 @@ class Reporter:
     def report_data(self, counts: list[Counts]) -> None:
         """Logs a line for each source, unless it would repeat that source's last one."""
         for name, figures in self._source_figures(counts).items():
-            share, epoch = figures.pop("share"), figures.pop("epoch")
+            share = figures.pop("share")
+            epoch = figures.pop("epoch")
             read = ", ".join(f"{key} {count:,}" for key, count in figures.items() if count)
             line = f"Data {name}: {share:.1%} of the tokens, epoch {epoch}. Read so far: {read}."
             if self._data_lines.get(name) != line and any(self._tokens):
@@ -163,13 +170,16 @@ class _StarvationMonitor:
     """Warns when the step waits for data. It judges spans of steps, which grow after each warning."""
 
     def __init__(self) -> None:
-        self.span, self.waited, self.seconds = 10, 0.0, 0.0
+        self.span = 10
+        self.waited = 0.0
+        self.seconds = 0.0
         self.steps = -1  # The first step always waits for the first window.
 
     def add(self, waited: float, seconds: float) -> None:
         self.steps += 1
         if self.steps > 0:
-            self.waited, self.seconds = self.waited + waited, self.seconds + seconds
+            self.waited += waited
+            self.seconds += seconds
         if self.steps < self.span:
             return
         if self.waited > STARVING_SHARE * self.seconds:
@@ -181,7 +191,9 @@ class _StarvationMonitor:
                 self.seconds,
             )
             self.span *= 4
-        self.steps, self.waited, self.seconds = 0, 0.0, 0.0
+        self.steps = 0
+        self.waited = 0.0
+        self.seconds = 0.0
 
 
 def known_peak(device: torch.device) -> float | None:

@@ -49,7 +49,9 @@ def profiling(
     with ExitStack() as stack:
         tracer = None
         if settings.enable_profiling:
-            warmup, active, every = settings.profiler_warmup, settings.profiler_active, settings.profile_freq
+            warmup = settings.profiler_warmup
+            active = settings.profiler_active
+            every = settings.profile_freq
             cycle = profiler.schedule(wait=every - warmup - active, warmup=warmup, active=active)
             tracer = stack.enter_context(
                 profiler.profile(
