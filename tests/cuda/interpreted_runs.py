@@ -1,9 +1,14 @@
 """FlexAttention's CUDA kernels on real numbers. Call it through `launch.call("interpreter", ...)`."""
 
+from contextlib import nullcontext
+from functools import partial
+from unittest.mock import patch
+
 import torch
 
 from tests.model.reference import lively, plain_config
 from torchtitan_packing.model.attention.backends import attend
+from torchtitan_packing.model.transformers import attention
 from torchtitan_packing.model.transformers.isolate import isolate
 from torchtitan_packing.segments import mask_from_seq_lens, positions_from_seq_lens
 
@@ -52,7 +57,23 @@ def _transformers(attn_type, tokens):
     return model, model(input_ids=tokens, seq_lens=SEQ_LENS).logits
 
 
-MODELS = {"Decoder": _decoder, "transformers": _transformers}
+def _with_changed_scores(model_type, attn_type, tokens, **fields):
+    """Off FlexAttention, the model's own attention runs on each document."""
+    from tests.support.tiny_models import tiny_model
+
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    model = tiny_model(model_type, threshold=140, layer_types=["sliding_attention"], **sizes, **fields).half()
+    isolate(model, attn_type)
+    with patch.object(attention, "once_a_segment", None) if attn_type == "flex" else nullcontext():
+        return model, model(input_ids=tokens, seq_lens=SEQ_LENS).logits
+
+
+MODELS = {
+    "Decoder": _decoder,
+    "transformers": _transformers,
+    "soft cap": partial(_with_changed_scores, "gemma2", attn_logit_softcapping=0.1, query_pre_attn_scalar=4),
+    "sinks": partial(_with_changed_scores, "granite_swa"),
+}
 
 
 def _error(found, right):

@@ -21,7 +21,9 @@ torch.utils._triton.has_triton = lambda **_: True
 torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
 
 import torch._inductor.lowering
+import triton.language
 from torch._inductor import async_compile, choices, config
+from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.nn.attention import flex_attention
@@ -63,6 +65,9 @@ def _install():
     # The interpreter spends its time on checks for overflow, and on programs that take one row each.
     TritonSemantic.binary_op_sanitize_overflow_impl = lambda *args: None
     CachingAutotuner.run = partialmethod(_run_in_large_blocks, CachingAutotuner.run)
+
+    # The interpreter lacks CUDA's math library.
+    triton_helpers.libdevice.tanh = lambda x: 2 / (1 + triton.language.exp(-2 * x)) - 1
 
     write = async_compile.AsyncCompile.triton
 

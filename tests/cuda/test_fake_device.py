@@ -21,6 +21,7 @@ MISTRAL = {"model_type": "mistral", "num_hidden_layers": 1, "sliding_window": 16
 MISTRAL |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
 # Phi joins the rotated and the plain part of each head, which leaves q in the order of its heads.
 PHI = MISTRAL | {"model_type": "phi", "sliding_window": None}
+GEMMA2 = MISTRAL | {"model_type": "gemma2", "head_dim": 16}
 KERNELS = {"varlen": "torch_attn::_varlen_attn_backward", "flex": "flex_attention_backward"}
 
 # The flags, and the backend that must run.
@@ -39,6 +40,7 @@ SOUND = {
     "transformers, auto": (f"{TRANSFORMERS} mistral {AS_8B}", "varlen"),
     "Phi, one row": (f"{TRANSFORMERS} phi {AS_8B} --training.local_batch_size 1", "varlen"),
     "transformers, flex": (f"{TRANSFORMERS} mistral --model.attn_type flex", "flex"),
+    "a soft cap, auto": (f"{TRANSFORMERS} gemma2", "flex"),
     "transformers, sdpa and LoRA": (f"{TRANSFORMERS} mistral --model.attn_type sdpa --lora.rank 2", "sdpa"),
 }
 
@@ -61,7 +63,7 @@ def check_step(run, backend):
 @pytest.mark.skipif(bool(obstacle := launch.obstacle("fake_device")), reason=str(obstacle))
 def test_the_trainer_on_cuda(subtests):
     """One process serves all cases, as starting it costs more than any of them."""
-    for config in (MISTRAL, PHI):
+    for config in (MISTRAL, PHI, GEMMA2):
         Path(config["model_type"]).mkdir()
         Path(config["model_type"], "config.json").write_text(json.dumps(config))
     cases = {name: case(flags) for name, (flags, _) in SOUND.items()}

@@ -11,6 +11,8 @@ SOUND = {
     "bidirectional": ("attention_errors", {"causal": False}),
     "the Decoder": ("model_errors", "Decoder"),
     "transformers, with a window": ("model_errors", "transformers"),
+    "a soft cap": ("model_errors", "soft cap"),
+    "sinks": ("model_errors", "sinks"),
 }
 
 

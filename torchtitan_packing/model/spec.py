@@ -98,6 +98,10 @@ class ModelSpec(ABC):
     def from_settings(cls, settings: ModelSettings) -> Self:
         return cls(settings)
 
+    def attn_type_on(self, device_type: str) -> str:
+        """`attn_type`, unless it is "auto" and the model needs a certain backend on this kind of device."""
+        return self.attn_type
+
     def describe(self) -> dict[str, Any]:
         """The architecture as JSON, which checkpoints keep."""
         return {key: getattr(self.settings, key) for key in ("flavor", "vocab_size", "overrides")}

@@ -165,7 +165,7 @@ def sharded_model(
     spec: ModelSpec, execution: Execution, mesh: Mesh, device: torch.device, seed: int
 ) -> nn.Module:
     dtype = getattr(torch, execution.compute_dtype(device.type))
-    attn_type = resolve_attn_type(spec.attn_type, device.type, dtype, False, spec.head_size)
+    attn_type = resolve_attn_type(spec.attn_type_on(device.type), device.type, dtype, False, spec.head_size)
     logger.info("Attention runs on %s.", use_fastest_kernel(attn_type, device, dtype, spec.head_size))
     return build_model(
         spec,

@@ -30,7 +30,9 @@ def probe_isolation(
     With the `batch_size` of training, training reuses the graphs that are compiled here. Weights, gradients
     and random generators are left unchanged.
     """
-    attn_type = default_attn_type(spec.attn_type, mesh.device.type, computing_dtype(model), spec.head_size)
+    attn_type = default_attn_type(
+        spec.attn_type_on(mesh.device.type), mesh.device.type, computing_dtype(model), spec.head_size
+    )
     compiled = attn_type == "flex" or any(compat.is_compiled(block.forward) for block in spec.blocks(model))
     # A graph compiled without gradients, or for another shape, would be of no use to training.
     with_graph = compiled and not (attn_type == "flex" and mesh.device.type == "cpu")

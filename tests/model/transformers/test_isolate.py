@@ -13,7 +13,10 @@ from tests.support.tiny_models import PAD, tiny_model  # noqa: E402
 from tests.training.one_rank import one_rank  # noqa: E402
 from torchtitan_packing.errors import UserError  # noqa: E402
 from torchtitan_packing.hf import PackedCausalLMCollator, check_isolation, isolate  # noqa: E402
-from torchtitan_packing.model.transformers import anatomy  # noqa: E402
+from torchtitan_packing.model.transformers import (  # noqa: E402
+    anatomy,
+    attention,
+)
 
 COLLATOR = PackedCausalLMCollator(PAD)
 # Windows and other thresholds are 16. The second row is padded, and the last batch has the first one's shape.
@@ -316,3 +319,29 @@ def test_on_cuda_with_whatever_kernels_are_installed(model_type):
     model = tiny_model(model_type).to("cuda", torch.bfloat16)
     isolate(model)
     check_isolation(model, COLLATOR, 512)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "model_type",
+    ["gemma2", "vaultgemma", "gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash", "flint"],
+)
+def test_soft_caps_and_sinks_run_in_one_call_on_cuda_with_the_gradients_of_each_document_alone(
+    model_type, monkeypatch
+):
+    capped = {"attn_logit_softcapping": 0.1} if "gemma" in model_type else {}
+    alone = tiny_model(model_type, **capped).cuda()
+    packed = copy.deepcopy(alone)
+    isolate(packed)
+    monkeypatch.setattr(attention, "once_a_segment", None)
+    lengths = [200, 1, 55]
+    tokens = torch.randint(3, 256, (1, sum(lengths)), device="cuda")
+    ours = packed(input_ids=tokens, seq_lens=torch.tensor([lengths])).logits
+    theirs = torch.cat([alone(input_ids=ids, use_cache=False).logits for ids in tokens.split(lengths, 1)], 1)
+    direction = torch.randn_like(ours)
+    results = [
+        [logits, *torch.autograd.grad(logits, list(model.parameters()), direction, materialize_grads=True)]
+        for model, logits in ((packed, ours), (alone, theirs))
+    ]
+    for found, right in zip(*results):
+        assert (found - right).norm() <= 1e-3 * right.norm() + 1e-5

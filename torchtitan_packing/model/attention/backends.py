@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
 from torchtitan_packing import compat
@@ -31,6 +31,11 @@ def default_attn_type(attn_type: str, device_type: str, dtype: torch.dtype, head
     if device_type == "cuda":
         return "flex" if _varlen_needs(dtype, head_size) else "varlen"
     return "varlen" if device_type == "cpu" else "sdpa"
+
+
+def for_changed_scores(attn_type: str, device_type: str) -> str:
+    """The `attn_type` of a model with a soft cap or sinks. On CUDA, "auto" takes the backend that fuses them."""
+    return "flex" if attn_type == "auto" and device_type == "cuda" else attn_type
 
 
 def resolve_attn_type(
@@ -135,14 +140,10 @@ def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) ->
     """Attention on the backend that `mask` is for. With no mask it is plain causal."""
     if isinstance(mask, VarlenMetadata):
         return _varlen(q_BTHD.flatten(0, 1), k_BTHD.flatten(0, 1), v_BTHD.flatten(0, 1), mask).view_as(q_BTHD)
-    q = q_BTHD.transpose(1, 2)
-    k = k_BTHD.transpose(1, 2)
-    v = v_BTHD.transpose(1, 2)
-    group = q.shape[1] // k.shape[1]
     if isinstance(mask, BlockMask):
-        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
-        kernel = functools.partial(flex, block_mask=mask, enable_gqa=group > 1)
-        return _on_heads_of(max(q.shape[-1], _NARROWEST_FLEX_HEAD), kernel, q, k, v).transpose(1, 2)
+        return attend_by_flex(q_BTHD, k_BTHD, v_BTHD, mask)
+    q, k, v = (x.transpose(1, 2) for x in (q_BTHD, k_BTHD, v_BTHD))
+    group = q.shape[1] // k.shape[1]
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # CUDA's memory-efficient kernel, which these cases need, takes no grouped heads.
         k = k.repeat_interleave(group, dim=1)
@@ -150,6 +151,43 @@ def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) ->
         group = 1
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1)
     return out.transpose(1, 2)
+
+
+def attend_by_flex(
+    q_BTHD: Tensor,
+    k_BTHD: Tensor,
+    v_BTHD: Tensor,
+    mask: BlockMask,
+    soft_cap: float | None = None,
+    sinks_H: Tensor | None = None,
+) -> Tensor:
+    """FlexAttention, which alone among the backends can change the scores.
+
+    With `soft_cap`, a score `s` becomes `soft_cap * tanh(s / soft_cap)`. A head's sink is the score of one more
+    key, whose value is zero.
+    """
+    flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        options |= {"block_mask": mask, "enable_gqa": q.shape[1] > k.shape[1]}
+        if soft_cap is not None:
+            options["score_mod"] = _capping(soft_cap)
+        if sinks_H is None:
+            return flex(q, k, v, **options)
+        # This needs the gradient of the log-sum-exp, which FlexAttention has and the flash kernels lack.
+        out_BHTD, aux = flex(q, k, v, return_aux=AuxRequest(lse=True), **options)
+        share_of_keys_BHT = torch.sigmoid(aux.lse - sinks_H[:, None])
+        return out_BHTD * share_of_keys_BHT[..., None].to(out_BHTD.dtype)
+
+    q, k, v = (x.transpose(1, 2) for x in (q_BTHD, k_BTHD, v_BTHD))
+    return _on_heads_of(max(q.shape[-1], _NARROWEST_FLEX_HEAD), kernel, q, k, v).transpose(1, 2)
+
+
+def _capping(cap: float) -> Callable[..., Tensor]:
+    def capped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return cap * torch.tanh(score / cap)
+
+    return capped
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:

@@ -150,12 +150,25 @@ def beyond_plain_attention(stack: Any) -> str | None:
         return "layers that take no document boundaries"
     for module in (*mixers(stack), *filter(is_sparse, stack.modules())):
         return f"{type(module).__name__} layers"
-    if any(getattr(module, "sinks", None) is not None for module in stack.modules()):
+    if _has_sinks(stack):
         return "attention sinks"
     for name, value in stack.config.get_text_config().to_dict().items():
         if value and re.fullmatch(r"(attn|attention)_\w*(drop|softcap)\w*", name):
             return f"{name} = {value}"
     return None
+
+
+def changes_scores(stack: Any) -> bool:
+    """Whether its attention has sinks or a soft cap."""
+    fields = stack.config.get_text_config().to_dict()
+    is_capped = any(
+        value and re.fullmatch(r"(attn|attention)_\w*softcap\w*", key) for key, value in fields.items()
+    )
+    return is_capped or _has_sinks(stack)
+
+
+def _has_sinks(stack: nn.Module) -> bool:
+    return any(getattr(module, "sinks", None) is not None for module in stack.modules())
 
 
 def thresholds(config: Any) -> dict[str, int]:

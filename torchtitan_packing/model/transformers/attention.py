@@ -5,21 +5,25 @@ Each stands in for one of transformers' own, and hands it every call that has no
 
 import math
 import sys
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 
-from torchtitan_packing.model.attention.backends import prepare_mask, resolve_attn_type, under_autocast
+from torchtitan_packing.model.attention.backends import (
+    attend_by_flex,
+    prepare_mask,
+    resolve_attn_type,
+    under_autocast,
+)
 from torchtitan_packing.model.transformers.layout import RUNNING, CallSegments, PackedMask, once_a_segment
 from torchtitan_packing.segments import Mask, mask_from_seq_lens, seq_lens_to
 
 _PREFIX = "packed_"
-
-# Arguments that make attention more than a scaled softmax under a mask.
-_EXTRAS = ("softcap", "s_aux", "sinks", "position_bias")
 
 
 def own_attention(config: Any) -> str:
@@ -85,9 +89,9 @@ def _attention(
         return own(module, query, key, value, attention_mask, **kwargs)
     layout = attention_mask.layout
     qkv_BTHD = [states.transpose(1, 2) for states in (query, key, value)]
-    extras = kwargs.get("dropout") or any(kwargs.get(name) is not None for name in _EXTRAS)
-    if attention_mask.ours is not None and not extras:
-        return _plain(layout, attention_mask.ours, kwargs.get("scaling"), *qkv_BTHD), None
+    mask = attention_mask.ours
+    if mask is not None and (attend := _backend_for(layout, mask, query, kwargs)):
+        return _plain(attend, mask, kwargs.get("scaling"), *qkv_BTHD), None
 
     def attend_alone(q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
         return own(module, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, **options)[0]
@@ -95,7 +99,24 @@ def _attention(
     return once_a_segment(attend_alone, layout, *qkv_BTHD, attention_mask, **kwargs), None
 
 
-def _plain(layout: CallSegments, mask: Any, scale: float | None, *qkv_BTHD: Tensor) -> Tensor:
+def _backend_for(
+    layout: CallSegments, mask: Mask, query: Tensor, kwargs: dict[str, Any]
+) -> Callable[..., Tensor] | None:
+    """The function that computes this call for the whole batch, or None if our backend cannot."""
+    if kwargs.get("dropout") or kwargs.get("position_bias") is not None:
+        return None
+    soft_cap = kwargs.get("softcap")
+    sinks = kwargs.get("s_aux", kwargs.get("sinks"))
+    if soft_cap is None and sinks is None:
+        return layout.attend
+    if not isinstance(mask, BlockMask):
+        return None
+    if sinks is not None and query.is_cpu and not torch.is_grad_enabled():
+        return None  # FlexAttention's CPU kernel gives no log-sum-exp.
+    return partial(attend_by_flex, soft_cap=soft_cap, sinks_H=sinks)
+
+
+def _plain(attend: Callable[..., Tensor], mask: Any, scale: float | None, *qkv_BTHD: Tensor) -> Tensor:
     """Our backends take one dtype and one head size, and scale by that size."""
     q, _, v = qkv_BTHD
     dtype = under_autocast(v.dtype, v.device.type)
@@ -104,5 +125,5 @@ def _plain(layout: CallSegments, mask: Any, scale: float | None, *qkv_BTHD: Tens
     if not math.isclose(factor, 1):
         qkv_BTHD = (q * factor, *qkv_BTHD[1:])
     padded = (F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x for x in qkv_BTHD)
-    out_BTHD = layout.attend(*(x.to(dtype) for x in padded), mask).contiguous()
+    out_BTHD = attend(*(x.to(dtype) for x in padded), mask).contiguous()
     return out_BTHD[..., : v.shape[-1]].contiguous() if v.shape[-1] < size else out_BTHD

@@ -106,6 +106,7 @@ class Isolation:
         self._stack = stack
         self._mixers = [] if self.whole_model_per_segment else list(anatomy.mixers(stack))
         self._is_sparse = any(map(anatomy.is_sparse, stack.modules()))
+        self._changes_scores = anatomy.changes_scores(stack)
         self._layout: CallSegments | None = None
         self._undo = [_wrap_forward(mixer, partial(self._run_mixer, mixer)) for mixer in self._mixers]
         self._undo.append(_wrap_forward(stack, self._run_stack))
@@ -139,7 +140,10 @@ class Isolation:
         if any(name.startswith(_MEDIA) and value is not None for name, value in given.items()):
             raise UserError("isolate keeps packed text apart, but this packed batch has images or audio.")
         seq_lens = seq_lens_to(seq_lens, tokens.device)
-        layout = CallSegments(seq_lens, self.attn_type, self.head_size, self.attend)
+        attn_type = self.attn_type
+        if self._changes_scores:
+            attn_type = backends.for_changed_scores(attn_type, tokens.device.type)
+        layout = CallSegments(seq_lens, attn_type, self.head_size, self.attend)
         positions = given.get("position_ids")
         replaced = ("seq_lens", "position_ids", *BOUNDARIES)
         call = {name: value for name, value in given.items() if name not in replaced} | {"use_cache": False}

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model import hf_files
+from torchtitan_packing.model.attention.backends import for_changed_scores
 from torchtitan_packing.model.hf_files import CONFIG, StoredTensors
 from torchtitan_packing.model.spec import ModelSettings, ModelSpec, RowSplit
 from torchtitan_packing.model.transformers import anatomy, lora, parts
@@ -65,6 +66,10 @@ class TransformersSpec(ModelSpec):
         if not any(value and re.match(r"(attn|attention)_\w*drop", key) for key, value in vars(text).items()):
             self.head_size = anatomy.widest_head(anatomy.stack_of(lm))
         self.router_weight = router_loss_weight(lm) or None
+        self._changes_scores = anatomy.changes_scores(anatomy.stack_of(lm))
+
+    def attn_type_on(self, device_type: str) -> str:
+        return for_changed_scores(self.attn_type, device_type) if self._changes_scores else self.attn_type
 
     @classmethod
     def from_settings(cls, settings: ModelSettings) -> Self:

@@ -92,7 +92,9 @@ def build_model(
     Weights are stored in `dtype`, computed with in `param_dtype`, and their gradients reduced in
     `reduce_dtype`. They depend on `seed`, and not on the number of ranks.
     """
-    resolve_attn_type(spec.attn_type, device.type, param_dtype, training=False, head_size=spec.head_size)
+    resolve_attn_type(
+        spec.attn_type_on(device.type), device.type, param_dtype, training=False, head_size=spec.head_size
+    )
     if reshard_after_forward not in ("default", "always", "never"):
         raise UserError(
             "parallelism.fsdp_reshard_after_forward must be default, always or never, "

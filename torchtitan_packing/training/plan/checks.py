@@ -18,7 +18,7 @@ from torchtitan_packing.training.plan.values import Execution
 def attention_backend(spec: ModelSpec, execution: Execution, device: torch.device) -> str:
     """The backend that the model trains on. It refuses one that cannot train on this device."""
     dtype = getattr(torch, execution.compute_dtype(device.type))
-    return resolve_attn_type(spec.attn_type, device.type, dtype, True, spec.head_size)
+    return resolve_attn_type(spec.attn_type_on(device.type), device.type, dtype, True, spec.head_size)
 
 
 def check_machine(spec: ModelSpec, execution: Execution, ranks: Ranks) -> None:
