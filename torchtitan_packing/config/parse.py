@@ -29,7 +29,7 @@ from torchtitan_packing.config.sections import JobConfig, TrainingStage, Validat
 from torchtitan_packing.config.torchtitan_keys import NO_EFFECT, SWITCHED_OFF
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.storage import as_path
+from torchtitan_packing.storage import as_path, names_in
 
 
 def read_flags(argv: list[str], kinds: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +106,10 @@ def parse_command_config(argv: list[str], step: int | None = None) -> JobConfig:
     kinds = _kinds()
     flags = read_flags(argv, kinds)
     if "job.dump_folder" in flags and not flags.get("job.config_file"):
-        saved = read_saved_config(as_path(os.path.expanduser(flags["job.dump_folder"])), step)
+        folder = as_path(os.path.expanduser(flags["job.dump_folder"]))
+        if len(flags) == 1 and not names_in(folder):
+            raise UserError(f"job.dump_folder {folder} holds no checkpoint and no saved config of a run.")
+        saved = read_saved_config(folder, step)
         if saved is not None:
             base = {key: value for key, value in saved_settings(saved, flags).items() if key in kinds}
             return _config(base, flags, (base.keys() - not_given(saved)) | flags.keys())

@@ -16,6 +16,8 @@ def read_saved_config(dump_folder: Path, step: int | None = None) -> dict[str, A
     file = dump_folder / SAVED_CONFIG
     try:
         latest = json.loads(file.read_bytes())
+        if not {"training", "data", "checkpoint"} <= set(latest):
+            raise ValueError("it lacks a section")
         file = dump_folder / STARTS
         if step is None or not file.exists():
             return latest

@@ -208,4 +208,7 @@ def _open_stores(config: SourceConfig, folders: Sequence[str], pins: Pins) -> So
     identity = stores[0][0].identity
     shards: list[Shard] = [shard for _, own in stores for shard in own]
     origin = None if len(stores) > 1 or in_bucket else identity
-    return Source(config, shards, stored=True, tokenizer_digest=identity.tokenizer, origin=origin)
+    made_of = tuple(manifest.identity for manifest, _ in stores)
+    return Source(
+        config, shards, stored=True, tokenizer_digest=identity.tokenizer, origin=origin, made_of=made_of
+    )

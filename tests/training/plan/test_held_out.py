@@ -7,6 +7,8 @@ import pytest
 
 from tests.training.plan.jobs import SHORT_ROWS, column, mix, refusal, report, stop_after, train, write
 from torchtitan_packing.cli.main import main
+from torchtitan_packing.data.open import read_records
+from torchtitan_packing.data.sources.registry import DATASETS, Registered
 
 ONE_PASS = f"{SHORT_ROWS} --training.epochs 1 --validation.enable"
 STEPS = f"{SHORT_ROWS} --training.global_batch_size 4 --validation.enable --validation.freq 1"
@@ -113,3 +115,32 @@ def test_validation_keeps_its_rows_when_a_stage_with_longer_ones_extends_a_finis
     assert train(job, "--training.steps 2 --training.stages [{start_step=2,seq_len=64}]") == 0
     before, after = column("val_loss")
     assert before == after
+
+
+def test_one_loader_may_give_the_training_data_and_the_validation_set(monkeypatch):
+    write("a.jsonl", 20)
+    held_out = write("v.jsonl", 5, first_id=500)
+    monkeypatch.setitem(DATASETS, "mine", Registered("a.jsonl", read_records, None, {}))
+    job = f"{STEPS} --training.steps 1 --training.dataset mine --validation.dataset mine"
+    assert "trains on" in refusal(job)
+    assert train(job, "--validation.dataset_path v.jsonl") == 0 and column("val_targets") == [held_out]
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_each_of_several_stores_counts_as_its_text(in_bucket, request):
+    stores = f"{request.getfixturevalue('bucket')}/stores" if in_bucket else "stores"
+    for name, first_id in ("a", 10), ("b", 500):
+        write(f"{name}.jsonl", 10, first_id)
+        assert main(["tokenize", "--output", f"{stores}/{name}", "--training.dataset", f"{name}.jsonl"]) == 0
+    assert "trains on" in refusal(STEPS, f"--training.dataset {stores} --validation.dataset b.jsonl")
+
+
+def test_evaluate_knows_the_training_data_of_a_checkpoint_without_a_loader_state():
+    write("a.jsonl", 20)
+    assert (
+        train(SHORT_ROWS, "--training.dataset a.jsonl --training.steps 1 --checkpoint.last_save_model_only")
+        == 0
+    )
+    assert "trains on" in refusal(
+        "evaluate --job.dump_folder outputs --validation.dataset a.jsonl", command=main
+    )

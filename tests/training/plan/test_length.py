@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from tests.training.plan.jobs import (
     SMALL,
     column,
     mix,
+    preview,
     refusal,
     report,
     setting,
@@ -22,7 +24,10 @@ from tests.training.plan.jobs import (
 )
 from tests.training.test_pretrained import release
 from torchtitan_packing.cli.main import main
+from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.order import start
+from torchtitan_packing.data.sources.registry import DATASETS, Registered
+from torchtitan_packing.training.plan import measure
 
 EVERY_STEP = "--metrics.log_freq 1"
 
@@ -178,3 +183,78 @@ def test_a_command_that_is_given_a_dump_folder_uses_that_runs_config():
     assert (
         report("evaluate", "--job.dump_folder run --validation.dataset other.jsonl")["val_targets"] == other
     )
+
+
+def test_an_estimated_schedule_is_kept_once_the_stream_has_left_the_mix(monkeypatch):
+    monkeypatch.setattr(measure, "estimate_epoch", lambda *given: (5, 160))
+    write("a.jsonl", 100)
+    write("b.jsonl", 100, first_id=500)
+    monkeypatch.setitem(DATASETS, "web", Registered("b.jsonl", read_records, None, {}))
+    job = f"{SHORT_ROWS} --training.epochs 1 --training.steps 99 --training.global_batch_size 4"
+    job += " --training.mix [{dataset='web',weight=1},{dataset='a.jsonl',weight=1}]"
+    job += f" --training.stages [{{start_step=6,mix={mix(a=1)}}}]"
+    assert train(job, "--job.dump_folder unbroken") == 0
+    stop_after(monkeypatch, 7)
+    assert train(job) == 0 and train(job) == 0
+    assert column("lr") == column("lr", "unbroken")
+
+
+def test_the_schedule_goes_on_when_the_step_count_starts_afresh(monkeypatch):
+    write("a.jsonl", 100)
+    job = f"{SHORT_ROWS} --training.dataset a.jsonl --training.epochs 1"
+    assert train(job, "--job.dump_folder unbroken") == 0
+    with monkeypatch.context() as patch:
+        stop_after(patch, 4)
+        assert train(job) == 0
+    assert train(job, "--checkpoint.exclude_from_loading train_state") == 0
+    assert column("lr") == column("lr", "unbroken")[4:]
+
+
+def test_a_stage_that_is_added_later_is_counted(monkeypatch):
+    write("a.jsonl", 100)
+    job = f"{SHORT_ROWS} --training.dataset a.jsonl --training.epochs 1 --training.steps 99"
+    job += " --training.global_batch_size 4"
+    stop_after(monkeypatch, 2)
+    assert train(job) == 0
+    assert train(job, "--training.stages [{start_step=4,global_batch_size=2}]") == 0
+    assert column("lr")[-1] < column("lr")[-2]
+
+
+def test_an_unset_batch_suits_the_lanes():
+    plan = preview(SHORT_ROWS, "--packing.order stream --packing.lanes 8", ranks=3)
+    assert plan.stages[0].batch.global_rows == 16
+
+
+def test_inspect_knows_the_batch_of_a_run_without_checkpoints(base):
+    write("a.jsonl", 20)
+    assert train(base, "--training.dataset a.jsonl --training.seq_len 32 --checkpoint.no_enable") == 0
+    found = report("inspect", "--job.dump_folder outputs")
+    assert (found["steps"], found["global_batch_size"]) == (
+        column("step")[-1],
+        column("global_batch_size")[-1],
+    )
+
+
+def test_export_does_without_a_module_that_only_registers_data(monkeypatch):
+    Path("registers_data.py").touch()
+    monkeypatch.syspath_prepend(".")
+    job = f"{SHORT_ROWS} --training.steps 1 --checkpoint.enable --experimental.custom_import registers_data"
+    assert train(job) == 0
+    Path("registers_data.py").unlink()
+    del sys.modules["registers_data"]
+    assert main(["export", "--job.dump_folder", "outputs", "--output", "hf"]) == 0
+
+
+def test_a_dump_folder_without_a_readable_config_is_named():
+    assert "nothing holds no checkpoint" in refusal(
+        "inspect --job.dump_folder nothing --step 3", command=main
+    )
+    Path("job_config.json").write_text('{"a": 1}')
+    assert "job_config.json is damaged" in refusal("inspect --job.dump_folder .", command=main)
+
+
+def test_a_run_that_saved_only_weights_says_why_it_cannot_go_on():
+    write("a.jsonl", 20)
+    job = f"{SHORT_ROWS} --training.dataset a.jsonl --checkpoint.last_save_model_only"
+    assert train(job, "--training.epochs 1") == 0
+    assert "only weights" in refusal(job, "--training.epochs 2 --training.data_stage 2")

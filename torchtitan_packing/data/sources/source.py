@@ -83,7 +83,10 @@ class Source:
     """The identity of the tokenizer that made a token store."""
 
     origin: SourceIdentity | None = None
-    """The identity of the text that a token store was made of."""
+    """For one local token store: the identity of its text, whose place it can take at a resume."""
+
+    made_of: tuple[SourceIdentity, ...] = ()
+    """The identities of the texts of all its token stores."""
 
     order: Literal["stream", "global"] | None = None
     """The order that `packing.order = "auto"` is to give it. None leaves that to the source's size."""

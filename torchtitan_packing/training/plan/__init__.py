@@ -30,7 +30,7 @@ from torchtitan_packing.training.distributed.ranks import ALONE, Ranks
 from torchtitan_packing.training.distributed.stopping import locked
 from torchtitan_packing.training.plan import checks, finished, held_out, table
 from torchtitan_packing.training.plan.assemble import assemble, execution_of
-from torchtitan_packing.training.plan.data import TrainingData, open_data
+from torchtitan_packing.training.plan.data import TrainingData, open_data, open_sets_alone
 from torchtitan_packing.training.plan.defaults import ModelFacts, derive, with_job_defaults
 from torchtitan_packing.training.plan.forecast import DataFacts
 from torchtitan_packing.training.plan.kept import with_kept_values
@@ -116,16 +116,13 @@ def plan_weights(
         if not start.is_own and (saved := saved_states(config.checkpoint_folder)):
             _, state = saved[max(saved)]  # Step 0 is scored as the run's later steps are.
         config, kept = with_kept_values(config, state)
-        model = choose_model(config, start, as_trained=True)
+        model = choose_model(config, start, as_trained=True, reads_data=evaluates)
         derived = derive(config, kept, _facts_of(model), DataFacts(), dp_size=1)
     sets = {}
     if evaluates:
         with ranks.together():
             checks.check_seq_len(model.spec, "validation", derived.config.validation.seq_len)
-            trained = held_out.FileSet(held_out.saved_files(sources_in(state.data)))
-            opener = SourceOpener(ranks.from_first)
-            sets = held_out.open_sets(config, opener, trained if kept.is_of_earlier_release else None)
-            held_out.check_apart(sets, trained, held_out.sets_key(config))
+            sets = open_sets_alone(derived, state, ranks.from_first)
     plan = assemble(start, model, derived, sets)
     table.log_weights(plan, model.spec, model.tokenizer.vocab_size)
     return plan, _inputs(plan, model, None, sets)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from torchtitan_packing.config.sections import JobConfig
 from torchtitan_packing.data.open import DataSettings
@@ -29,6 +30,9 @@ def assemble(
         derived=derived.values,
         steps_follow_data=derived.steps_follow_data,
     )
+    record: dict[str, Any] = config.as_dict() | {"given": sorted(config.given)}
+    if training.global_batch_size == -1:
+        record["training"]["global_batch_size"] = derived.stages[0].batch.global_rows
     return Plan(
         start=start,
         state=state,
@@ -52,7 +56,7 @@ def assemble(
         is_finished=is_finished,
         checkpoint_folder=config.checkpoint_folder,
         export_dtype=config.checkpoint.export_dtype if "checkpoint.export_dtype" in config.given else None,
-        record=config.as_dict() | {"given": sorted(config.given)},
+        record=record,
         job=config.job,
         optimizer=config.optimizer,
         moe=config.moe,

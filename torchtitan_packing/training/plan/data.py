@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from torchtitan_packing.data.order.start import start_state
 from torchtitan_packing.data.order.state import LoaderState
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import Source
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.checkpoint.load import torchtitan_dataset_states
 from torchtitan_packing.training.plan import held_out
 from torchtitan_packing.training.plan.defaults import Derived
@@ -88,6 +91,20 @@ def open_data(
         for source in sets.values():
             check_tokenizer(source, tokenizer)
     return _with_saved_orders(data, stages[0].data), sets
+
+
+def open_sets_alone(draft: Derived, state: RunState, run_once: RunOnce) -> dict[str, Source]:
+    """The validation sets for a checkpoint's weights, whose training data need not be there any more."""
+    config = draft.config
+    opener = SourceOpener(run_once)
+    trained = list(saved_files(sources_in(state.data)))
+    sets = held_out.open_sets(config, opener, FileSet(trained) if draft.kept.is_of_earlier_release else None)
+    sources = []
+    if state.step and not trained:  # The checkpoint does not say what it was trained on, but the config may.
+        with suppress(UserError):
+            sources = opener.open([source for request in stage_requests(config) for source in request.mix])
+    held_out.keep_apart(sources, sets, trained, held_out.sets_key(config))
+    return sets
 
 
 def _saved_state(data: TrainingData, settings: DataSettings, start: Start) -> LoaderState:

@@ -13,7 +13,13 @@ from torchtitan_packing.data.open import DataSettings
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.source import short_digest
 from torchtitan_packing.training.plan.forecast import DataFacts, LongestChat, forecast, rows_of_one_pass
-from torchtitan_packing.training.plan.kept import GLOBAL_BATCH, WEIGHT_PREFIX, Kept, config_values
+from torchtitan_packing.training.plan.kept import (
+    COUNTED_STAGES,
+    GLOBAL_BATCH,
+    WEIGHT_PREFIX,
+    Kept,
+    config_values,
+)
 from torchtitan_packing.training.plan.stages import StageRequest, from_step, stage_requests
 from torchtitan_packing.training.plan.values import BatchShape, StagePlan
 
@@ -122,7 +128,9 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
     if batch_follows_data:
         unset_rows = _fine_tuning_batch(upcoming[0], data[0], facts, is_one_pass)
     else:
-        unset_rows = kept.global_batch_size or unset.config.training.local_batch_size * dp_size
+        lanes = _lanes(data[0], facts)
+        one_pass_a_rank = unset.config.training.local_batch_size * dp_size
+        unset_rows = kept.global_batch_size or math.ceil(one_pass_a_rank / lanes) * lanes
     stages = _stages(unset.config, upcoming, data, unset_rows, dp_size)
     if not kept.is_of_earlier_release:
         unset.record(GLOBAL_BATCH, stages[0].batch.global_rows)
@@ -131,9 +139,9 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
     must_count = follows_data and not _is_still_counted(requests, kept, facts)
     if is_one_pass and (rows := rows_of_one_pass(data[0], facts)) is not None:
         unset.set("training.steps", max(math.ceil(rows / stages[0].batch.global_rows), 1))
-    elif follows_data:
-        _count_steps(unset, stages, facts, kept.step, must_count)
-    elif not is_one_pass:
+    elif must_count:
+        _count_steps(unset, requests, stages, facts, kept.step)
+    elif not (is_one_pass or follows_data):
         unset.set("training.steps", config.training.steps)
     steps = unset.config.training.steps
     step_limit = steps if "training.steps" in config.given or not follows_data else None
@@ -253,9 +261,13 @@ def _fine_tuning_batch(request: StageRequest, data: DataSettings, facts: DataFac
     if None not in sizes:
         one_pass = rows_of_one_pass(data, facts) if is_one_pass else sum(size.rows for size in sizes if size)
         rows = min(rows, (one_pass or 0) * (data.epochs or 1) / FINE_TUNING_STEPS)
-    lanes = data.packing.lanes if "stream" in facts.orders_of(data) else 1
-    unit = math.lcm(request.local_batch_size or 1, lanes)
+    unit = math.lcm(request.local_batch_size or 1, _lanes(data, facts))
     return unit * 2 ** int(math.log2(max(rows / unit, 1)))
+
+
+def _lanes(data: DataSettings, facts: DataFacts) -> int:
+    """A step takes equally many rows from each lane."""
+    return data.packing.lanes if "stream" in facts.orders_of(data) else 1
 
 
 def batch_shape(global_rows: int, most_rows: int, dp_size: int) -> BatchShape:
@@ -294,26 +306,47 @@ def _steps_follow_data(config: JobConfig, kept: Kept) -> bool:
 
 
 def _is_still_counted(requests: list[StageRequest], kept: Kept, facts: DataFacts) -> bool:
-    """Whether an earlier start counted the steps, with the data stage and the batch that the job still has."""
-    last = from_step(requests, kept.step)[0]
-    is_same_batch = kept.global_batch_size is not None and last.global_batch_size in (
-        None,
-        kept.global_batch_size,
+    """Whether an earlier start counted the steps for the data, the batch and the stages that the job still has.
+
+    They are then not counted again, because another estimate would change the schedule.
+    """
+    if not (kept.steps_follow_data and "training.steps" in kept.values and kept.global_batch_size):
+        return False
+    in_force = from_step(requests, kept.step)[0]
+    return (
+        in_force.global_batch_size in (None, kept.global_batch_size)
+        and facts.saved_data_stage in (None, in_force.data_stage)
+        and kept.values.get(COUNTED_STAGES) == _stages_digest(requests)
     )
-    is_same_stage = facts.saved_data_stage in (None, last.data_stage)
-    return kept.steps_follow_data and "training.steps" in kept.values and is_same_batch and is_same_stage
+
+
+def _stages_digest(requests: list[StageRequest]) -> str | None:
+    """None if no stage is planned."""
+    stages = [
+        (
+            own.start_step,
+            own.seq_len,
+            own.global_batch_size,
+            [(source.name, source.weight) for source in own.mix],
+        )
+        for own in requests[1:]
+    ]
+    return short_digest(stages) if stages else None
 
 
 def _count_steps(
-    unset: _Unset, stages: list[StagePlan], facts: DataFacts, step: int, must_count: bool
+    unset: _Unset, requests: list[StageRequest], stages: list[StagePlan], facts: DataFacts, step: int
 ) -> None:
-    """Records the step in which the epochs end. An estimate is kept, so that a resume has the same schedule."""
+    """Records the step in which the epochs end, also if `training.steps` is set and may end the run sooner."""
     _, data_end = forecast(stages, facts, step)
-    is_exact = all(order == "global" for order in facts.orders.values())
-    if data_end is not None and (must_count or is_exact):
-        unset.record("training.steps", max(data_end, 1))
-    elif must_count:
+    if data_end is None:
         unset.values.pop("training.steps", None)
+        return
+    unset.record("training.steps", max(data_end, 1))
+    if digest := _stages_digest(requests):
+        unset.record(COUNTED_STAGES, digest)
+    else:
+        unset.values.pop(COUNTED_STAGES, None)
 
 
 def _choose_schedule(unset: _Unset, steps: int, is_counted: bool) -> None:

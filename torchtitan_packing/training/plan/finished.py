@@ -46,17 +46,25 @@ def report_finished(plan: Plan, given: frozenset[str]) -> None:
     """Says why nothing is trained. That is an error if the job sets some key otherwise than the run did."""
     folder = plan.dump.folder
     step = plan.state.step
-    has_data_left = plan.step_limit is not None and step >= plan.step_limit
-    longer = "training.steps" if has_data_left else "training.epochs and training.data_stage"
+    if not plan.start.resumes_data:
+        advice = (
+            "Its checkpoint holds only weights, so start a new run from it with checkpoint.initial_load_path."
+        )
+    elif plan.step_limit is not None and step >= plan.step_limit:
+        advice = "To train it further, raise training.steps."
+    else:
+        advice = "To train it further, raise training.epochs and training.data_stage."
     reason = (
-        f"Nothing was trained: the run in {folder} is complete at step {step}. "
-        f"To train it further, raise {longer}. For a new run, give another job.dump_folder."
+        f"Nothing was trained: the run in {folder} is complete at step {step}. {advice} "
+        "For a new run, give another job.dump_folder."
     )
     now = json.loads(json.dumps(plan.record))  # as it would be stored
     then = read_saved_config(folder) or now
     compared = (given | ({"model.overrides"} if now["model"]["overrides"] else set())) - {"training.steps"}
     if now["training"]["stages"] and then["training"].get("data_stage") != now["training"]["data_stage"]:
         compared -= {f"training.{key}" for key in _STAGED}  # Earlier releases recorded the stage in force.
+    if then["training"].get("global_batch_size") == -1:  # They also did not record the batch that this meant.
+        compared -= {"training.global_batch_size"}
     if plan.debug.seed == plan.start.state.seed:
         compared -= {"debug.seed"}
     if keys := [key for key in _changed_keys(then, now) if key in compared]:

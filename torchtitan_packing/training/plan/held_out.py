@@ -31,8 +31,8 @@ class File(NamedTuple):
 def files_of(source: Source) -> Iterator[File]:
     """A token store also counts as the files that it was made of."""
     yield from (File(shard.name, shard.checksum) for shard in source.shards)
-    if source.origin:
-        yield from map(File, source.origin.names, source.origin.files)
+    for origin in source.made_of:
+        yield from map(File, origin.names, origin.files)
 
 
 def saved_files(sources: Iterable[SourceState]) -> Iterator[File]:
@@ -47,7 +47,8 @@ class FileSet:
         self._places: set[tuple[str, int]] = set()
         self._contents = FilesByContent[str]()
         for file in files:
-            self._places.add(_place(file))
+            if file.checksum.size:  # A loader's shard has none, and its name says nothing about its data.
+                self._places.add(_place(file))
             if _has_known_content(file):
                 self._contents.add(file.checksum, file.name)
 
@@ -110,8 +111,14 @@ def keep_apart(
     """Returns the training sources without the validation sets' files, and refuses any overlap that is left."""
     held_out = FileSet(file for source in sets.values() for file in files_of(source))
     sources = [_without_held_out(source, held_out) for source in training]
-    trained = [file for source in sources for file in files_of(source)]
-    check_apart(sets, FileSet([*trained, *trained_before]), key)
+    trained = FileSet([*trained_before, *(file for source in sources for file in files_of(source))])
+    for name, source in sets.items():
+        if shared := [file.name for file in files_of(source) if file in trained]:
+            raise UserError(
+                f"{key} has {name!r}, and the run trains on the same data: {first_few(shared)}. Name other "
+                "files, or a folder that has a validation split. Only a file of records inside a training folder "
+                "is left out of training, and only if it is a validation set from the run's start."
+            )
     return sources
 
 
@@ -127,17 +134,3 @@ def _without_held_out(source: Source, held_out: FileSet) -> Source:
         "%s is trained on without its validation files: %s.", source.name, first_few(sorted(left_out))
     )
     return replace(source, shards=kept)
-
-
-def check_apart(sets: Mapping[str, Source], trained: FileSet, key: str) -> None:
-    for name, source in sets.items():
-        if shared := [file.name for file in files_of(source) if file in trained and _has_records(file)]:
-            raise UserError(
-                f"{key} has {name!r}, and the run trains on the same data: {first_few(shared)}. Name other "
-                "files, or a folder that has a validation split. A file inside a training folder is left out of "
-                "training if it is a validation set from the run's start."
-            )
-
-
-def _has_records(file: File) -> bool:
-    return bool(file.checksum.size or file.checksum.head)

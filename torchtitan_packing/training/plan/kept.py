@@ -12,6 +12,9 @@ GLOBAL_BATCH = "training.global_batch_size"
 WEIGHT_PREFIX = "training.mix.weight."
 """With a source's digest, the key of a weight that follows from the source's size."""
 
+COUNTED_STAGES = "training.stages.digest"
+"""The key of a digest of the planned stages for which the steps were counted."""
+
 # The earlier releases gave the demo's values to every job without a config file, and recorded only some.
 _EARLIER_DEMO = {
     "model.flavor": "tiny",
@@ -70,4 +73,4 @@ def with_kept_values(config: JobConfig, state: RunState) -> tuple[JobConfig, Kep
 
 def config_values(values: dict[str, Any]) -> dict[str, Any]:
     """Leaves out the values that belong to a stage or a source, and not to a section."""
-    return {key: value for key, value in values.items() if key != GLOBAL_BATCH and WEIGHT_PREFIX not in key}
+    return {key: value for key, value in values.items() if key.count(".") == 1 and key != GLOBAL_BATCH}

@@ -43,10 +43,16 @@ class ChosenModel:
     reads_base_model: bool
 
 
-def choose_model(config: JobConfig, start: Start, as_trained: bool = False) -> ChosenModel:
+def choose_model(
+    config: JobConfig, start: Start, as_trained: bool = False, reads_data: bool = True
+) -> ChosenModel:
     """With `as_trained`, the checkpoint's model is binding."""
-    _import_custom(config.experimental.custom_import)
     saved = start.state
+    try:
+        _import_custom(config.experimental.custom_import)
+    except UserError:
+        if reads_data or saved.model_name not in MODELS:  # Otherwise nothing in that module is needed.
+            raise
     tokenizer_name, tokenizer = choose_tokenizer(config, start)
     if as_trained:
         spec = _trained_spec(config, start, tokenizer_name, tokenizer)

@@ -6,7 +6,6 @@ from typing import Any
 
 from torchtitan_packing.config.schema import settings
 from torchtitan_packing.model.spec import ModelSpec
-from torchtitan_packing.training.plan.kept import WEIGHT_PREFIX
 from torchtitan_packing.training.plan.values import Plan, SourceForecast, StagePlan
 
 logger = logging.getLogger(__name__)
@@ -26,7 +25,8 @@ def log_run(plan: Plan, spec: ModelSpec, vocab_size: int, given: frozenset[str])
     lines = list(_model_lines(plan, spec, vocab_size))
     for stage in plan.stages[:_SHOWN_STAGES]:
         if len(plan.stages) > 1 or stage.start_step > 1:
-            lines.append(("stage", f"steps {stage.start_step:,} to {stage.last_step:,}"))
+            end = f"to {stage.last_step:,}" if stage.steps else "and later, which this job does not reach"
+            lines.append(("stage", f"steps {stage.start_step:,} {end}"))
         lines += _stage_lines(stage)
     if more := plan.stages[_SHOWN_STAGES:]:
         lines.append(("stage", f"and {len(more):,} more"))
@@ -86,8 +86,9 @@ def _source_text(source: SourceForecast, is_mixed: bool) -> str:
 def _derived_values(plan: Plan, given: frozenset[str]) -> list[str]:
     """The unset keys that do not have the config reference's default."""
     values = plan.state.derived or {}
-    hidden = (WEIGHT_PREFIX,) if plan.validation.sets else (WEIGHT_PREFIX, "validation.")
-    keys = [key for key in values if key not in given and not key.startswith(hidden)]
+    keys = [key for key in values if key in settings() and key not in given]
+    if not plan.validation.sets:
+        keys = [key for key in keys if not key.startswith("validation.")]
     return [f"{key} = {values[key]}" for key in keys if values[key] != settings()[key].default]
 
 
