@@ -18,9 +18,7 @@ from pathlib import Path
 from typing import Literal
 
 from torchtitan_packing.config.sections import JobConfig
-from torchtitan_packing.data.dataset import sources_in
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
-from torchtitan_packing.data.open import SourceOpener
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.model.spec import ModelSpec
@@ -28,7 +26,7 @@ from torchtitan_packing.storage import claim, is_url
 from torchtitan_packing.training.checkpoint.folder import checkpoints, saved_states
 from torchtitan_packing.training.distributed.ranks import ALONE, Ranks
 from torchtitan_packing.training.distributed.stopping import locked
-from torchtitan_packing.training.plan import checks, finished, held_out, table
+from torchtitan_packing.training.plan import checks, finished, table
 from torchtitan_packing.training.plan.assemble import assemble, execution_of
 from torchtitan_packing.training.plan.data import TrainingData, open_data, open_sets_alone
 from torchtitan_packing.training.plan.defaults import ModelFacts, derive, with_job_defaults

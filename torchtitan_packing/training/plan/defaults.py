@@ -14,12 +14,12 @@ from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.source import short_digest
 from torchtitan_packing.training.plan.forecast import DataFacts, LongestChat, forecast, rows_of_one_pass
 from torchtitan_packing.training.plan.kept import (
-    COUNTED_STAGES,
     GLOBAL_BATCH,
     WEIGHT_PREFIX,
     Kept,
-    config_values,
+    Unset,
 )
+from torchtitan_packing.training.plan.length import Length, choose_epochs, choose_length
 from torchtitan_packing.training.plan.stages import StageRequest, from_step, stage_requests
 from torchtitan_packing.training.plan.values import BatchShape, StagePlan
 
@@ -71,26 +71,6 @@ class Derived:
     """Whether the batch has. Any large source gives the same batch, so only small ones need measuring."""
 
 
-class _Unset:
-    """Gives unset keys their values, in the order in which they depend on each other."""
-
-    def __init__(self, config: JobConfig, kept: Kept) -> None:
-        self.config = config
-        self.values = dict(kept.values)
-
-    def is_open(self, key: str) -> bool:
-        return key not in self.config.given and key not in self.values
-
-    def set(self, key: str, value: Any) -> None:
-        if self.is_open(key):
-            self.record(key, value)
-
-    def record(self, key: str, value: Any) -> None:
-        """Replaces a kept value. A value that the user has set still wins in the config."""
-        self.values[key] = value
-        self.config = self.config.with_unset(config_values({key: value}))
-
-
 def is_demo(config: JobConfig) -> bool:
     return not (config.job.config_file or config.names_data or config.is_pretrained)
 
@@ -98,73 +78,51 @@ def is_demo(config: JobConfig) -> bool:
 def with_job_defaults(config: JobConfig) -> JobConfig:
     """Decides the keys that depend on neither the checkpoint, the model nor the data."""
     if is_demo(config):
-        return config.with_unset(
-            {"checkpoint.enable": any(key.startswith("checkpoint.") for key in config.given)}
-        )
+        names_checkpoints = any(key.startswith("checkpoint.") for key in config.given)
+        return config.with_unset({"checkpoint.enable": names_checkpoints})
     return config.with_unset({"checkpoint.enable": True, "job.description": "Training"})
 
 
 def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, dp_size: int) -> Derived:
     """`config` already has the kept values. Where a fact is missing, a key that depends on it gets a stand-in."""
-    unset = _Unset(config, kept)
+    unset = Unset(config, kept)
     requests = stage_requests(config)
+    upcoming = from_step(requests, kept.step + 1)
     is_fine_tune = config.is_pretrained and config.checkpoint.initial_load_model_only
-    has_no_length = unset.is_open("training.steps") and config.training.epochs is None
-    is_one_pass = has_no_length and _is_weighted_mix(requests[0]) and not _has_demo_length(config, kept)
-    if has_no_length and config.is_pretrained and not is_one_pass:
-        unset.set("training.epochs", 1)
     if is_fine_tune:
         unset.set("optimizer.lr", LORA_LR if model.has_lora else FINE_TUNING_LR)
     unset.set("optimizer.lr", config.optimizer.lr)
-    has_open_length = unset.is_open("training.seq_len")
-    _choose_row_length(unset, model, facts)
+    is_one_pass = choose_epochs(unset, requests[0])
 
-    upcoming = from_step(requests, kept.step + 1)
-    data = [request.data_settings(unset.config) for request in upcoming]
-    lacks_weights = _choose_weights(unset, kept, upcoming, data, facts)
-    data = [replace(own, mix=_weighted(unset, request)) for request, own in zip(upcoming, data)]
+    open_lengths = sum(not own.seq_len for own in upcoming) if unset.is_open("training.seq_len") else 0
+    _choose_row_length(unset, model, facts)
+    lacks_weights = _choose_weights(unset, upcoming, facts)
+    data = [replace(own.data_settings(unset.config), mix=_weighted(unset, own)) for own in upcoming]
 
     batch_follows_data = is_fine_tune and GLOBAL_BATCH not in config.given and not kept.global_batch_size
     if batch_follows_data:
         unset_rows = _fine_tuning_batch(upcoming[0], data[0], facts, is_one_pass)
     else:
-        lanes = _lanes(data[0], facts)
-        one_pass_a_rank = unset.config.training.local_batch_size * dp_size
-        unset_rows = kept.global_batch_size or math.ceil(one_pass_a_rank / lanes) * lanes
+        unset_rows = kept.global_batch_size or _one_pass_a_rank(unset.config, data[0], facts, dp_size)
     stages = _stages(unset.config, upcoming, data, unset_rows, dp_size)
+
+    length = choose_length(unset, requests, stages, facts, is_one_pass)
+    _choose_schedule(unset, length)
     if not kept.is_of_earlier_release:
         unset.record(GLOBAL_BATCH, stages[0].batch.global_rows)
-
-    follows_data = _steps_follow_data(unset.config, kept)
-    must_count = follows_data and not _is_still_counted(requests, kept, facts)
-    if is_one_pass and (rows := rows_of_one_pass(data[0], facts)) is not None:
-        unset.set("training.steps", max(math.ceil(rows / stages[0].batch.global_rows), 1))
-    elif must_count:
-        _count_steps(unset, requests, stages, facts, kept.step)
-    elif not (is_one_pass or follows_data):
-        unset.set("training.steps", config.training.steps)
-    steps = unset.config.training.steps
-    step_limit = steps if "training.steps" in config.given or not follows_data else None
-    if follows_data:
-        steps = min(steps, unset.values.get("training.steps", steps))
-
-    _choose_schedule(unset, steps, is_counted=follows_data and step_limit is None)
-    if not kept.is_of_earlier_release:
         for key in _KEYS_OF_THE_DEMO:
             unset.set(key, unset.config.value(key))
-    stages = [replace(stage, last_step=min(stage.last_step, steps)) for stage in stages[:-1]] + [
-        replace(stages[-1], last_step=steps)
-    ]
+    stages, _ = forecast(_ending_at(stages, length.steps), facts, kept.step)
     return Derived(
         config=_with_weights(unset, requests),
         values=unset.values,
         kept=kept,
-        stages=tuple(forecast(stages, facts, kept.step)[0]),
-        steps=steps,
-        step_limit=step_limit,
-        steps_follow_data=follows_data,
-        stages_with_open_length=sum(not own.seq_len for own in upcoming) if has_open_length else 0,
-        needs_sizes=is_one_pass or must_count or lacks_weights,
+        stages=tuple(stages),
+        steps=length.steps,
+        step_limit=length.step_limit,
+        steps_follow_data=length.follows_data,
+        stages_with_open_length=open_lengths,
+        needs_sizes=length.needs_sizes or lacks_weights,
         batch_needs_sizes=batch_follows_data,
     )
 
@@ -172,7 +130,7 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
 # The rows
 
 
-def _choose_row_length(unset: _Unset, model: ModelFacts, facts: DataFacts) -> None:
+def _choose_row_length(unset: Unset, model: ModelFacts, facts: DataFacts) -> None:
     """Chooses the length and the number of a micro-batch's rows, for the first stage and for validation."""
     default = unset.config.training.seq_len
     seq_len = max((_seq_len_for(chat, default) for chat in facts.longest_chats), default=default)
@@ -199,39 +157,28 @@ def _fitting_rows(rows: int, seq_len: int) -> int:
 # The weights
 
 
-def _is_weighted_mix(request: StageRequest) -> bool:
-    return request.has_weights and len(request.mix) > 1
-
-
-def _has_demo_length(config: JobConfig, kept: Kept) -> bool:
-    """Whether `training.steps` has the demo's value, or the fixed default of an earlier release."""
-    return kept.is_of_earlier_release or config.training.steps != JobConfig.training.steps
-
-
 def _weight_key(source: SourceConfig) -> str:
     options = {field.name: getattr(source, field.name) for field in fields(ReadOptions)}
     changed = {key: value for key, value in options.items() if value != getattr(ReadOptions, key)}
     return WEIGHT_PREFIX + short_digest([source.location, changed])
 
 
-def _choose_weights(
-    unset: _Unset, kept: Kept, requests: list[StageRequest], data: list[DataSettings], facts: DataFacts
-) -> bool:
+def _choose_weights(unset: Unset, requests: list[StageRequest], facts: DataFacts) -> bool:
     """Weights a mix that runs for epochs by its sources' tokens. Returns whether some size was missing."""
-    if kept.is_of_earlier_release or not unset.config.training.epochs:
+    if unset.kept.is_of_earlier_release or not unset.config.training.epochs:
         return False
     lacks_size = False
-    for request, settings in zip(requests, data):
+    for request in requests:
         if request.has_weights or len(request.mix) == 1:
             continue
-        for source, size in zip(request.mix, facts.sizes_of(settings)):
+        for source, size in zip(request.mix, facts.sizes_of(request.data_settings(unset.config))):
             if size:
                 unset.set(_weight_key(source), max(round(size.tokens), 1))
             lacks_size |= unset.is_open(_weight_key(source))
     return lacks_size
 
 
-def _weighted(unset: _Unset, request: StageRequest) -> tuple[SourceConfig, ...]:
+def _weighted(unset: Unset, request: StageRequest) -> tuple[SourceConfig, ...]:
     """The stage's mix. If the size of one source is unknown, all keep the same weight."""
     if request.has_weights or len(request.mix) == 1 or not unset.config.training.epochs:
         return request.mix
@@ -241,7 +188,7 @@ def _weighted(unset: _Unset, request: StageRequest) -> tuple[SourceConfig, ...]:
     return tuple(replace(source, weight=float(weight)) for source, weight in zip(request.mix, weights))
 
 
-def _with_weights(unset: _Unset, requests: list[StageRequest]) -> JobConfig:
+def _with_weights(unset: Unset, requests: list[StageRequest]) -> JobConfig:
     training = unset.config.training
     stages = tuple(
         replace(stage, mix=stage.mix and _weighted(unset, request))
@@ -263,6 +210,11 @@ def _fine_tuning_batch(request: StageRequest, data: DataSettings, facts: DataFac
         rows = min(rows, (one_pass or 0) * (data.epochs or 1) / FINE_TUNING_STEPS)
     unit = math.lcm(request.local_batch_size or 1, _lanes(data, facts))
     return unit * 2 ** int(math.log2(max(rows / unit, 1)))
+
+
+def _one_pass_a_rank(config: JobConfig, data: DataSettings, facts: DataFacts, dp_size: int) -> int:
+    lanes = _lanes(data, facts)
+    return math.ceil(config.training.local_batch_size * dp_size / lanes) * lanes
 
 
 def _lanes(data: DataSettings, facts: DataFacts) -> int:
@@ -292,68 +244,20 @@ def _stages(
     return stages
 
 
-# The length and the schedule
+def _ending_at(stages: list[StagePlan], steps: int) -> list[StagePlan]:
+    *earlier, last = stages
+    earlier = [replace(stage, last_step=min(stage.last_step, steps)) for stage in earlier]
+    return [*earlier, replace(last, last_step=steps)]
 
 
-def _steps_follow_data(config: JobConfig, kept: Kept) -> bool:
-    if not config.training.epochs:
-        return False
-    if not kept.is_of_earlier_release:
-        return True
-    # Earlier releases counted the steps only while training.steps was unset.
-    is_fixed = "training.steps" in kept.values and not kept.steps_follow_data
-    return not is_fixed and "training.steps" not in config.given
+# The schedule
 
 
-def _is_still_counted(requests: list[StageRequest], kept: Kept, facts: DataFacts) -> bool:
-    """Whether an earlier start counted the steps for the data, the batch and the stages that the job still has.
-
-    They are then not counted again, because another estimate would change the schedule.
-    """
-    if not (kept.steps_follow_data and "training.steps" in kept.values and kept.global_batch_size):
-        return False
-    in_force = from_step(requests, kept.step)[0]
-    return (
-        in_force.global_batch_size in (None, kept.global_batch_size)
-        and facts.saved_data_stage in (None, in_force.data_stage)
-        and kept.values.get(COUNTED_STAGES) == _stages_digest(requests)
-    )
-
-
-def _stages_digest(requests: list[StageRequest]) -> str | None:
-    """None if no stage is planned."""
-    stages = [
-        (
-            own.start_step,
-            own.seq_len,
-            own.global_batch_size,
-            [(source.name, source.weight) for source in own.mix],
-        )
-        for own in requests[1:]
-    ]
-    return short_digest(stages) if stages else None
-
-
-def _count_steps(
-    unset: _Unset, requests: list[StageRequest], stages: list[StagePlan], facts: DataFacts, step: int
-) -> None:
-    """Records the step in which the epochs end, also if `training.steps` is set and may end the run sooner."""
-    _, data_end = forecast(stages, facts, step)
-    if data_end is None:
-        unset.values.pop("training.steps", None)
-        return
-    unset.record("training.steps", max(data_end, 1))
-    if digest := _stages_digest(requests):
-        unset.record(COUNTED_STAGES, digest)
-    else:
-        unset.values.pop(COUNTED_STAGES, None)
-
-
-def _choose_schedule(unset: _Unset, steps: int, is_counted: bool) -> None:
-    if is_counted:
+def _choose_schedule(unset: Unset, length: Length) -> None:
+    if length.step_limit is None:  # Even the demo's model then decays from the end of the warm-up.
         unset.set("lr_scheduler.decay_ratio", None)
     schedule = unset.config.lr_scheduler
     if unset.config.training.epochs or not is_demo(unset.config):
-        warmup_steps = math.ceil((schedule.total_steps or steps) / 10)
+        warmup_steps = math.ceil((schedule.total_steps or length.steps) / 10)
         unset.set("lr_scheduler.warmup_steps", min(warmup_steps, MOST_WARMUP_STEPS))
     unset.set("lr_scheduler.warmup_steps", schedule.warmup_steps)

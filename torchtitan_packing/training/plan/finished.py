@@ -46,10 +46,8 @@ def report_finished(plan: Plan, given: frozenset[str]) -> None:
     """Says why nothing is trained. That is an error if the job sets some key otherwise than the run did."""
     folder = plan.dump.folder
     step = plan.state.step
-    if not plan.start.resumes_data:
-        advice = (
-            "Its checkpoint holds only weights, so start a new run from it with checkpoint.initial_load_path."
-        )
+    if not (plan.start.resumes_data or "dataloader" in plan.checkpoint.exclude_from_loading):
+        advice = "Its checkpoint holds only weights. Give it to a new run as checkpoint.initial_load_path."
     elif plan.step_limit is not None and step >= plan.step_limit:
         advice = "To train it further, raise training.steps."
     else:

@@ -68,9 +68,30 @@ def with_kept_values(config: JobConfig, state: RunState) -> tuple[JobConfig, Kep
         if state.derived is None:
             values = {key: config.value(key) for key in _ONCE_FIXED}
     kept = Kept(values, is_of_earlier_release, state.step, state.global_batch_size, state.steps_follow_data)
-    return config.with_unset(config_values(values)), kept
+    return config.with_unset(_config_values(values)), kept
 
 
-def config_values(values: dict[str, Any]) -> dict[str, Any]:
+def _config_values(values: dict[str, Any]) -> dict[str, Any]:
     """Leaves out the values that belong to a stage or a source, and not to a section."""
     return {key: value for key, value in values.items() if key.count(".") == 1 and key != GLOBAL_BATCH}
+
+
+class Unset:
+    """Gives unset keys their values, in the order in which they depend on each other."""
+
+    def __init__(self, config: JobConfig, kept: Kept) -> None:
+        self.config = config
+        self.kept = kept
+        self.values = dict(kept.values)
+
+    def is_open(self, key: str) -> bool:
+        return key not in self.config.given and key not in self.values
+
+    def set(self, key: str, value: Any) -> None:
+        if self.is_open(key):
+            self.record(key, value)
+
+    def record(self, key: str, value: Any) -> None:
+        """Replaces a kept value. A value that the user has set still wins in the config."""
+        self.values[key] = value
+        self.config = self.config.with_unset(_config_values({key: value}))
