@@ -185,6 +185,7 @@ def main() -> None:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     else:
         config, seq_lens, tokens = FLAVORS["1B"], args.seq_len or [2048, 8192, 32768], args.tokens
+        torch.cuda.set_device(0)
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     mesh = build_mesh("cpu" if args.cpu else "cuda")
     # First, so that the causal baseline has the same FlashAttention.

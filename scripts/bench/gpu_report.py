@@ -13,6 +13,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,17 +50,17 @@ def parts(args: argparse.Namespace, folder: Path) -> list[Part]:
     step = "--cpu --no-compile --only causal varlen" if args.cpu else "--seq-len 8192 32768 --steps 5"
     step += "" if args.cpu else f" --only causal varlen flex eos-scan --ac-mode {'none' if roomy else 'full'}"
     own_text = ["--data", str(data), "--tokenizer", tokenizer, "--max-records", str(args.max_records)]
-    verify = [sys.executable, "-m", "torchtitan_packing", "verify", "--max-tokens", "1000000"]
+    # Only the files that have such a test, because others need packages that a GPU machine may lack.
+    files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in file.read_text()]
+    tests = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", *files]
+    if find_spec("xdist"):
+        tests += ["--numprocesses", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
+    command = [sys.executable, "-m", "torchtitan_packing"]
+    verify = [*command, "verify", "--max-tokens", "1000000"]
     benchmark = [sys.executable, str(ROOT / "scripts/bench/gpu.py"), *own_text, *step.split()]
     return [
-        Part(
-            "The tests that need a GPU", 3, [str(ROOT / "scripts/test.sh"), "-m", "gpu", "-q", "--tb=short"]
-        ),
-        Part(
-            f"The trainer: {flavor} on {len(gpus) or 1} rank(s)",
-            1.5,
-            [str(ROOT / "scripts/run_train.sh"), *job],
-        ),
+        Part("The tests that need a GPU", 3, tests),
+        Part(f"The trainer: {flavor} on {len(gpus) or 1} rank(s)", 1.5, [*command, "train", *job]),
         Part(
             "verify, with the time of each backend", 1.5, [*verify, *job, *("--backends", "sdpa") * args.cpu]
         ),
