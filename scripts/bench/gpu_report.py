@@ -54,17 +54,15 @@ def parts(args: argparse.Namespace, folder: Path) -> list[Part]:
     files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in file.read_text()]
     tests = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", *files]
     if find_spec("xdist"):
-        tests += ["--numprocesses", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
+        tests += ["--numprocesses", "auto", "--maxprocesses", "16", "--dist", "worksteal"]
     command = [sys.executable, "-m", "torchtitan_packing"]
     verify = [*command, "verify", "--max-tokens", "1000000"]
     benchmark = [sys.executable, str(ROOT / "scripts/bench/gpu.py"), *own_text, *step.split()]
     return [
-        Part("The tests that need a GPU", 3, tests),
-        Part(f"The trainer: {flavor} on {len(gpus) or 1} rank(s)", 1.5, [*command, "train", *job]),
-        Part(
-            "verify, with the time of each backend", 1.5, [*verify, *job, *("--backends", "sdpa") * args.cpu]
-        ),
-        Part("The step, beside plain causal attention and an EOS scan", 4, benchmark),
+        Part("The tests that need a GPU", 4.5, tests),
+        Part(f"The trainer: {flavor} on {len(gpus) or 1} rank(s)", 1, [*command, "train", *job]),
+        Part("verify, with the time of each backend", 1, [*verify, *job, *("--backends", "sdpa") * args.cpu]),
+        Part("The step, beside plain causal attention and an EOS scan", 3.5, benchmark),
     ]
 
 
