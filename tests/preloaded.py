@@ -17,7 +17,7 @@ import socketserver
 import sys
 import traceback
 
-PRELOADED = ["torchtitan_packing.train", "torch._dynamo", "torch.distributed.run", "datasets", "peft"]
+PRELOADED = ["torchtitan_packing.cli.rank", "torch._dynamo", "torch.distributed.run", "datasets", "peft"]
 PRELOADED += ["transformers.models.llama.modeling_llama", "transformers.pipelines", "torch.utils.tensorboard"]
 MEMORY_LIMIT = 6 * 2**30  # A full-size job that is run by mistake fails, and spares the machine.
 

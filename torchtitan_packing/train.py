@@ -1,65 +1,16 @@
 """The trainer's entry point: `python -m torchtitan_packing.train`, alone or under torchrun."""
 
-import os
-import re
 import sys
 
-import torch
-
-from torchtitan_packing.config import JobConfig, parse_config
-from torchtitan_packing.errors import UserError
-from torchtitan_packing.progress import local_rank
-from torchtitan_packing.training.distributed.ranks import SharedError, connect, local_device
-from torchtitan_packing.training.distributed.stopping import StopRequest
-from torchtitan_packing.training.export.run import export_last
-from torchtitan_packing.training.plan import plan_training, plan_weights
-from torchtitan_packing.training.reporting.console import print_error, set_up_logging
-from torchtitan_packing.training.trainer import train
-
-# gloo reports a peer that has died, or is stuck, as a plain RuntimeError.
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting \d+ms")
+from torchtitan_packing.config.parse import answer_help
 
 
 def main(argv: list[str]) -> int:
     """Trains, and returns the exit status. A run that is told to stop, and saves, has succeeded."""
-    stop = StopRequest()
-    stop.listen()
-    set_up_logging()
-    mistake = None
-    try:
-        config = parse_config(argv)
-        device = local_device()
-    except UserError as error:
-        # Connect all the same: torchrun would end the rank that is to print once another had left.
-        mistake = error
-        config = JobConfig()
-        device = torch.device("cpu")
-    if device.type == "cpu":  # With huge pages, large tensors take half as long to allocate and fill.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    try:
-        with connect(device, config.comm.init_timeout_seconds) as ranks:
-            try:
-                ranks.raise_first(mistake)
-                with plan_training(config, ranks) as (plan, inputs):
-                    train(plan, inputs, ranks, stop)
-            except SharedError as error:
-                if local_rank() == 0:
-                    print_error(error)
-                ranks.gather(None)
-                return 1
-        # After the ranks have parted, so that none has to wait for a large model.
-        exports = plan.checkpoint.enable and plan.checkpoint.last_save_in_hf
-        if exports and ranks.rank == 0 and not stop.is_set():
-            export_last(*plan_weights(config, step=None))
-    except (UserError, OSError) as error:
-        print_error(error)
-        return 1
-    except RuntimeError as error:
-        if not (lost := _LOST_PEER.search(str(error))):
-            raise
-        print_error(f"Rank {os.environ.get('RANK', 0)} stops, as another has died or is stuck ({lost[0]}).")
-        return 1
-    return 0
+    answer_help(argv)
+    from torchtitan_packing.cli import rank  # This imports torch, which --help should not wait for.
+
+    return rank.main(argv)
 
 
 if __name__ == "__main__":

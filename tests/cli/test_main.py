@@ -10,12 +10,12 @@ from torchtitan_packing.cli.arguments import COMMANDS
 from torchtitan_packing.cli.main import main
 
 
-@pytest.mark.parametrize("command", ["", *COMMANDS])
+@pytest.mark.parametrize("command", ["", ".train", *(f" {name}" for name in COMMANDS)])
 def test_help_does_not_import_torch(command):
-    words = [sys.executable, "-X", "importtime", "-m", "torchtitan_packing", *command.split(), "--help"]
+    words = [sys.executable, "-X", "importtime", "-m", *f"torchtitan_packing{command}".split(), "--help"]
     result = subprocess.run(words, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert result.stdout.startswith(f"usage: torchtitan-packing {command}")
+    assert result.stdout.startswith(f"usage: torchtitan-packing {command[1:]}")
     assert "argparse" in imported and "torch" not in imported
 
 

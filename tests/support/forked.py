@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torchtitan_packing.train", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["torchtitan_packing.cli.rank", "torch._dynamo"])
 _PORTS: set[int] = set()
 
 

@@ -34,8 +34,7 @@ from torchtitan_packing.storage import as_path, names_in
 
 def read_flags(argv: list[str], kinds: dict[str, Any]) -> dict[str, Any]:
     """The values that `argv` sets, by key. The last use of a flag wins."""
-    if "--help" in argv or "-h" in argv:
-        _help().parse_args(["--help"])
+    answer_help(argv)
     flags: list[tuple[str, list[str]]] = []
     for word in argv:
         if word.startswith("--"):
@@ -62,6 +61,12 @@ def _read_flag(key: str, words: list[str], kinds: dict[str, Any]) -> tuple[str, 
     if not words or len(words) > 1 and get_origin(kind) not in (tuple, list):
         raise UserError(f"--{key} takes one value, but is followed by {' '.join(words) or 'none'}.")
     return key, from_words(kinds[key], words)
+
+
+def answer_help(argv: list[str]) -> None:
+    """Prints every setting and exits, if `argv` asks for that."""
+    if "--help" in argv or "-h" in argv:
+        _help().parse_args(["--help"])
 
 
 def _help() -> argparse.ArgumentParser:

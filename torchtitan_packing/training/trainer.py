@@ -49,16 +49,10 @@ def train(plan: Plan, inputs: Inputs, ranks: Ranks, stop: StopRequest) -> None:
 
 def _log_weights(plan: Plan, step: int) -> None:
     folder = plan.job.dump_folder
-    words = [
-        "torchtitan-packing",
-        "export",
-        "--job.dump_folder",
-        folder,
-        "--output",
-        f"{folder.rstrip('/')}/hf",
-    ]
+    output = f"{folder.rstrip('/')}/hf"
+    command = shlex.join(["torchtitan-packing", "export", "--job.dump_folder", folder, "--output", output])
     place = f"{plan.checkpoint_folder}/step-{step}"
-    logger.info("The weights are in %s. To export them:\n  %s", place, shlex.join(words))
+    logger.info("The weights are in %s. To export them:\n  %s", place, command)
 
 
 def _seed_dropout(seed: int | None, step: int, rank: int) -> None:

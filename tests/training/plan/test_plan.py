@@ -163,4 +163,4 @@ def test_only_the_plan_reads_the_config(monkeypatch):
     for command in "inspect", "inspect --step 3", "evaluate", "export --output hf", "tokenize --output store":
         assert main([*command.split(), "--job.dump_folder", "outputs"]) == 0
     # The ranks must connect before they can plan.
-    assert readers == {("train.py", "comm"), ("cli/evaluate.py", "comm")}
+    assert readers == {("cli/rank.py", "comm"), ("cli/evaluate.py", "comm")}

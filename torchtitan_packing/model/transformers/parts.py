@@ -54,9 +54,8 @@ def stays_float32(lm: Any, name: str, dtype: torch.dtype) -> bool:
     """Whether `from_pretrained` keeps the weight `name` in float32 in a model of `dtype`."""
     patterns = [*(lm._keep_in_fp32_modules_strict or ())]
     patterns += (lm._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
-    own_name = name.replace(
-        ".base_layer", ""
-    )  # peft inserts this into the names of the layers that it wraps.
+    # peft inserts this into the names of the layers that it wraps.
+    own_name = name.replace(".base_layer", "")
     return any(re.search(pattern, own_name) for pattern in patterns)
 
 

@@ -67,9 +67,8 @@ def plan_training(config: JobConfig, ranks: Ranks) -> Iterator[tuple[Plan, Input
     config = with_job_defaults(config)
     folders = [config.dump.folder]
     if config.checkpoint.enable and not config.checkpoint.load_only:
-        folders.append(
-            config.checkpoint_folder.resolve()
-        )  # Jobs with two dump folders can still share this one.
+        # Jobs with two dump folders can still name one checkpoint folder.
+        folders.append(config.checkpoint_folder.resolve())
     with ExitStack() as stack:
         # A local lock harms no other job, so it comes first. A claim in a bucket does, so it comes last.
         ranks.from_first(lambda: _lock(folders, stack))
@@ -103,7 +102,7 @@ def plan_preview(
 def plan_weights(
     config: JobConfig, step: int | None, ranks: Ranks = ALONE, *, evaluates: bool = False
 ) -> tuple[Plan, Inputs]:
-    """The plan of the model that the run saved at `step`, by default its newest. It opens no training data.
+    """The plan of the model that the run saved at `step`, by default its newest. It needs no training data.
 
     A command that `evaluates` gets the validation sets, and takes the run's initial weights for step 0.
     """
