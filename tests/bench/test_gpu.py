@@ -58,7 +58,7 @@ def test_the_commands_of_the_report_are_valid(gpu, tmp_path, monkeypatch, gpus, 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 << 30))
     args = gpu.parser(None).parse_args(["--shared", "absent"], SimpleNamespace(cpu=False))
     _, trainer, _, benchmark = __import__("gpu_report").parts(args, tmp_path)
-    config = parse_config(trainer.command[1:])
+    config = parse_config(trainer.command[trainer.command.index("train") + 1 :])
     assert config.model.flavor == flavor and config.compile.enable and not config.checkpoint.enable
     monkeypatch.setattr(sys, "argv", benchmark.command[1:])
     assert gpu.parse_arguments().seq_len == list(gpu.GOALS)
