@@ -14,7 +14,7 @@ from tests.data.streams import dataset, documents, rows, tokenizer, write_files,
 from torchtitan_packing import HuggingFaceTokenizer, SourceConfig, UserError
 from torchtitan_packing.data.open import open_source
 from torchtitan_packing.data.sources.registry import register_transform
-from torchtitan_packing.data.store import corpus, index, store
+from torchtitan_packing.data.store import corpus, index, sharing, store
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -188,3 +188,17 @@ def test_a_failed_write_names_its_place_and_goes_on(text, tmp_path, monkeypatch)
             patch.setattr(owner, name, full)
             write(text, tmp_path / "store")
     assert write(text, tmp_path / "store") == write(text, tmp_path / "whole")
+
+
+def test_a_process_goes_on_if_another_finishes_while_it_makes_the_locks_folder(tmp_path, monkeypatch):
+    done = set()
+
+    def losing_the_race(lock, blocking):
+        """`mkdir(exist_ok=True)` raises this if the folder that it met is gone by the time it looks again."""
+        done.add(0)
+        raise FileExistsError(errno.EEXIST, "File exists")
+
+    monkeypatch.setattr(sharing.FileLock, "acquire", losing_the_race)
+    assert list(sharing.share_out(tmp_path, 1, done.__contains__, pytest.fail)) == [0]
+    with pytest.raises(FileExistsError):  # Otherwise something else is in the folder's way.
+        list(sharing.share_out(tmp_path, 1, lambda task: False, pytest.fail))

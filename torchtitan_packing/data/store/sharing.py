@@ -34,6 +34,10 @@ def share_out(
             lock.acquire(blocking=wait)
         except (Timeout, FileNotFoundError):  # The locks' folder goes once a process finds all tasks done.
             return False
+        except FileExistsError:  # It can also go between the two calls that `mkdir` makes.
+            if is_done(task):
+                return True
+            raise
         try:
             if not is_done(task):
                 work(task)
