@@ -67,7 +67,7 @@ def open_data(
 ) -> tuple[TrainingData, dict[str, Source]]:
     """Lists the training data and the validation sets, and refuses any overlap. Nothing is tokenized."""
     # A stage that is over may have to be read once more, and only the config has its credentials.
-    opener = SourceOpener(run_once, [source for request in stage_requests(config) for source in request.mix])
+    opener = SourceOpener(run_once, _sources_of_all_stages(config))
     stages = draft.stages
     pins = pins_of(sources_in(start.state.data if start.resumes_data else None))
     sources: dict[SourceConfig, Source] = {}
@@ -102,9 +102,13 @@ def open_sets_alone(draft: Derived, state: RunState, run_once: RunOnce) -> dict[
     sources = []
     if state.step and not trained:  # The checkpoint does not say what it was trained on, but the config may.
         with suppress(UserError):
-            sources = opener.open([source for request in stage_requests(config) for source in request.mix])
+            sources = opener.open(_sources_of_all_stages(config))
     held_out.keep_apart(sources, sets, trained, held_out.sets_key(config))
     return sets
+
+
+def _sources_of_all_stages(config: JobConfig) -> list[SourceConfig]:
+    return [source for request in stage_requests(config) for source in request.mix]
 
 
 def _saved_state(data: TrainingData, settings: DataSettings, start: Start) -> LoaderState:

@@ -169,7 +169,7 @@ def _choose_weights(unset: Unset, requests: list[StageRequest], facts: DataFacts
         return False
     lacks_size = False
     for request in requests:
-        if request.has_weights or len(request.mix) == 1:
+        if not request.is_unweighted_mix:
             continue
         for source, size in zip(request.mix, facts.sizes_of(request.data_settings(unset.config))):
             if size:
@@ -180,7 +180,7 @@ def _choose_weights(unset: Unset, requests: list[StageRequest], facts: DataFacts
 
 def _weighted(unset: Unset, request: StageRequest) -> tuple[SourceConfig, ...]:
     """The stage's mix. If the size of one source is unknown, all keep the same weight."""
-    if request.has_weights or len(request.mix) == 1 or not unset.config.training.epochs:
+    if not request.is_unweighted_mix or not unset.config.training.epochs:
         return request.mix
     weights = [unset.values.get(_weight_key(source), 0) for source in request.mix]
     if not all(weights):

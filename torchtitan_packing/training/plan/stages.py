@@ -22,6 +22,11 @@ class StageRequest:
     global_batch_size: int | None
     local_batch_size: int | None
 
+    @property
+    def is_unweighted_mix(self) -> bool:
+        """Whether the stage has several sources, and the config gives none of them a weight."""
+        return len(self.mix) > 1 and not self.has_weights
+
     def data_settings(self, config: JobConfig) -> DataSettings:
         return DataSettings(
             mix=self.mix,
