@@ -87,6 +87,9 @@ class ModelSpec(ABC):
     pretrained: str | None = None
     """The base model, whose folder an export follows."""
 
+    computed_in: torch.dtype | None = None
+    """For an export: the precision to which the run rounded the exported weights in its forward pass."""
+
     aux_loss_weight: float = 1.0
     """The factor on the `aux_loss` that the model gives its head."""
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from tests.model.reference import lively, logits_of, plain_config, small_config
 from torchtitan_packing import DecoderSpec, HuggingFaceTokenizer
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model import hf_files
+from torchtitan_packing.model import hf_writing
 from torchtitan_packing.model.decoder.config import RoPEScalingArgs
 from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.model.decoder.model import Decoder
@@ -40,7 +40,7 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize("name", CONFIGS)
 @torch.no_grad()
 def test_out_to_transformers_and_back(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(hf_files, "SHARD_BYTES", 200_000)
+    monkeypatch.setattr(hf_writing, "SHARD_BYTES", 200_000)
     model = export(tmp_path / "ours", CONFIGS[name])
     assert len(list(tmp_path.glob("ours/*.safetensors"))) > 1
     theirs, info = transformers.AutoModelForCausalLM.from_pretrained(

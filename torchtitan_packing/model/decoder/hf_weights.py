@@ -24,8 +24,8 @@ from torchtitan_packing.model.hf_files import (
     adapter_config,
     model_folder,
     read_json,
-    write_model,
 )
+from torchtitan_packing.model.hf_writing import write_model
 from torchtitan_packing.model.shards import fill, fitted
 
 _EMBEDDING = "tok_embeddings.weight"
@@ -110,7 +110,13 @@ def load_hf_weights(model: Any, path: PathLike) -> None:
 
 
 def export_hf_weights(
-    model: Any, weights: Mapping[str, Tensor], folder: Path, length: int, dtype: torch.dtype, path: str | None
+    model: Any,
+    weights: Mapping[str, Tensor],
+    folder: Path,
+    length: int,
+    dtype: torch.dtype,
+    path: str | None,
+    computed_in: torch.dtype | None,
 ) -> None:
     """Writes `weights` for `model`, which is on the meta device, in the form of the base model at `path`."""
     config = model.config
@@ -137,4 +143,4 @@ def export_hf_weights(
         fields = changed_hf_config(read_json(folder / CONFIG), config, length)
     layout = {key: shapes[name].to(dtype) for name, key in keys.items()}
     values = ((key, stored_form(name)) for name, key in keys.items())
-    write_model(folder, fields, dtype, layout, values, base, untrained)
+    write_model(folder, fields, dtype, layout, values, base, untrained, computed_in)

@@ -124,7 +124,7 @@ class DecoderSpec(ModelSpec):
     ) -> None:
         with torch.device("meta"):
             model = Decoder(self.config)
-        export_hf_weights(model, weights, folder, context_length, dtype, self.pretrained)
+        export_hf_weights(model, weights, folder, context_length, dtype, self.pretrained, self.computed_in)
 
 
 def _overridden(base: DecoderConfig, overrides: dict[str, Any]) -> DecoderConfig:

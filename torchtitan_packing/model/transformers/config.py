@@ -10,6 +10,7 @@ import torch
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import CONFIG, model_folder, read_json, refusing, write_json
+from torchtitan_packing.model.transformers.experts import make_biases_buffers
 
 _PROCESSORS = "*processor_config.json"
 # Arguments of every config, which none has as attributes.
@@ -145,3 +146,10 @@ def language_model(config: Any) -> Any:
         return auto.from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False, **options
         )
+
+
+def on_meta(config: Any) -> Any:
+    with torch.device("meta"):
+        lm = language_model(config)
+    make_biases_buffers(lm)
+    return lm

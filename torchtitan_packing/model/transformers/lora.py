@@ -1,9 +1,10 @@
 """LoRA through peft: choosing the targets, going on from an adapter, and merging a layer at a time."""
 
 import copy
+import logging
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import StoredTensors, refusing
 from torchtitan_packing.model.settings import LoRASettings
 from torchtitan_packing.model.transformers import parts
+
+logger = logging.getLogger(__name__)
 
 _ROUTERS = {"gate", "router"}
 
@@ -124,6 +127,17 @@ def _is_allowed(lm: Any, config: Any, name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def with_token_rows(settings: Adapters, tables: list[Tensor], ids: set[int], vocab_size: int) -> Adapters:
+    peft = settings.peft or {}
+    if peft.get("trainable_token_indices") or peft.get("modules_to_save"):
+        return settings
+    tokens = untrained_tokens(tables[-1], ids)
+    tokens.update(range(len(tables[0]), vocab_size))
+    if tokens:
+        logger.info("LoRA also trains the rows of %d tokens that the base model never learnt.", len(tokens))
+    return replace(settings, tokens=tuple(sorted(tokens)))
 
 
 def untrained_tokens(head_VC: Tensor, ids: set[int]) -> set[int]:

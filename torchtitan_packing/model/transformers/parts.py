@@ -126,3 +126,13 @@ def _channels(config: Any) -> int:
     heads = sizes.get(config.attribute_map.get("num_attention_heads", "num_attention_heads"), 1)
     key = sizes.get("qk_head_dim") or sizes.get("head_dim") or config.hidden_size // heads
     return heads * (key + sizes.get("v_head_dim", key))
+
+
+def token_tables(plain: Any) -> list[str]:
+    """The names of the embedding matrix and of the LM head's."""
+    names = {module: f"{name}.weight" for name, module in plain.named_modules()}
+    return [names[plain.get_input_embeddings()], names[plain.get_output_embeddings()]]
+
+
+def is_tied(plain: Any) -> bool:
+    return plain.get_input_embeddings().weight is plain.get_output_embeddings().weight

@@ -1,15 +1,13 @@
 """Any causal language model of transformers, as the trainer sees it."""
 
-import json
 import logging
 import math
 import re
-import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,8 +19,14 @@ from torchtitan_packing.model import hf_files
 from torchtitan_packing.model.attention.backends import for_changed_scores
 from torchtitan_packing.model.hf_files import CONFIG, StoredTensors
 from torchtitan_packing.model.spec import ModelSettings, ModelSpec, RowSplit
-from torchtitan_packing.model.transformers import anatomy, lora, parts
-from torchtitan_packing.model.transformers.config import language_model, overridden, parse, read_files
+from torchtitan_packing.model.transformers import anatomy, export, lora, parts
+from torchtitan_packing.model.transformers.config import (
+    language_model,
+    on_meta,
+    overridden,
+    parse,
+    read_files,
+)
 from torchtitan_packing.model.transformers.experts import make_biases_buffers
 from torchtitan_packing.model.transformers.isolate import isolate
 from torchtitan_packing.model.transformers.module import PackedLM, measure_head, router_loss_weight
@@ -31,7 +35,6 @@ from torchtitan_packing.model.transformers.weights import (
     load_weights,
     read_weights,
     sources,
-    stored_form,
 )
 
 logger = logging.getLogger(__name__)
@@ -56,7 +59,7 @@ class TransformersSpec(ModelSpec):
         self.attn_type = attn_type
         self.one_document_a_row = one_document_a_row
         self.config = parse(fields)
-        lm = _on_meta(self.config)
+        lm = on_meta(self.config)
         text = self.config.get_text_config()
         self.head = measure_head(lm)
         self.vocab_size = min(self.head.width, len(lm.get_input_embeddings().weight))
@@ -102,21 +105,18 @@ class TransformersSpec(ModelSpec):
     def matched_to(self, path: str, special_ids: set[int]) -> Self:
         """Unties an LM head that is stored with values of its own. Under LoRA, finds the untrained tokens."""
         spec = copy(self)
-        (plain, stored) = self._base()
+        (plain, stored) = self.base_model()
         found = {source.name: source for source in sources(plain, stored)}
-        values = [found[name].read(plain, stored)[name] for name in _tables(plain) if name in found]
-        if len(values) == 2 and _is_tied(_on_meta(self.config)) and not values[0].equal(values[1]):
-            if not _is_tied(plain):
+        values = [
+            found[name].read(plain, stored)[name] for name in parts.token_tables(plain) if name in found
+        ]
+        if len(values) == 2 and parts.is_tied(on_meta(self.config)) and not values[0].equal(values[1]):
+            if not parts.is_tied(plain):
                 raise UserError(f"{path} has an LM head of its own, so tie_word_embeddings must be false.")
             spec.fields = overridden(self.fields, {"tie_word_embeddings": False})
             spec.config = parse(spec.fields)
-        peft = (self.lora and self.lora.peft) or {}
-        if values and self.lora and not (peft.get("trainable_token_indices") or peft.get("modules_to_save")):
-            tokens = lora.untrained_tokens(values[-1], special_ids)
-            tokens.update(range(len(values[0]), self.vocab_size))
-            spec.lora = replace(self.lora, tokens=tuple(sorted(tokens)))
-            if tokens:
-                logger.info("LoRA also trains the rows of %d tokens that %s never learnt.", len(tokens), path)
+        if values and self.lora:
+            spec.lora = lora.with_token_rows(self.lora, values, special_ids, self.vocab_size)
         return spec
 
     def describe(self) -> dict[str, Any]:
@@ -133,12 +133,12 @@ class TransformersSpec(ModelSpec):
         rest = {key: value for key, value in description.items() if key not in ("config", "lora")}
         return cls(description["config"], lora=adapters, **rest)
 
-    def _base(self) -> tuple[Any, StoredTensors]:
+    def base_model(self) -> tuple[Any, StoredTensors]:
         """The base model on the meta device, with no overrides, and its stored tensors."""
         assert self.pretrained
-        return _on_meta(parse(read_files(self.pretrained)[CONFIG])), StoredTensors(self.pretrained)
+        return on_meta(parse(read_files(self.pretrained)[CONFIG])), StoredTensors(self.pretrained)
 
-    def _adapted(self, device: str = "meta") -> tuple[Any, Any]:
+    def adapted(self, device: str = "meta") -> tuple[Any, Any]:
         """The model as it is trained, and peft's wrapper of it if it has adapters."""
         with torch.device(device):
             lm = language_model(self.config)
@@ -147,7 +147,7 @@ class TransformersSpec(ModelSpec):
             return lm, self.lora and lora.add_adapters(lm, self.lora)
 
     def build(self) -> PackedLM:
-        lm, _ = self._adapted()
+        lm, _ = self.adapted()
         # Padding cannot reach the document before it, unless its positions change RoPE's frequencies.
         alone = self.one_document_a_row and not any(map(anatomy.follows_longest_position, lm.modules()))
         return PackedLM(lm, None if alone else isolate(lm, self.attn_type), self.head, self.router_weight)
@@ -171,11 +171,11 @@ class TransformersSpec(ModelSpec):
         return lm, {w for name, w in lm.named_parameters() if parts.stays_float32(lm, name, torch.bfloat16)}
 
     def init_weights(self, model: Any, seed: int) -> None:
-        draw_weights(model.lm, lambda: self._adapted("cpu")[0], seed)
+        draw_weights(model.lm, lambda: self.adapted("cpu")[0], seed)
 
     def load_pretrained(self, model: Any, path: str) -> None:
-        plain, stored = self._base()
-        wanted = _on_meta(self.config)
+        plain, stored = self.base_model()
+        wanted = on_meta(self.config)
         if more := wanted.state_dict().keys() - plain.state_dict().keys():
             raise UserError(f"model.overrides adds weights that {path} lacks, such as {min(more)!r}.")
         stored.log_unused(key for source in sources(wanted, stored) for key in source.patterns)
@@ -188,7 +188,7 @@ class TransformersSpec(ModelSpec):
 
     @cached_property
     def _cost(self) -> Any:
-        return parts.measure_cost(self._adapted()[0])
+        return parts.measure_cost(self.adapted()[0])
 
     def flops(self, seq_lens: Tensor) -> float:
         return self._cost.of(seq_lens)
@@ -220,7 +220,7 @@ class TransformersSpec(ModelSpec):
 
     def miniature(self, attn_type: str) -> Self:
         """The fewest first layers that include every kind of layer."""
-        kinds = parts.kinds_of_block(_on_meta(self.config))
+        kinds = parts.kinds_of_block(on_meta(self.config))
         count = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
         fields = self.config.get_text_config().to_dict()
         fewer = {key: v[:count] for key, v in fields.items() if isinstance(v, list) and len(v) == len(kinds)}
@@ -232,77 +232,19 @@ class TransformersSpec(ModelSpec):
         if count < len(kinds):
             with suppress(UserError):  # Some configs tie their depth to other fields.
                 small = type(self)(overridden(self.fields, fewer | {"num_hidden_layers": count}), **options)
-                if parts.kinds_of_block(_on_meta(small.config)) == kinds[:count]:
+                if parts.kinds_of_block(on_meta(small.config)) == kinds[:count]:
                     return small
         return type(self)(self.fields, **options)
 
     def export(
         self, weights: Mapping[str, Tensor], folder: Path, context_length: int, dtype: torch.dtype
     ) -> None:
-        lm, _ = self._adapted()
-        read = partial(lora.merged_weight, lm, value_of=_reader(lm, weights))
-        fields = self.fields
-        plain = _on_meta(self.config)
-        if self.lora and self.lora.peft and _is_tied(plain) and not torch.equal(*map(read, _tables(plain))):
-            fields = overridden(fields, {"tie_word_embeddings": False})  # The adapter changed one of the two.
-            plain = _on_meta(parse(fields))
-        for name, weight in plain.named_parameters():  # Buffers, such as a balancing bias, keep their dtype.
-            weight.data = weight.data.to(torch.float32 if parts.stays_float32(plain, name, dtype) else dtype)
-        base = None
-        untrained = set()
-        if self.pretrained:
-            base_plain, base = self._base()
-            untrained = set(base) - {key for source in sources(base_plain, base) for key in source.patterns}
-        else:
-            fields = _completed(fields, plain)
-        layout, values = stored_form(plain, base.on_meta if base else {}, read)
-        hf_files.write_model(folder, fields, dtype, layout, values, base, untrained)
-        for name, content in self.processors.items():
-            hf_files.write_json(folder / name, content)
+        export.write_merged(self, weights, folder, dtype)
 
     def export_adapter(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
         if self.lora is None:
             return super().export_adapter(weights, folder, dtype)
-        lm, adapted = self._adapted()
-        value_of = _reader(lm, weights)
-        adapted.peft_config["default"].base_model_name_or_path = self.pretrained
-        trained = {name: value_of(w).to(dtype) for name, w in adapted.named_parameters() if w.requires_grad}
-        adapted.save_pretrained(folder, state_dict=trained, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # an empty form of a model card
-        shutil.copymode(folder / hf_files.ADAPTER_CONFIG, folder / "adapter_model.safetensors")
-
-
-def _on_meta(config: Any) -> Any:
-    with torch.device("meta"):
-        lm = language_model(config)
-    make_biases_buffers(lm)
-    return lm
-
-
-def _tables(plain: Any) -> list[str]:
-    """The names of the embedding matrix and of the LM head's."""
-    names = {module: f"{name}.weight" for name, module in plain.named_modules()}
-    return [names[plain.get_input_embeddings()], names[plain.get_output_embeddings()]]
-
-
-def _is_tied(plain: Any) -> bool:
-    return plain.get_input_embeddings().weight is plain.get_output_embeddings().weight
-
-
-def _reader(lm: Any, weights: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:
-    """Returns a function from a tensor of the meta model `lm` to its values in a checkpoint's `weights`."""
-    names = {tensor: f"lm.{name}" for name, tensor in reversed(lm.state_dict(keep_vars=True).items())}
-    if unfit := set(names.values()) ^ set(weights):
-        raise UserError(f"The checkpoint's weights do not fit the model: only one of them has {min(unfit)}.")
-    return lambda tensor: weights[names[tensor]]
-
-
-def _completed(fields: dict[str, Any], plain: Any) -> dict[str, Any]:
-    """A config.json for an export with no base model: with its defaults, and with no layers that it lacks."""
-    complete = json.loads(plain.config.to_json_string()) | fields | {"architectures": [type(plain).__name__]}
-    text = plain.config.get_text_config().to_dict()
-    multi_token = [key for key in text if re.fullmatch(r"num_(nextn_predict|mtp)_\w+|mtp_num_\w+", key)]
-    return overridden(complete, dict.fromkeys(multi_token, 0))
+        export.write_adapter(self, weights, folder, dtype)
 
 
 def _describe_start(settings: ModelSettings) -> dict[str, Any]:
