@@ -4,24 +4,28 @@ A bucket cannot rename, append or lock. So files are written once, files that gr
 uploaded whole, and a job claims a folder by writing its name there.
 """
 
+import logging
 import os
+import shutil
 import socket
 import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, cast
 
 import fsspec
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from upath import UPath
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.quoting import shown
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -57,7 +61,7 @@ def as_path(location: PathLike) -> Path:
     """A `Path`, or for a URL an object with the same methods. Its `is_file` takes a failed request for a no."""
     text = str(location).removeprefix("file://")
     if not is_url(text):
-        return Path(text)
+        return Path(os.path.expanduser(text))
     if shown(text) != text:  # Checkpoints and exports record these locations.
         raise UserError(f"{text} is given with a password or a query. Put credentials in the environment.")
     filesystem_of(text)
@@ -133,6 +137,24 @@ def move(folder: Path, target: Path) -> None:
         folder.rename(target)
 
 
+@contextmanager
+def locked(lock: Path, folder: Path, advice: str) -> Iterator[None]:
+    """Keeps other jobs out of a local `folder`. The lock ends with this process, however it dies."""
+    with ExitStack() as stack:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            # A soft lock would outlive a killed job, and refuse its restart.
+            stack.enter_context(FileLock(lock, blocking=False, fallback_to_soft=False))
+        except Timeout:
+            raise UserError(
+                f"Another job ({lock.read_text()}) is using {folder}. Wait for it to end, or {advice}."
+            ) from None
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s): make sure that no other job uses it.", folder, error)
+        lock.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+        yield
+
+
 def claim(folder: Path) -> None:
     """Takes over a folder in a bucket. The newest job wins, as a machine that vanishes cannot release it."""
     _claims[folder] = f"process {os.getpid()} on {socket.gethostname()}, {uuid.uuid4().hex[:8]}"
@@ -169,11 +191,12 @@ def downloaded(url: str, *patterns: str) -> Path:
 
 @contextmanager
 def new_folder(location: PathLike, last: tuple[str, ...]) -> Iterator[Path]:
-    """Gives a local folder to fill, which then becomes `location`. In a bucket, `last` is uploaded last."""
+    """Gives a local folder to fill, which then becomes `location`. The files in `last` appear last."""
     output = as_path(location).resolve()
     with _reaching(output):
         is_leftover = is_url(output) and output.with_name(output.name + UNFINISHED).exists()
-        if not is_leftover and names_in(output):
+        # An empty ext4 volume has a lost+found.
+        if not is_leftover and names_in(output) - {UNFINISHED, "lost+found"}:
             raise UserError(
                 f"{output} already exists and is not an empty folder. Remove it, or choose another."
             )
@@ -186,11 +209,30 @@ def new_folder(location: PathLike, last: tuple[str, ...]) -> Iterator[Path]:
             copy.upload(last)
             marker.unlink()
     else:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
-            (folder := Path(scratch, "folder")).mkdir()
+        with _filling(output, last) as folder:
             yield folder
-            folder.rename(output)
+
+
+@contextmanager
+def _filling(output: Path, last: tuple[str, ...]) -> Iterator[Path]:
+    """Works inside `output`, since a mount point cannot be replaced. What a killed process left is deleted."""
+    scratch = output / UNFINISHED
+    draft = scratch / "files"
+    with ExitStack() as clean_up:
+        if not output.exists():
+            clean_up.callback(_remove_if_empty, output)
+        with locked(scratch / "lock", output, "choose another folder"):
+            clean_up.callback(shutil.rmtree, scratch, ignore_errors=True)
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            yield draft
+            for file in sorted(draft.iterdir(), key=lambda file: file.name in last):
+                file.rename(output / file.name)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 class Mirror:

@@ -31,7 +31,7 @@ def _inspect(parser: argparse.ArgumentParser) -> None:
     parser.description = "Show the documents, targets and rows that a config gives."
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--plot", type=Path, metavar="FILE", help="draw lengths, rows and a mask")
+    what.add_argument("--plot", type=_path, metavar="FILE", help="draw lengths, rows and a mask")
     what.add_argument("--step", type=_positive, metavar="N", help="show the documents of this training step")
     for flag, default, meaning in [
         ("--max-tokens", 20_000_000, "read only a sample of about this size"),
@@ -100,6 +100,11 @@ _ADD_FLAGS = {
 def _spellings(flag: str) -> list[str]:
     """Returns the flag with hyphens and with underscores, as the trainer accepts both."""
     return sorted({flag, "--" + flag[2:].replace("-", "_")})
+
+
+def _path(word: str) -> Path:
+    """The shell leaves the ~ of `--flag=~/file` as it is."""
+    return Path(word).expanduser()
 
 
 def _positive(word: str) -> int:

@@ -3,15 +3,7 @@
 import logging
 import os
 import signal
-import socket
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from types import FrameType
-
-from filelock import FileLock, Timeout
-
-from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -41,22 +33,3 @@ class StopRequest:
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._signalled = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C ends the process at once.
-
-
-@contextmanager
-def locked(lock: Path, folder: Path) -> Iterator[None]:
-    """Keeps other jobs out of a local `folder`. The lock ends with this process, however it dies."""
-    with ExitStack() as stack:
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            # A soft lock would outlive a killed job, and refuse its restart.
-            stack.enter_context(FileLock(lock, blocking=False, fallback_to_soft=False))
-        except Timeout:
-            raise UserError(
-                f"Another job ({lock.read_text()}) is using {folder}. "
-                "Wait for it to end, or give this job its own job.dump_folder."
-            ) from None
-        except OSError as error:
-            logger.warning("%s cannot be locked (%s): make sure that no other job uses it.", folder, error)
-        lock.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-        yield

@@ -22,10 +22,9 @@ from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.model.spec import ModelSpec
-from torchtitan_packing.storage import claim, is_url
+from torchtitan_packing.storage import claim, is_url, locked
 from torchtitan_packing.training.checkpoint.folder import checkpoints, saved_states
 from torchtitan_packing.training.distributed.ranks import ALONE, Ranks
-from torchtitan_packing.training.distributed.stopping import locked
 from torchtitan_packing.training.plan import checks, finished, table
 from torchtitan_packing.training.plan.assemble import assemble, execution_of
 from torchtitan_packing.training.plan.data import TrainingData, open_data, open_sets_alone
@@ -207,7 +206,7 @@ def _lock(folders: list[Path], stack: ExitStack) -> None:
     locks = {dump: dump / ".lock"} | {folder: folder.parent / f".{folder.name}.lock" for folder in others}
     for folder, lock in locks.items():
         if not is_url(folder):
-            stack.enter_context(locked(lock, folder))
+            stack.enter_context(locked(lock, folder, "give this job its own job.dump_folder"))
 
 
 def _claim(folders: list[Path], config: JobConfig) -> None:
