@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_packing.model.hf_files import CONFIG, INDEX, StoredTensors, write_json
+from torchtitan_packing.model.rounding import rounded
 
 SHARD_BYTES = 5 * 10**9
 _FLOAT_CODES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -31,7 +32,10 @@ def write_model(
     `layout` has the shape and dtype of each tensor, and `values` yields them in any order. The `untrained`
     tensors are copied from the `base` model, which also decides the file of each tensor. A tensor keeps its
     dtype there if the model's does not change, or if the two differ, as a float32 router's does.
+
+    The run computed with the weights in `computed_in`, except with those that are float32 in `layout`.
     """
+    computed = {key: None if t.dtype == torch.float32 else computed_in for key, t in layout.items()}
     if base is not None:
         kept = {key: base.on_meta[key] for key in untrained}
         values = chain(values, ((key, base[key]) for key in kept))
@@ -48,7 +52,8 @@ def write_model(
         with (folder / files[key]).open("r+b") as stream:
             stream.seek(offsets[key])
             for part in value.detach().reshape(-1).split(1 << 22):
-                stream.write(part.to("cpu", layout[key].dtype).view(torch.uint8).numpy().data)
+                part = rounded(part, layout[key].dtype, computed.get(key))
+                stream.write(part.view(torch.uint8).numpy().data)
         del value, part
     if set(files.values()) != {"model.safetensors"}:
         total_size = sum(tensor.nbytes for tensor in layout.values())

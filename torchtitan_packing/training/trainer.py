@@ -16,6 +16,8 @@ import torch
 
 from torchtitan_packing.data.loader import Step
 from torchtitan_packing.data.order.state import LoaderState
+from torchtitan_packing.model.rounding import rounded
+from torchtitan_packing.model.shards import local_rows
 from torchtitan_packing.model.spec import saved_tensors
 from torchtitan_packing.training.distributed.batch_stats import BatchStats
 from torchtitan_packing.training.distributed.parallelize import clip_gradients, sum_over_replicas
@@ -69,7 +71,7 @@ class Trainer:
         self.ranks = ranks
         self.parts = parts
         self.stop = stop
-        self.state = parts.state
+        self.state = replace(parts.state, computed_in=plan.execution.compute_dtype(ranks.device.type))
         # The loader's own state is one step ahead by the time the ranks learn that they must stop.
         self.data_state = parts.loader.state_dict()
         self.last_step = plan.step_limit
@@ -263,13 +265,25 @@ class Trainer:
             return
         weights, _ = saved_tensors(parts.model)
         if settings.last_save_model_only and self.state.step == self.last_step:
-            dtype = getattr(torch, settings.export_dtype)
-            weights |= {name: weights[name].to(dtype) for name, _ in parts.model.named_parameters()}
+            weights |= self._parameters_in(getattr(torch, settings.export_dtype))
             parts.saver.save(weights, replace(self.state, data=None))
         else:
             data = parts.batch_source.whole_state(parts.loader, self.data_state)
             tensors = weights | optimizer_tensors(parts.optimizer, parts.model)
             parts.saver.save(tensors, replace(self.state, data=data))
+
+    def _parameters_in(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        """The sharded parameters, rounded as an export rounds them."""
+        model = self.parts.model
+        computed_in = getattr(torch, self.plan.execution.compute_dtype(self.ranks.device.type))
+        _, in_float32 = self.parts.spec.float32_weights(model)
+        result = {}
+        for name, weight in model.named_parameters():
+            result[name] = weight.detach().to(torch.float32 if weight in in_float32 else dtype)
+            if result[name].dtype != weight.dtype:
+                own_rows, _ = local_rows(result[name])
+                own_rows.copy_(rounded(local_rows(weight)[0], result[name].dtype, computed_in))
+        return result
 
     def _set_timeouts(self, seconds: int) -> None:
         patient = [self.ranks, self.parts.saver.ranks] if self.parts.saver else [self.ranks]

@@ -14,6 +14,7 @@ from torch import Tensor
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model import hf_files
 from torchtitan_packing.model.hf_writing import write_model
+from torchtitan_packing.model.rounding import rounded
 from torchtitan_packing.model.transformers import lora, parts
 from torchtitan_packing.model.transformers.config import on_meta, overridden, parse
 from torchtitan_packing.model.transformers.weights import sources, stored_form
@@ -58,7 +59,11 @@ def write_adapter(
     lm, adapted = spec.adapted()
     value_of = _reader(lm, weights)
     adapted.peft_config["default"].base_model_name_or_path = spec.pretrained
-    trained = {name: value_of(w).to(dtype) for name, w in adapted.named_parameters() if w.requires_grad}
+    trained = {
+        name: rounded(value_of(weight), dtype, spec.computed_in)
+        for name, weight in adapted.named_parameters(remove_duplicate=False)
+        if weight.requires_grad
+    }
     adapted.save_pretrained(folder, state_dict=trained, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty form of a model card
     shutil.copymode(folder / hf_files.ADAPTER_CONFIG, folder / "adapter_model.safetensors")

@@ -74,6 +74,8 @@ class RunState:
     """What `ModelSpec.describe` gave."""
     model_path: str | None = None
     """Where the run's first start read the architecture, unless that was a flavor."""
+    computed_in: str | None = None
+    """The dtype to which the forward pass rounded the weights. Earlier releases did not record it."""
     context_length: int | None = None
     tokenizer_path: str | None = None
     """Where the tokenizer came from. Since format 3, the checkpoint holds a copy."""

@@ -13,6 +13,9 @@ from torch import Tensor
 from torchtitan_packing.data.open import DataSettings, SourceOpener
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import CONFIG, base_model
+from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.model.transformers.adapters import beyond_adapter
+from torchtitan_packing.model.transformers.spec import TransformersSpec
 from torchtitan_packing.storage import PathLike
 from torchtitan_packing.training.checkpoint.folder import GenerationDefaults
 from torchtitan_packing.training.checkpoint.load import SavedWeights, check_weights_fit
@@ -62,7 +65,9 @@ def export_run(
         )
     template = saved.chat_template or chat_template(data.mix, inputs.tokenizer)
     defaults = saved.generation_defaults or _defaults_from_data(data, inputs, plan.base_model, template)
-    if not adapter:
+    if adapter:
+        _check_adapter_is_all(plan, spec, defaults)
+    else:
         # The config can name the base model's new place.
         places = filter(None, (plan.base_model, spec.pretrained))
         spec.pretrained = next(filter(None, (_base_at(path, defaults) for path in places)), None)
@@ -71,6 +76,9 @@ def export_run(
                 "The base model is gone or has changed, so the export lacks its other files and any tensors "
                 "that were not trained. checkpoint.initial_load_path can name its new place."
             )
+    # No run has computed with a mean of checkpoints, or with merged adapters.
+    if not averaged_with and (adapter or not getattr(spec, "lora", None)):
+        spec.computed_in = getattr(torch, saved.computed_in or plan.execution.compute_dtype("cpu"))
     export_hf(
         _MeanWeights(cast(Path, plan.start.checkpoint), averaged_with),
         spec,
@@ -90,6 +98,21 @@ def export_last(plan: Plan, inputs: Inputs) -> None:
     if not (output / CONFIG).exists():
         export_run(plan, inputs, output)
         logger.info("Exported the model to %s.", output)
+
+
+def _check_adapter_is_all(plan: Plan, spec: ModelSpec, defaults: GenerationDefaults) -> None:
+    """Refuses to write an adapter that would compute something else on the base model than the run did."""
+    if not isinstance(spec, TransformersSpec) or not spec.lora:
+        return
+    base_fields = defaults.base_model.get(CONFIG, spec.fields)
+    changes = [f"{key} in the model's config" for key in beyond_adapter(base_fields, spec.fields)]
+    if plan.moe.bias_update_rate:
+        changes.append("the routers' biases (moe.bias_update_rate)")
+    if changes:
+        raise UserError(
+            f"This run changed {' and '.join(changes)}, which an adapter cannot hold. "
+            "Export the merged model, without --adapter."
+        )
 
 
 def _defaults_from_data(
