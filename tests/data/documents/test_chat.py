@@ -93,7 +93,9 @@ def test_tools_tool_calls_and_null_content(tmp_path, file):
         template("{{ '' + m.content }}" + calls + "{{ eos_token }}", before="{{ tools | tojson }}")
     )
     [(text, found)] = read(tmp_path / file, chat_template=str(tmp_path / "t.jinja"))
-    assert text.startswith('[{"name": "tide"}][user]') and "[tool]low" in text
+    assert (
+        text.startswith('[{"type": "function", "function": {"name": "tide"}}][user]') and "[tool]low" in text
+    )
     assert found == ['{"name": "tide", "arguments": {"at": "<dawn>"}}<|eos|>', "Bye<|eos|>"]
     with pytest.raises(UserError, match="leaves its tool_calls out"):
         read(tmp_path / file, ignore_columns=["tools"])

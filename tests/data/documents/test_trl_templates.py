@@ -1,5 +1,6 @@
 """Every chat template that TRL ships, against transformers' own rendering."""
 
+import json
 import re
 from collections import Counter
 from contextlib import suppress
@@ -93,7 +94,14 @@ def reference(theirs, text, chat, count, **options):
     messages = chat["messages"][:count]
     render = partial(theirs.apply_chat_template, tools=chat.get("tools"), chat_template=text, tokenize=False)
     with suppress(UndefinedError):
-        if "OtherA" in (found := render(messages, **options)):
+        try:
+            found = render(messages, **options)
+        except TypeError:  # The template takes a call's arguments only as JSON text.
+            call = CALL | {"function": {"name": "tide", "arguments": json.dumps({"port": "MinePort"})}}
+            found = render(
+                [m | {"tool_calls": [call]} if "tool_calls" in m else m for m in messages], **options
+            )
+        if "OtherA" in found:
             return found
     return render([m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages], **options)
 

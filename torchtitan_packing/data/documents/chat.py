@@ -12,14 +12,15 @@ import numpy as np
 from torchtitan_packing.data.documents.messages import (
     KNOWN_ROLES,
     Conversation,
-    conversation,
     is_plain,
-    with_parsed_arguments,
+    map_calls,
 )
 from torchtitan_packing.data.documents.template import RESERVED, Template
 from torchtitan_packing.data.documents.tokenizer import ESCAPE, HuggingFaceTokenizer
+from torchtitan_packing.data.documents.tools import function_names, with_arguments_as
 from torchtitan_packing.data.documents.turns import Rendered, TurnFinder
 from torchtitan_packing.data.documents.values import as_text
+from torchtitan_packing.data.sources.columns import MEDIA_NAME
 from torchtitan_packing.data.sources.records import BrokenRecord, Tokens
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
@@ -27,6 +28,7 @@ from torchtitan_packing.segments import IGNORE_INDEX
 
 # These only tie a call to its result, which their order does too. `inspect` lists them, with no warning.
 _LINKS = {"tool_call_id", "tool_calls.id", "tool_calls.type", "tool_calls.index"}
+_TOOL_FIELDS = {"tools", "functions", "function_calls"}
 _GROUP_CHARS = 1 << 20
 _TAG_AT_END = re.compile(r"<[^<>]+>\s*\Z")
 
@@ -83,16 +85,32 @@ class Audit:
             }
             if is_target and lost.keys() & {"tool_calls.name", "tool_calls.function.name"}:
                 raise BrokenRecord("the chat template leaves its tool_calls out; see data.chat_template")
+            if (
+                is_target
+                and len(calls := message.get("tool_calls", ())) > 1
+                and self._template.shows_one_call
+            ):
+                raise BrokenRecord(
+                    f"a turn has {len(calls)} calls, and the chat template shows only one; see data.chat_template"
+                )
             unread = self._unread_fields(chat, number, is_target)
             needed = "reasoning_content" if is_target else None if role == "assistant" else "content"
             if needed in unread and needed in lost:
                 self._refuse(f"{role}.{needed}")
+            for field in unread:
+                if field in _TOOL_FIELDS or MEDIA_NAME.fullmatch(field):
+                    self._refuse(f"{role}.{field}")
             if lost := unread | lost:
                 self._report(role, lost)
 
     def _check_options(self, chat: Conversation) -> None:
         if chat.tools and self._unread(("tools", chat.messages[0]["role"]), chat, replace(chat, tools=[])):
             self._refuse("tools")
+        if ("functions",) not in self._tried and function_names(chat.tools):
+            # A template may look for a tool's name and parameters elsewhere than in its `function`.
+            others = [tool | {"function": {}} if function_names([tool]) else tool for tool in chat.tools]
+            if self._unread(("functions",), chat, replace(chat, tools=others)):
+                self._refuse("tools")
         for key in chat.variables:
             if not self._template.mentions(key):
                 self._notes.unused.add(f"chat_template_kwargs.{key}")
@@ -180,29 +198,25 @@ class ChatRenderer:
     """Turns one source's conversations into the texts of their documents."""
 
     def __init__(self, text: str, tokenizer: HuggingFaceTokenizer, source: Source) -> None:
-        self._template = Template(text, tokenizer)
-        self._finder = TurnFinder(self._template, tokenizer)
-        self._audit = Audit(self._template, source)
+        self.template = Template(text, tokenizer)
+        self._finder = TurnFinder(self.template, tokenizer)
+        self._audit = Audit(self.template, source)
         self._tokenizer = tokenizer
         self._source = source
 
-    def render(self, values: dict[str, Any]) -> list[Rendered]:
-        chat = conversation(values, self._template.mentions("tool_calls"))
+    def render(self, chat: Conversation) -> list[Rendered]:
         if not chat.targets:
             return []
         messages = chat.messages
-        if (
-            any("tool_calls" in message for message in messages)
-            and not self._template.takes_arguments_as_text
-        ):
-            messages = list(map(with_parsed_arguments, messages))
+        if any("tool_calls" in message for message in messages):
+            messages = map_calls(messages, lambda call: with_arguments_as(call, self.template.argument_type))
         messages, tools, variables = map(self._escaped, (messages, chat.tools, chat.variables))
         chat = Conversation(messages, chat.targets, tools, variables)
         documents = self._finder.documents(chat)
         self._audit.check(chat, documents)
         for text, _ in documents:
             as_text(text, "conversation")
-        return [Rendered(text + self._template.trailer, spans) for text, spans in documents if spans]
+        return [Rendered(text + self.template.trailer, spans) for text, spans in documents if spans]
 
     def _escaped(self, value: Any) -> Any:
         """Marks special tokens' strings in users' text, so that they are encoded as text."""

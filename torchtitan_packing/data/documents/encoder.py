@@ -9,13 +9,19 @@ import numpy as np
 
 from torchtitan_packing.data.documents.blocks import Block, Encoded
 from torchtitan_packing.data.documents.chat import ChatRenderer, chat_tokens, note_special_text
-from torchtitan_packing.data.documents.messages import chosen_as_completion, paragraphs, prompt_text
-from torchtitan_packing.data.documents.template import template_text
+from torchtitan_packing.data.documents.messages import (
+    calls_as_completion,
+    chosen_as_completion,
+    paragraphs,
+    prompt_text,
+)
+from torchtitan_packing.data.documents.other_columns import refuse_media, whole_conversation
+from torchtitan_packing.data.documents.template import template_text, tool_template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.documents.transforms import transformed
 from torchtitan_packing.data.documents.turns import Rendered
 from torchtitan_packing.data.documents.values import as_text, given_tokens, id_array
-from torchtitan_packing.data.sources.columns import Columns
+from torchtitan_packing.data.sources.columns import SYSTEM_COLUMNS, Columns, is_quoted, not_honoured
 from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Tokens, first_records, parse, place
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
@@ -36,7 +42,7 @@ class Encoder:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._seed = seed
-        self._columns = Columns(source.config, source.notes, source.name)
+        self._columns = Columns(source.config, source.notes, source.name, self._template_variables)
         self._as_markup = source.config.special_tokens == "ids"
         self._may_be_templated = not source.config.special_tokens
 
@@ -124,6 +130,15 @@ class Encoder:
         text = template_text(self._source.config.chat_template, self._tokenizer)
         return ChatRenderer(text, self._tokenizer, self._source) if text else None
 
+    @cached_property
+    def _tool_chat(self) -> ChatRenderer | None:
+        """The renderer of conversations with tools."""
+        text = tool_template_text(self._source.config.chat_template, self._tokenizer)
+        return ChatRenderer(text, self._tokenizer, self._source) if text else self._chat
+
+    def _template_variables(self) -> set[str]:
+        return {name for chat in (self._chat, self._tool_chat) if chat for name in chat.template.variables}
+
     def _read(self, file: int, record: int, payload: Any) -> list[_Draft] | BrokenRecord:
         try:
             return [draft for found in self._values(file, record, payload) for draft in self._drafts(*found)]
@@ -144,16 +159,24 @@ class Encoder:
         if kind == "preference":
             kind = "completion"
             values = chosen_as_completion(values)
+        if kind == "calls":
+            kind = "completion"
+            values = calls_as_completion(values)
         if kind == "text":
             return [text] if (text := as_text(values["text"], "text")) else []
         if kind == "input_ids":
             return [given_tokens(values)]
         if kind == "completion" and values["completion"] == "":
             return []
-        if self._chat:
-            return list(self._chat.render(values))
+        refuse_media(values)
+        if self._tool_chat:
+            chat = whole_conversation(values, self._tool_chat.template.mentions("tool_calls"), self._source)
+            if renderer := self._tool_chat if chat.tools else self._chat:
+                return list(renderer.render(chat))
         if kind == "completion" and _is_bare(values):
-            system = paragraphs(values, "system", "system_prompt")
+            if not is_quoted(values.get("reasoning_content", ""), [values["completion"]]):
+                raise not_honoured("reasoning_content", "reaches no token without a chat template")
+            system = paragraphs(values, *SYSTEM_COLUMNS)
             prompt = "\n\n".join(filter(None, [system, prompt_text(values)]))
             return [self._joined(prompt, as_text(values["completion"], "completion"))]
         raise UserError(

@@ -2,11 +2,26 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torchtitan_packing.data.documents.tools import (
+    Call,
+    decoded,
+    openai_calls,
+    openai_tools,
+    without_filled_arguments,
+)
 from torchtitan_packing.data.documents.values import as_dict, as_list, as_text
-from torchtitan_packing.data.sources.columns import FLAG_VALUES, TURN_FLAGS
+from torchtitan_packing.data.sources.columns import (
+    FLAG_VALUES,
+    GEMINI_SYSTEM,
+    SYSTEM_COLUMNS,
+    TURN_FLAGS,
+    is_quoted,
+    not_honoured,
+)
 from torchtitan_packing.data.sources.records import BrokenRecord
 
 # A role, `content` as text, perhaps `reasoning_content` and `tool_calls`, and any other field as it came.
@@ -17,7 +32,7 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "model"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "tool_result"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")
 _MESSAGES_AS_JSON = re.compile(r'\[?\s*\{\s*"(role|from|content|value)"')
@@ -42,9 +57,20 @@ def prompt_text(values: dict[str, Any]) -> str:
 
 
 def paragraphs(values: dict[str, Any], *roles: str) -> str:
-    given = {role: values.get(role, "") for role in roles}
-    texts = {role: "".join(map(_part_text, v)) if isinstance(v, list) else v for role, v in given.items()}
-    return "\n\n".join(filter(None, (as_text(text, role) for role, text in texts.items())))
+    return "\n\n".join(filter(None, (_column_text(values[role], role) for role in roles if role in values)))
+
+
+def _column_text(value: Any, role: str) -> str:
+    if role in GEMINI_SYSTEM and isinstance(content := decoded(value), dict):
+        value = content.get("parts", value)
+    return as_text("".join(map(_part_text, value)) if isinstance(value, list) else value, role)
+
+
+def calls_as_completion(values: dict[str, Any]) -> dict[str, Any]:
+    """Turns xLAM's query and its calls into a prompt and its completion, which is empty if there are none."""
+    calls = as_list(values.pop("calls"), "answers")
+    turn = {"role": "tool_call", "content": json.dumps(calls, ensure_ascii=False, default=str)}
+    return values | {"completion": [turn] if calls else ""}
 
 
 def chosen_as_completion(values: dict[str, Any]) -> dict[str, Any]:
@@ -62,48 +88,118 @@ def chosen_as_completion(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"prompt": prompt or "", "completion": chosen}
 
 
-def conversation(values: dict[str, Any], has_tool_calls: bool) -> Conversation:
+def conversation(values: dict[str, Any], has_tool_calls: bool, ignored: Collection[str] = ()) -> Conversation:
     """From a record's values by role. `has_tool_calls` says whether the template knows that field."""
     if "messages" in values:
         items = as_list(values["messages"], "messages")
-        if len(values) == 1 and all(map(is_plain, items)):  # the usual record, which needs no conversion
+        is_alone = values.keys() <= {"messages", "others"}
+        if is_alone and all(map(is_plain, items)):  # the usual record, which needs no conversion
             return Conversation(items, [n for n, m in enumerate(items) if m["role"] == "assistant"], [], {})
         turns = [(message, True) for message in _chat_messages(items)]
+        if "reply" in values:
+            turns += [(message, True) for message in _answers(values["reply"])]
     else:
         prompt = values["prompt"]
-        completion = values["completion"]
         prompt = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt_text(values)}]
-        if not isinstance(completion, list):
-            completion = [{"role": "assistant", "content": as_text(completion, "completion")}]
         turns = [(message, True) for message in _history(values.get("history"))]
         turns += [(message, False) for message in _chat_messages(prompt)]
-        turns += [(message, True) for message in _chat_messages(completion)]
+        turns += [(message, True) for message in _answers(values["completion"])]
     messages = _system(values, [_fields(message) for message, _ in turns[:1]])
-    targets = []
+    targets: list[int] = []
     for given, by_default in turns:
         message = given
         flag = None
+        is_call = False
         if not is_plain(given):
             fields = _fields(given)
             flag = _take_flag(fields)
             message = _message(fields, has_tool_calls)
+            is_call = "tool_calls" in message or _role(fields) in _CALLING_ROLES
         if flag and message["role"] != "assistant":
             raise BrokenRecord(
                 f"a message of the role {message['role']!r} is marked as a target; only an assistant's can be"
             )
-        if message["role"] == "assistant" and (by_default if flag is None else flag):
+        is_target = message["role"] == "assistant" and (by_default if flag is None else flag)
+        if is_call and messages and messages[-1]["role"] == message["role"] == "assistant":
+            if is_target != (targets[-1:] == [len(messages) - 1]):
+                raise BrokenRecord(
+                    "a call and the messages before it are one turn, and only some of them are targets"
+                )
+            messages[-1] = _one_turn(messages[-1], message)
+            continue
+        if is_target:
             targets.append(len(messages))
         messages.append(message)
-    tools = as_list(values.get("tools"), "tools") + [
-        {"type": "function", "function": function}
-        for function in as_list(values.get("functions"), "functions")
+    _check_roles([message["role"] for message in messages], ignored)
+    _add_reasoning(messages, targets, values.get("reasoning_content"))
+    tools = as_list(values.get("tools"), "tools") + as_list(values.get("functions"), "functions")
+    options = as_dict(values.get("chat_template_kwargs"), "chat_template_kwargs")
+    variables = values.get("variables", {}) | {k: v for k, v in options.items() if v is not None}
+    return with_tools(Conversation(messages, targets, [], variables), openai_tools(tools))
+
+
+def with_tools(chat: Conversation, tools: list[Any]) -> Conversation:
+    if not tools:
+        return chat
+    messages = map_calls(chat.messages, lambda call: without_filled_arguments(call, tools))
+    return replace(chat, messages=messages, tools=tools)
+
+
+def map_calls(messages: list[Message], change: Callable[[Call], Call]) -> list[Message]:
+    return [
+        m | {"tool_calls": list(map(change, m["tool_calls"]))} if "tool_calls" in m else m for m in messages
     ]
-    variables = as_dict(values.get("chat_template_kwargs"), "chat_template_kwargs")
-    return Conversation(messages, targets, tools, {k: v for k, v in variables.items() if v is not None})
+
+
+def _answers(completion: Any) -> list[Any]:
+    if isinstance(completion, list):
+        return _chat_messages(completion)
+    if isinstance(completion, dict) and "role" in completion:
+        return _chat_messages([completion])
+    return [{"role": "assistant", "content": as_text(completion, "completion")}]
+
+
+def _one_turn(first: Message, call: Message) -> Message:
+    """A model says its text and makes all its calls before it stops, though a log may have a message for each."""
+    turn = first | call
+    for field in "content", "reasoning_content":
+        if field in turn:
+            turn[field] = "\n".join(as_text(m[field], field) for m in (first, call) if m.get(field))
+    if "tool_calls" in turn:
+        turn["tool_calls"] = [*first.get("tool_calls", ()), *call.get("tool_calls", ())]
+    return turn
+
+
+def _check_roles(roles: list[str], ignored: Collection[str]) -> None:
+    """A message of an unknown role is context, unless it stands where an answer is missing."""
+    for number, role in enumerate(roles):
+        if role in KNOWN_ROLES or f"{role}.role" in ignored:
+            continue
+        before = next((other for other in reversed(roles[:number]) if other in KNOWN_ROLES), None)
+        after = next((other for other in roles[number:] if other in KNOWN_ROLES), None)
+        if "assistant" not in roles or (before in ("user", "tool") and after != "assistant"):
+            raise BrokenRecord(
+                f"an answer is missing where it has the role {role!r}, which is none of "
+                f"{', '.join(KNOWN_ROLES)}. Rename the role with data.transform, or add "
+                f'"{role}.role" to data.ignore_columns to keep its messages as context'
+            )
+
+
+def _add_reasoning(messages: list[Message], targets: list[int], reasoning: Any) -> None:
+    """Gives a column's reasoning to the last answer, unless the conversation has that text."""
+    if not reasoning or not targets or is_quoted(reasoning, messages):
+        return
+    if messages[targets[-1]].get("reasoning_content") or any(
+        "tool_calls" in m for m in messages[: targets[-1]]
+    ):
+        raise not_honoured("reasoning_content", "fits no single answer")
+    messages[targets[-1]] = messages[targets[-1]] | {
+        "reasoning_content": as_text(reasoning, "reasoning_content")
+    }
 
 
 def _chat_messages(items: list[Any]) -> list[Any]:
-    """Converts OpenAI's Responses items and Anthropic's content blocks. Other messages stay as they are."""
+    """Converts OpenAI's Responses items, Anthropic's blocks and Gemini's parts. Others stay as they are."""
     if not all(isinstance(item, dict) for item in items):
         return items
     messages: list[Message] = []
@@ -114,6 +210,9 @@ def _chat_messages(items: list[Any]) -> list[Any]:
             item = {"role": "assistant" if is_block else "user", "content": [item]}
         elif item.get("type") == "message":
             item = {key: value for key, value in item.items() if key not in ("type", "id", "status")}
+        elif isinstance(item.get("parts"), list) and not item.get("content"):
+            rest = {key: value for key, value in item.items() if key != "parts"}
+            item = rest | {"role": item.get("role") or "user", "content": list(map(_block, item["parts"]))}
         # The items of one response are one turn.
         both_answer = messages and messages[-1].get("role") == item.get("role") == "assistant"
         if (is_block or was_block) and both_answer:
@@ -122,6 +221,17 @@ def _chat_messages(items: list[Any]) -> list[Any]:
         messages.append(item)
         was_block = is_block
     return [plain for message in messages for plain in _without_blocks(message)]
+
+
+def _block(part: Any) -> Any:
+    """One of Gemini's parts as Anthropic's block."""
+    if not isinstance(part, dict):
+        return part
+    if isinstance(call := part.get("functionCall") or part.get("function_call"), dict):
+        return call | {"type": "tool_use", "input": call.get("args")}
+    if isinstance(result := part.get("functionResponse") or part.get("function_response"), dict):
+        return result | {"type": "tool_result", "content": result.get("response")}
+    return part | {"type": "thinking"} if part.get("thought") else part
 
 
 def _parts(content: Any) -> list[Any]:
@@ -151,7 +261,9 @@ def _without_blocks(message: Message) -> list[Message]:
             calls.append({"type": "function", "function": function} | ({"id": link} if link else {}))
         elif kind in ("tool_result", "function_call_output"):
             result = block.get("content", block.get("output"))
-            results.append({"role": "tool", "content": result, "tool_call_id": link})
+            results.append(
+                {"role": "tool", "content": result, "tool_call_id": link, "name": block.get("name")}
+            )
         elif kind != "redacted_thinking":  # which is encrypted
             texts.append(part)
     fields = {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
@@ -177,7 +289,7 @@ def _history(value: Any) -> list[Message]:
 
 def _system(values: dict[str, Any], first: list[dict[str, Any]]) -> list[Message]:
     """The system column as a message, unless the conversation begins with that very message."""
-    text = paragraphs(values, "system", "system_prompt")
+    text = paragraphs(values, *SYSTEM_COLUMNS)
     repeated = any(_role(fields) == "system" and _content(fields) == text for fields in first)
     return [{"role": "system", "content": text}] if text and not repeated else []
 
@@ -252,46 +364,14 @@ def _message(fields: dict[str, Any], has_tool_calls: bool) -> Message:
     if reasoning := next((message[key] for key in REASONING if key in message), None):
         message = {k: v for k, v in message.items() if k not in REASONING or v != reasoning}
         message["reasoning_content"] = reasoning
-    calls = fields.get("function_call")  # OpenAI's older form
+    calls = message.pop("tool_calls", None)
+    calls = fields.get("function_call") or calls  # OpenAI's older form
     if role in _CALLING_ROLES:
         role = "assistant"
-        if has_tool_calls:  # otherwise the call stays the text that it is
-            calls = _parsed(content)
+        if has_tool_calls and content:  # otherwise the call stays the text that it is
+            calls = content
             content = ""
-    if calls:
-        calls = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     message |= {"role": role, "content": content}
-    if "tool_calls" in message:
-        calls = _parsed(message.pop("tool_calls")) or []
-        if not isinstance(calls, list) or not all(
-            isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls
-        ):
-            raise BrokenRecord("its tool_calls are not a list of objects")
-        if calls:  # some templates take an empty list for a call
-            message["tool_calls"] = calls
+    if calls := openai_calls(calls):  # some templates take an empty list for a call
+        message["tool_calls"] = calls
     return message
-
-
-def with_parsed_arguments(message: Message) -> Message:
-    """OpenAI's format holds a call's arguments as JSON text, which most templates would quote once more."""
-
-    def parsed(call: dict[str, Any]) -> dict[str, Any]:
-        if "function" in call:
-            return call | {"function": parsed(call["function"])}
-        if isinstance(call.get("arguments"), str):
-            return call | {"arguments": _parsed(call["arguments"] or "{}")}
-        return call
-
-    if "tool_calls" not in message:
-        return message
-    return message | {"tool_calls": list(map(parsed, message["tool_calls"]))}
-
-
-def _parsed(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) and value else value
-    except (ValueError, RecursionError):
-        raise BrokenRecord(
-            f"a tool call or its arguments are text that is not JSON: {value[:60]!r}"
-        ) from None

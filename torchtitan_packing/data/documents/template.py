@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -27,6 +28,8 @@ PROBE_QUESTION = {"role": "user", "content": "?"}
 PROBE_TURN = {"role": "assistant", "content": STAND_IN}
 _TODAY = datetime(2025, 1, 1)  # the real date would change the stream from one day to the next
 
+_NO_COLUMNS = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
+
 
 def template_text(setting: str | None, tokenizer: HuggingFaceTokenizer | None) -> str | None:
     """The template that `data.chat_template` selects."""
@@ -44,13 +47,31 @@ def template_text(setting: str | None, tokenizer: HuggingFaceTokenizer | None) -
         ) from error
 
 
+def tool_template_text(setting: str | None, tokenizer: HuggingFaceTokenizer) -> str | None:
+    """The tokenizer's template named `tool_use`, which transformers takes for a conversation with tools."""
+    if setting is not None:
+        return None
+    folder = tokenizer.folder
+    if (file := folder / "additional_chat_templates/tool_use.jinja").is_file():
+        return file.read_text(encoding="utf-8-sig")
+    config = folder / "tokenizer_config.json"
+    # Any template file replaces all the templates of the config.
+    has_files = (folder / "chat_template.jinja").is_file() or any(file.parent.glob("*.jinja"))
+    if has_files or not config.is_file():
+        return None
+    named = json.loads(config.read_bytes()).get("chat_template")
+    if isinstance(named, list):
+        named = {each["name"]: each["template"] for each in named}
+    return named.get("tool_use") if isinstance(named, dict) else None
+
+
 class _GenerationMarks(Extension):
     tags = {"generation"}
 
     def parse(self, parser: Any) -> Any:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.CallBlock(self.call_method("_wrap"), [], [], body).set_lineno(line)
+        return nodes.CallBlock(self.call_method("_wrap"), [], [], body).set_lineno(line)
 
     def _wrap(self, caller: Callable[[], str]) -> str:
         return OPEN + caller() + CLOSE
@@ -84,6 +105,14 @@ def unmarked(text: str) -> str:
     return text.replace(OPEN, "").replace(CLOSE, "")
 
 
+def _names(node: nodes.Node) -> Iterator[nodes.Name]:
+    """In the order in which they are read and assigned."""
+    if isinstance(node, nodes.Name):
+        yield node
+    for child in [node.node, node.target] if isinstance(node, nodes.Assign) else node.iter_child_nodes():
+        yield from _names(child)
+
+
 class Template:
     def __init__(self, text: str, tokenizer: HuggingFaceTokenizer) -> None:
         environment = _Sandbox(
@@ -97,6 +126,7 @@ class Template:
             self._template = environment.from_string(text)
         except jinja2.TemplateError as error:
             raise UserError(f"The chat template (data.chat_template) is not valid Jinja: {error}") from error
+        self._text = text
         self._words = set(re.findall(r"\w+", text))
         self._tokenizer = tokenizer
         self._in_parts = False
@@ -128,16 +158,42 @@ class Template:
         return name in self._words
 
     @cached_property
+    def variables(self) -> set[str]:
+        """The names that the template expects of its caller, such as `enable_thinking`."""
+        environment = self._template.environment
+        tree = environment.parse(self._text)
+        first_uses: dict[str, str] = {}
+        for name in _names(tree):
+            first_uses.setdefault(name.name, name.ctx)
+        # Jinja also lists the template's own variables, if they are assigned within an `if`.
+        undeclared = meta.find_undeclared_variables(tree) - _NO_COLUMNS - environment.globals.keys()
+        return {name for name in undeclared if first_uses.get(name) == "load"}
+
+    @cached_property
+    def shows_one_call(self) -> bool:
+        """Whether the template shows the first of a turn's calls, and passes over the others."""
+        turn = probe_call("{}" if self.argument_type is str else {})
+        [call] = turn["tool_calls"]
+        second = call | {"function": call["function"] | {"name": STAND_IN}}
+        text = self._trial(turn | {"tool_calls": [call, second]})
+        return bool(text) and STAND_IN not in text
+
+    @cached_property
     def closing_tokens(self) -> list[str]:
         """The markup after an answer's content, whether or not the tokenizer calls it special."""
         return any_of(self._tokenizer.markup_tokens).findall(self._trial(PROBE_TURN).partition(STAND_IN)[2])
 
     @cached_property
-    def takes_arguments_as_text(self) -> bool:
-        """Whether a call's arguments as JSON text come out as well as an object does, or better."""
+    def argument_type(self) -> type:
+        """What a call's arguments must be: `dict`, `str` for JSON text, or `object` if they may stay as they are.
+
+        OpenAI's format has JSON text, which most templates would quote once more.
+        """
         arguments = {"key": "value"}
         as_text, as_object = (self._trial(probe_call(given)) for given in (json.dumps(arguments), arguments))
-        return as_text == as_object or not as_object or repr(arguments) in as_object
+        if as_text == as_object or repr(arguments) in as_object:
+            return object
+        return dict if as_object else str
 
     def _as_read(self, message: Message) -> Message:
         if "reasoning_content" in message:  # templates differ in its name

@@ -5,21 +5,28 @@ import hashlib
 import inspect
 import json
 import random
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields
 from itertools import islice
 from typing import Any
 
-from torchtitan_packing.data.documents.template import template_text
+from torchtitan_packing.data.documents.other_columns import has_tools
+from torchtitan_packing.data.documents.template import template_text, tool_template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.sources.columns import Columns
 from torchtitan_packing.data.sources.listing import relative_names
-from torchtitan_packing.data.sources.records import BrokenRecord, each_record, parse, place
+from torchtitan_packing.data.sources.records import BrokenRecord, SourceWarnings, each_record, parse, place
 from torchtitan_packing.data.sources.settings import OPTIONS_WITHOUT_EFFECT_ON_TOKENS, ReadOptions
 from torchtitan_packing.data.sources.source import Source, SourceIdentity
 from torchtitan_packing.errors import UserError
 
 _SAMPLE_RECORDS = 1000
 _SAMPLE_CHARACTERS = 1 << 22
+_SAMPLE_FILES = 4
+_SAMPLE_RECORDS_PER_FILE = 32
+# Raise this number when some conversation comes to give other tokens, so that no cache serves the old ones.
+_CONVERSATION_RULES = "conversations 2"
 
 
 def transformed(source: Source, payload: Any, seed: int, file: int, record: int) -> list[Any]:
@@ -54,6 +61,9 @@ def identify(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) -> Sour
         reading["special_tokens"] = "ids" if source.config.special_tokens == "ids" else None
         # These count by their effect, under any name.
         template = template_text(source.config.chat_template, tokenizer)
+        for_tools = tool_template_text(source.config.chat_template, tokenizer)
+        if for_tools and for_tools != template and _begins_with_tools(source, seed):
+            template = json.dumps([template, for_tools])
         reading["chat_template"] = template and hashlib.sha256(template.encode()).hexdigest()[:16]
         reading["format"] = ",".join(sorted({getattr(shard, "format", "auto") for shard in source.shards}))
         if source.transform or source.sample_processor:
@@ -69,12 +79,43 @@ def identify(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) -> Sour
 
 
 def code_of(source: Source) -> list[str]:
-    """The text of the modules that hold the user's functions. An edit there may change any record."""
-    texts = []
+    """The code on which the source's tokens depend, besides its identity.
+
+    That is the text of the modules that hold the user's functions, since an edit there may change any record,
+    and for conversations the number of our own rules. Plain text keeps its cache when those change.
+    """
+    texts = [_CONVERSATION_RULES] if _holds_conversations(source) else []
     for function in filter(None, [source.sample_processor, source.transform]):
         with suppress(OSError, TypeError):  # a built-in function, or one that was typed at a prompt
             texts.append(inspect.getsource(inspect.getmodule(function) or function))
     return texts
+
+
+def _holds_conversations(source: Source) -> bool:
+    if "conversations" not in source.memo:
+        files = range(0, len(source.shards), len(source.shards) // _SAMPLE_FILES + 1)
+        samples = (_first_conversations(source, 0, file, _SAMPLE_RECORDS_PER_FILE) for file in files)
+        source.memo["conversations"] = any(map(any, samples))
+    return source.memo["conversations"]
+
+
+def _begins_with_tools(source: Source, seed: int) -> bool:
+    """One file decides, so that the identity stays when files are added."""
+    if ("tools", seed) not in source.memo:
+        sample = _first_conversations(source, seed, 0, _SAMPLE_RECORDS)
+        source.memo["tools", seed] = any(has_tools(record, source) for record in sample)
+    return source.memo["tools", seed]
+
+
+def _first_conversations(source: Source, seed: int, file: int, count: int) -> Iterator[dict[str, Any]]:
+    """Those among a file's first records, as the user's code leaves them."""
+    columns = Columns(source.config, SourceWarnings(), source.name)
+    for record, _, _, payload in islice(source.shards[file].records(), count):
+        with suppress(BrokenRecord):
+            samples = transformed(source, payload, seed, file, record)
+            yield from (
+                sample for sample in samples if isinstance(sample, dict) and columns.has_turns(sample)
+            )
 
 
 def _behaviour(source: Source, seed: int) -> str:

@@ -1,6 +1,8 @@
 """Which columns of a record hold its content."""
 
 import json
+import re
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -24,24 +26,45 @@ _SHAPES = (
     ("messages", {"messages": "conversation"}),
     ("completion", {"prompt": "input", "completion": "output"}),
     ("preference", {"chosen": "chosen"}),
+    ("completion", {"prompt": "query", "completion": "response"}),
+    ("calls", {"prompt": "query", "calls": "answers", "tools": "tools"}),
+    ("messages", {"messages": "contents"}),
 )
 # A 0 in one of these says that its token is no target, and in one of these that its turn is none.
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
-TURN_FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "train", "training", "trainable")
+TURN_FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train", "training", "trainable")
 FLAG_VALUES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+GEMINI_SYSTEM = ("system_instruction", "systeminstruction")
+SYSTEM_COLUMNS = ("system", "system_prompt", *GEMINI_SYSTEM, "instructions")
+MEDIA_NAME = re.compile(
+    r"(image|img|picture|photo|audio|video)s?(_?(url|path|file|bytes|base64|data|\d+)s?)?", re.IGNORECASE
+)
 
-_CHAT = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+_CHAT = ("system", "system_prompt", *GEMINI_SYSTEM, "tools", "functions", "chat_template_kwargs")
 _OPTIONAL = {
     "input_ids": ("labels", "attention_mask", "seq_lengths", *TOKEN_MASKS),
     "messages": _CHAT,
-    "completion": (*_CHAT, "history"),
+    "completion": (*_CHAT, "history", "reasoning_content"),
+    "calls": _CHAT,
     "preference": (*_CHAT, "history"),
     "text": (),
 }
+_WITHOUT_TURNS = ("text", "input_ids")
 _BESIDE_INSTRUCTION = ("input", "context")
+_BESIDE_INPUT = ("instructions",)  # as in OpenAI's Responses
 # Beside a conversation, these columns bear on what is learnt, so each is honoured or refused.
 _RATINGS = {"label", "kto_tag", "reward", *TURN_FLAGS}
-_CONTEXT = {*_BESIDE_INSTRUCTION, "history", "documents", "reasoning", "thinking", "chosen"}
+_CONTEXT = {
+    *_BESIDE_INSTRUCTION,
+    "history",
+    "documents",
+    "reasoning",
+    "reasoning_content",
+    "thinking",
+    "chosen",
+}
+_SWITCHES = {"true": True, "false": False}
+_MODES = {"on": True, "off": False}
 
 
 def _shapes(options: ReadOptions) -> list[tuple[str, dict[str, str]]]:
@@ -51,7 +74,8 @@ def _shapes(options: ReadOptions) -> list[tuple[str, dict[str, str]]]:
     return [
         (kind, {role: named.get(role, name) for role, name in roles.items()})
         for kind, roles in _SHAPES
-        if (not named or named.keys() & roles) and not ("completion" in named and kind == "preference")
+        if (not named or named.keys() & roles)
+        and not ("completion" in named and kind in ("preference", "calls"))
     ]
 
 
@@ -60,10 +84,13 @@ def content_columns(options: ReadOptions) -> set[str]:
 
 
 def columns_to_read(names: list[str], options: ReadOptions) -> list[str]:
-    """Those of a table that matter. With no content among them, all: the error about it then lists them."""
+    """Those of a table that matter. With no content among them, all: the error about it then lists them.
+
+    Beside a conversation, any column may hold its tools or a variable of the chat template.
+    """
     columns = Columns(options, SourceWarnings(), "")
     layouts = columns.layouts(tuple(names))
-    needed = {key for layout in layouts for key in (*layout.keys.values(), *layout.checked)}
+    needed = {key for layout in layouts for key in (*layout.keys.values(), *layout.checked, *layout.others)}
     return [name for name in names if name in needed] or names
 
 
@@ -83,11 +110,28 @@ def _plain(value: Any) -> str:
     return str(value).strip().casefold()
 
 
-def _is_quoted(value: Any, content: list[Any]) -> bool:
+def is_quoted(value: Any, content: list[Any]) -> bool:
     """Whether the content already holds this text, or each of these texts."""
     texts = value if isinstance(value, list) else [value]
     whole = json.dumps(content, default=str)
     return all(isinstance(text, str) and json.dumps(text.strip())[1:-1] in whole for text in texts)
+
+
+def not_honoured(key: str, problem: str) -> BrokenRecord:
+    return BrokenRecord(
+        f"its column {key!r} {problem}. If it does not matter, add it to data.ignore_columns; otherwise "
+        "apply it with data.transform"
+    )
+
+
+def _variable(value: Any) -> Any:
+    """A CSV cell holds a switch or a list only as text."""
+    if not isinstance(value, str):
+        return value
+    if value.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return _SWITCHES.get(_plain(value), value)
 
 
 class _ColumnRoles(NamedTuple):
@@ -101,6 +145,12 @@ class _ColumnRoles(NamedTuple):
     checked: tuple[str, ...]
     """The columns that have no role, and whose values may not be passed over."""
 
+    variables: tuple[str, ...]
+    """Beside a conversation, the columns that the chat template reads."""
+
+    others: tuple[str, ...]
+    """Beside a conversation, all remaining columns."""
+
     unused: frozenset[str]
 
     def null_share(self, record: dict[str, Any]) -> float:
@@ -110,8 +160,17 @@ class _ColumnRoles(NamedTuple):
 class Columns:
     """Looks up columns by role, and notes the ones that play none."""
 
-    def __init__(self, options: ReadOptions, notes: SourceWarnings, source_name: str) -> None:
+    def __init__(
+        self,
+        options: ReadOptions,
+        notes: SourceWarnings,
+        source_name: str,
+        template_variables: Callable[[], Collection[str]] = tuple,
+    ) -> None:
+        self._template_variables = template_variables  # called only once a conversation is met
+        self._noted: set[frozenset[str]] = set()
         self._shapes = _shapes(options)
+        self._is_named = bool(options.text_column or options.messages_column)
         self._labels = options.labels_column
         self._notes = notes
         self._source_name = source_name
@@ -121,7 +180,8 @@ class Columns:
     def read(self, record: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """The record's kind, and its values by role. Null content is empty, and other nulls are left out.
 
-        A record that rates its own answer as bad is an empty text.
+        A record that rates its own answer as bad is an empty text. A conversation may also have `variables`
+        for the chat template and `others`, the columns with no role. Both are values by column.
         """
         layouts = self.layouts(tuple(record))
         if not layouts:
@@ -130,8 +190,13 @@ class Columns:
         best = layouts[0]
         if len(layouts) > 1:
             best = min(layouts, key=lambda fit: fit.null_share(record))
-        kind, content, keys, checked, unused = best
-        if not unused <= self._notes.unused:
+        kind, content, keys, checked, variables, others, unused = best
+        if content == ("contents",) and isinstance(_variable(record["contents"]), str) and not self._is_named:
+            raise BrokenRecord(
+                self._no_content(record)
+            )  # Pyserini's corpora have plain text under Gemini's name.
+        if unused not in self._noted:
+            self._noted.add(unused)
             self._notes.unused |= unused
         is_good = all(self._passes(key, record, keys, kind) for key in checked)
         if kind == "preference" or not is_good:
@@ -141,11 +206,40 @@ class Columns:
             )
         if not is_good:
             return "text", {"text": ""}
-        return kind, {
+        values = {
             role: "" if record[key] is None else record[key]
             for role, key in keys.items()
             if record[key] is not None or key in content
         }
+        if others:
+            values["others"] = {key: record[key] for key in others}
+        if (variables or checked) and (given := self._variables(record, variables, checked)):
+            values["variables"] = given
+        return kind, values
+
+    def has_turns(self, record: dict[str, Any]) -> bool:
+        """Whether the record has the columns of a conversation, or of a prompt and its answer."""
+        return any(layout.kind not in _WITHOUT_TURNS for layout in self.layouts(tuple(record)))
+
+    def _variables(
+        self, record: dict[str, Any], keys: tuple[str, ...], checked: tuple[str, ...]
+    ) -> dict[str, Any]:
+        variables = {}
+        for key in checked:  # Nemotron's data has `reasoning: "off"` for the switch that most templates read.
+            is_mode = _plain(key) in ("reasoning", "thinking") and _plain(record[key]) in _MODES
+            if is_mode and "enable_thinking" in self._template_variables():
+                variables["enable_thinking"] = _MODES[_plain(record[key])]
+                self._notes.unused.discard(key)
+        for key in keys:
+            value = _variable(record[key])
+            is_text = isinstance(value, str)
+            if key == "thinking" and is_text and value:  # The template's is a switch, and this is reasoning.
+                if _plain(value) not in _MODES:
+                    raise not_honoured(key, "reaches no token")
+                value = _MODES[_plain(value)]
+            if value is not None and not (is_text and value == ""):
+                variables[key] = value
+        return variables
 
     def _layouts(self, columns: tuple[str, ...]) -> list[_ColumnRoles]:
         found = []
@@ -157,14 +251,20 @@ class Columns:
             optional = _OPTIONAL[kind]
             if roles.get("prompt", "").casefold() == "instruction":
                 optional += _BESIDE_INSTRUCTION
+            if roles.get("prompt", "").casefold() == "input":
+                optional += _BESIDE_INPUT
             others = tuple(key for key in columns if key not in content.values())
             names = {role: (role == "labels" and self._labels) or role for role in optional}
             keys = content | {role: key for role, name in names.items() if (key := _key(others, name))}
             unused = [key for key in others if key not in keys.values()]
-            watched = {*TOKEN_MASKS, *(() if kind in ("text", "input_ids") else _RATINGS | _CONTEXT)}
+            has_turns = kind not in _WITHOUT_TURNS
+            variables = tuple(key for key in unused if has_turns and key in self._template_variables())
+            unused = [key for key in unused if key not in variables]
+            watched = {*TOKEN_MASKS, *(_RATINGS | _CONTEXT if has_turns else ())}
             checked = tuple(key for key in unused if _plain(key) in watched)
+            rest = tuple(key for key in unused if has_turns and key not in checked)
             left = frozenset(str(key) for key in unused if key not in checked or _plain(key) not in _RATINGS)
-            found.append(_ColumnRoles(kind, tuple(content.values()), keys, checked, left))
+            found.append(_ColumnRoles(kind, tuple(content.values()), keys, checked, variables, rest, left))
         return found
 
     def _passes(self, key: str, record: dict[str, Any], keys: dict[str, str], kind: str) -> bool:
@@ -183,16 +283,15 @@ class Columns:
         elif name in _RATINGS:
             if word in (("true", "false") if name == "label" else FLAG_VALUES):  # a number may be a class
                 return FLAG_VALUES[word]
-        elif word in ("on", "off") or _is_quoted(value, [record[used] for used in keys.values()]):
+        elif word in _MODES or is_quoted(value, [record[used] for used in keys.values()]):
             return True
         problem = f"is {str(value)[:40]!r}, not a verdict" if name in _RATINGS else "reaches no token"
-        raise BrokenRecord(
-            f"its column {key!r} {problem}. If it does not matter, add it to data.ignore_columns; otherwise "
-            "apply it with data.transform"
-        )
+        raise not_honoured(key, problem)
 
     def _no_content(self, record: dict[str, Any]) -> str:
-        by_kind = sorted((s for s in self._shapes if s[0] != "preference"), key=lambda shape: shape[0])
+        by_kind = sorted(
+            (s for s in self._shapes if s[0] not in ("preference", "calls")), key=lambda shape: shape[0]
+        )
         shapes = dict.fromkeys(" with ".join(map(repr, roles.values())) for _, roles in by_kind)
         return (
             f"it has no column {' or '.join(shapes)}; its columns are "
