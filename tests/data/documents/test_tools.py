@@ -328,3 +328,14 @@ def test_other_rules_for_conversations_leave_plain_text_its_cache(tmp_path, monk
     monkeypatch.setattr(transforms, "_CONVERSATION_RULES", "other")
     chats, texts = (entries(*each) for each in records.items())
     assert chats > before[0] and texts == before[1] != set()
+
+
+def test_a_tools_name_alone_does_not_declare_it(tmp_path, theirs):
+    messages = [ASK | {"content": "Call `tide`."}, MESSAGES[1], {"role": "tool", "content": json.dumps(BARE)}]
+    record = {"messages": messages, "defs": TOOLS}
+    assert text_of(tmp_path / "a.jsonl", record) == [served(theirs, messages, TOOLS)]
+
+
+def test_tools_in_another_column_need_a_template(tmp_path):
+    with pytest.raises(UserError, match="no chat template"):
+        turns(tmp_path, {"prompt": "Open?", "response": "Yes.", "defs": TOOLS}, chat_template="none")

@@ -15,7 +15,7 @@ from torchtitan_packing.data.documents.messages import (
     paragraphs,
     prompt_text,
 )
-from torchtitan_packing.data.documents.other_columns import refuse_media, whole_conversation
+from torchtitan_packing.data.documents.other_columns import has_tools, refuse_media, whole_conversation
 from torchtitan_packing.data.documents.template import template_text, tool_template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.documents.transforms import transformed
@@ -173,7 +173,11 @@ class Encoder:
             chat = whole_conversation(values, self._tool_chat.template.mentions("tool_calls"), self._source)
             if renderer := self._tool_chat if chat.tools else self._chat:
                 return list(renderer.render(chat))
-        if kind == "completion" and _is_bare(values):
+        if (
+            kind == "completion"
+            and _is_bare(values)
+            and not has_tools(values.get("others", {}), self._source)
+        ):
             if not is_quoted(values.get("reasoning_content", ""), [values["completion"]]):
                 raise not_honoured("reasoning_content", "reaches no token without a chat template")
             system = paragraphs(values, *SYSTEM_COLUMNS)

@@ -8,7 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchtitan_packing.data.documents.messages import Conversation, conversation, with_tools
-from torchtitan_packing.data.documents.tools import decoded, function_names, is_tool, openai_tools
+from torchtitan_packing.data.documents.tools import (
+    decoded,
+    function_names,
+    functions_of,
+    is_tool,
+    openai_tools,
+)
 from torchtitan_packing.data.sources.columns import MEDIA_NAME, is_quoted, not_honoured
 from torchtitan_packing.data.sources.source import Source
 
@@ -21,6 +27,7 @@ _MEDIA_FILE = re.compile(
 )
 _LONGEST_PATH = 1024
 _DEEPEST_TOOLS = 3
+_DESCRIPTION_START = 20  # A prompt may wrap, escape or cut the rest.
 _DECLARATION = re.compile(r"description|parameters|def ")
 
 
@@ -82,7 +89,7 @@ def _reply_column(others: dict[str, Any]) -> str | None:
 
 def _with_found_tools(chat: Conversation, others: dict[str, Any], source: Source) -> Conversation:
     found = [(key, openai_tools(tools)) for key, value in others.items() for tools in _tool_lists(value)]
-    found = [(key, tools) for key, tools in found if not _prompt_declares(chat, function_names(tools))]
+    found = [(key, tools) for key, tools in found if not _prompt_declares(chat, tools)]
     if found:
         key, tools = found[0]
         for other, other_tools in found[1:]:
@@ -93,7 +100,7 @@ def _with_found_tools(chat: Conversation, others: dict[str, Any], source: Source
     called = function_names(
         [call for turn in chat.targets for call in chat.messages[turn].get("tool_calls", ())]
     )
-    if called and not _prompt_declares(chat, called):
+    if called and not _prompt_names(_prompt(chat), called):
         for key, value in others.items():
             text = str(value)
             if called[0] in text and _DECLARATION.search(text):
@@ -113,14 +120,25 @@ def _tool_lists(value: Any, depth: int = 1) -> Iterator[list[Any]]:
             yield from _tool_lists(item, depth + 1)
 
 
-def _prompt_declares(chat: Conversation, names: list[str]) -> bool:
+def _prompt(chat: Conversation) -> str:
+    texts = [m["content"] for m in chat.messages if m["role"] in ("system", "developer", "user")]
+    return "\n".join([*texts, str(chat.variables)])
+
+
+def _prompt_declares(chat: Conversation, tools: list[Any]) -> bool:
+    prompt = _prompt(chat)
+    descriptions = [
+        str(function["description"]) for function in functions_of(tools) if "description" in function
+    ]
+    is_described = not descriptions or any(text[:_DESCRIPTION_START] in prompt for text in descriptions)
+    return is_described and _prompt_names(prompt, function_names(tools))
+
+
+def _prompt_names(prompt: str, names: list[str]) -> bool:
     """Whether the prompt has each name as code has it, and not only as a word of a sentence."""
-    prompts = [message["content"] for message in chat.messages if message["role"] != "assistant"]
-    text = "\n".join([*prompts, str(chat.variables)])
-    endings = "\"'`(:<\n"
-    return all(
-        any(name + ending in text for ending in endings)
-        if name.isalpha() and name.islower()
-        else name in text
-        for name in names
-    )
+    for name in names:
+        is_word = name.isalpha() and name.islower()
+        endings = "\"'`(:<\n" if is_word else [""]
+        if not any(name + ending in prompt for ending in endings):
+            return False
+    return True

@@ -71,10 +71,10 @@ def is_tool(value: Any) -> bool:
 
 def function_names(items: list[Any]) -> list[str]:
     """The names in tools or calls that have OpenAI's form."""
-    return [str(function["name"]) for function in _functions(items) if "name" in function]
+    return [str(function["name"]) for function in functions_of(items) if "name" in function]
 
 
-def _functions(items: list[Any]) -> list[dict[str, Any]]:
+def functions_of(items: list[Any]) -> list[dict[str, Any]]:
     inner = (item.get("function") for item in items if isinstance(item, dict))
     return [function for function in inner if isinstance(function, dict)]
 
@@ -173,7 +173,7 @@ def _fields(given: Any) -> dict[str, Any]:
 def without_filled_arguments(call: Call, tools: list[Any]) -> Call:
     """Drops the null arguments that the call's tool does not have, since a table has filled those in."""
     function = call["function"]
-    named = (tool for tool in _functions(tools) if tool.get("name") == function.get("name"))
+    named = (tool for tool in functions_of(tools) if tool.get("name") == function.get("name"))
     schema = next(named, {}).get("parameters")
     return call | {"function": function | {"arguments": _declared(function["arguments"], schema)}}
 
