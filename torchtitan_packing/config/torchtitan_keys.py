@@ -16,7 +16,6 @@ SWITCHED_OFF: dict[str, tuple[Any, Any, str]] = {
     "parallelism.pipeline_parallel_degree": (int, 1, _SCALE),
     "parallelism.expert_parallel_degree": (int, 1, _SCALE),
     "parallelism.expert_tensor_parallel_degree": (int, 1, ""),
-    "checkpoint.initial_load_in_hf_quantized": (bool, False, ""),
     "checkpoint.create_seed_checkpoint": (bool, False, "debug.seed gives the same weights on any ranks."),
     "activation_checkpoint.visualize_memory_budget_pareto": (bool, False, ""),
     "activation_checkpoint.debug": (bool, False, ""),
@@ -44,6 +43,7 @@ NO_EFFECT: dict[str, Any] = {
     "parallelism.context_parallel_rotate_method": str,
     "parallelism.expert_parallel_comm_backend": str,
     "checkpoint.enable_ft_dataloader_checkpoints": bool,
+    "checkpoint.initial_load_in_hf_quantized": bool,  # The model's config.json says so.
     "activation_checkpoint.per_op_sac_force_recompute_mm_shapes_by_fqns": tuple[str, ...],
     "activation_checkpoint.early_stop": bool,
     "activation_checkpoint.memory_budget": float,

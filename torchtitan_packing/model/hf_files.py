@@ -1,11 +1,10 @@
 """Finding and reading the files of a Hugging Face model, in a folder, a bucket or on the hub."""
 
 import json
-import logging
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -16,10 +15,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model import quantized
 from torchtitan_packing.progress import DownloadBar
 from torchtitan_packing.storage import PathLike, as_path, downloaded, is_url
-
-logger = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -53,11 +51,15 @@ def model_folder(path: PathLike, *weight_files: str) -> Path:
 @cache
 def _download(hub_id: str, *weight_files: str) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
 
     patterns = [*SIDE_FILES, *weight_files]
     try:
         return Path(snapshot_download(hub_id, allow_patterns=patterns, tqdm_class=DownloadBar))
     except (OSError, ValueError) as error:
+        # The hub is out of reach, and the cache has only some of its files, as `from_pretrained` leaves it.
+        if isinstance(error, IncompleteSnapshotError) and is_hf_model(error.snapshot_path):
+            return Path(error.snapshot_path)
         raise UserError(f"{hub_id} is not a folder, and fetching it from the hub failed: {error}") from None
 
 
@@ -109,7 +111,10 @@ def write_json(file: Path, content: Any) -> None:
 
 
 class StoredTensors(Mapping[str, Tensor]):
-    """A model's tensors by name. They are memory-mapped, so only the rows that are used are read."""
+    """A model's tensors by name. They are memory-mapped, so only the rows that are used are read.
+
+    Those of a quantized release appear unpacked, and `on_meta` describes that model in bfloat16.
+    """
 
     def __init__(self, path: PathLike, candidates: tuple[str, ...] = _WEIGHT_FILES) -> None:
         entry = next((name for name in candidates if (model_folder(path, name) / name).is_file()), None)
@@ -126,6 +131,24 @@ class StoredTensors(Mapping[str, Tensor]):
             for key, tensor in self._read(name):
                 self.files[key] = name
                 self.on_meta[key] = tensor.to("meta")
+        self._stored_in = dict(self.files)
+        self.packed: dict[str, quantized.PackedWeight] = {}
+        config = read_json(self.folder / CONFIG) if (self.folder / CONFIG).is_file() else {}
+        if settings := quantized.quantization_of(config, path):
+            self._show_unpacked(quantized.packed_weights(settings, self.on_meta, path))
+
+    def _show_unpacked(self, packed: dict[str, quantized.PackedWeight]) -> None:
+        self.packed = packed
+        parts = {key for weight in packed.values() for key in (weight.codes, weight.scales)}
+        for key in parts.union(filter(quantized.ACTIVATION_SCALES.search, self.files)):
+            del self.files[key], self.on_meta[key]
+        main_dtype = _main_dtype(self.on_meta)
+        for key, tensor in self.on_meta.items():
+            if tensor.dtype == main_dtype:
+                self.on_meta[key] = tensor.to(quantized.EXPORTED_AS)
+        for key, weight in packed.items():
+            self.files[key] = self._stored_in[weight.codes]
+            self.on_meta[key] = torch.empty(weight.shape, dtype=quantized.EXPORTED_AS, device="meta")
 
     def _read(self, name: str, *keys: str) -> list[tuple[str, Tensor]]:
         """The tensors `keys` of the file `name`, or else all of them."""
@@ -136,8 +159,20 @@ class StoredTensors(Mapping[str, Tensor]):
             opened = safe_open(file, "pt")
             return [(key, opened.get_tensor(key)) for key in keys or opened.keys()]
 
+    def _as_stored(self, key: str) -> Tensor:
+        return self._read(self._stored_in[key], key)[0][1]
+
+    def unpack(self, key: str, rows: slice) -> Tensor:
+        """Some rows of one of the `packed` weights. The others are not read."""
+        weight = self.packed[key]
+        with refusing(f"Cannot unpack {key} in {self.folder}"):
+            return weight.unpack(self._as_stored(weight.codes), self._as_stored(weight.scales), rows)
+
     def __getitem__(self, key: str) -> Tensor:
-        return self._read(self.files[key], key)[0][1]
+        return self.unpack(key, slice(None)) if key in self.packed else self._as_stored(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.files
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.files)
@@ -145,15 +180,15 @@ class StoredTensors(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.files)
 
-    def log_unused(self, used: Iterable[str]) -> None:
-        if unused := self.files.keys() - set(used):
-            logger.info("The model has no place for %d stored tensors, such as %s.", len(unused), min(unused))
-
     @cached_property
     def dtype(self) -> torch.dtype:
-        """The dtype of the largest weight, which stands for the model's."""
-        weights = (t for t in self.on_meta.values() if t.is_floating_point() and t.itemsize > 1)
-        return max(weights, key=Tensor.numel).dtype
+        return _main_dtype(self.on_meta)
+
+
+def _main_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
+    """The dtype of the largest weight, which stands for the model's."""
+    weights = (t for t in tensors.values() if t.is_floating_point() and t.itemsize > 1)
+    return max(weights, key=Tensor.numel).dtype
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:

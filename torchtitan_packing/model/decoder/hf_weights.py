@@ -27,6 +27,7 @@ from torchtitan_packing.model.hf_files import (
 )
 from torchtitan_packing.model.hf_writing import write_model
 from torchtitan_packing.model.shards import fill, fitted
+from torchtitan_packing.model.unheeded import check_config, check_tensors, log_unused
 
 _EMBEDDING = "tok_embeddings.weight"
 _OUTPUT = "output.weight"
@@ -76,6 +77,13 @@ def config_from_hf(path: PathLike) -> DecoderConfig:
     return from_hf_config(read_json(model_folder(path) / CONFIG), str(path))
 
 
+def starting_config(path: PathLike) -> DecoderConfig:
+    """As `config_from_hf`, for a model whose weights are to be loaded: all of its config must be heeded."""
+    config = config_from_hf(path)
+    check_config(read_json(model_folder(path) / CONFIG), ["LlamaForCausalLM"], path)
+    return config
+
+
 def tied_as_stored(config: DecoderConfig, path: PathLike) -> DecoderConfig:
     """Unties the LM head if the files hold one that differs from the embeddings, as transformers does."""
     stored = StoredTensors(path)
@@ -98,7 +106,8 @@ def load_hf_weights(model: Any, path: PathLike) -> None:
             f"{path} has heads of width {base.head_size}, but the model's are {config.head_size}."
         )
     keys = _stored_keys(stored, config.n_layers)
-    stored.log_unused(keys.values())
+    check_tensors(stored, {*_stored_keys(stored, base.n_layers).values(), hf_name(_OUTPUT)}, path)
+    log_unused(stored, keys.values())
     if base.enable_weight_tying and (shared := keys.get(_EMBEDDING, keys.get(_OUTPUT))):
         keys = {_EMBEDDING: shared, _OUTPUT: shared} | keys
     for name, weight in model.named_parameters():

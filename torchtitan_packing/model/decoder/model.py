@@ -16,7 +16,7 @@ from torchtitan_packing.model.attention.backends import (
     resolve_attn_type,
 )
 from torchtitan_packing.model.decoder.config import AttnType, DecoderConfig
-from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights, tied_as_stored
+from torchtitan_packing.model.decoder.hf_weights import load_hf_weights, starting_config, tied_as_stored
 from torchtitan_packing.model.decoder.layers import RMSNorm, RotaryEmbedding, TransformerBlock
 from torchtitan_packing.model.shards import fill_normal, local_rows
 from torchtitan_packing.segments import Mask, mask_from_seq_lens, seq_lens_to
@@ -49,7 +49,7 @@ class Decoder(nn.Module):
         device: torch.device | str = "cpu",
     ) -> Self:
         """The Llama-family model in a Hugging Face folder or under a hub id."""
-        config = tied_as_stored(config_from_hf(path), path)
+        config = tied_as_stored(starting_config(path), path)
         with torch.device("meta"):
             model = cls(replace(config, attn_type=attn_type))
         load_hf_weights(model.to(dtype).to_empty(device=device), path)

@@ -15,9 +15,9 @@ from torchtitan_packing.model.decoder.config import FLAVORS, AttnType, DecoderCo
 from torchtitan_packing.model.decoder.flops import training_flops
 from torchtitan_packing.model.decoder.hf_config import BeyondDecoder
 from torchtitan_packing.model.decoder.hf_weights import (
-    config_from_hf,
     export_hf_weights,
     load_hf_weights,
+    starting_config,
     tied_as_stored,
 )
 from torchtitan_packing.model.decoder.model import Decoder
@@ -42,12 +42,12 @@ class DecoderSpec(ModelSpec):
         if settings.continued:
             base = TypeAdapter(DecoderConfig).validate_python(settings.continued | {"attn_type": "auto"})
         elif settings.pretrained:
-            base = config_from_hf(settings.pretrained)
-            if read_json(model_folder(settings.pretrained) / CONFIG).get("attention_dropout"):
-                raise BeyondDecoder(f"{settings.pretrained} has attention_dropout, which the Decoder lacks.")
-            own = {field.name for field in fields(base)}
+            own = {field.name for field in fields(DecoderConfig)}
             if other := [key for key in settings.overrides if key.partition(".")[0] not in own]:
                 raise BeyondDecoder(f"model.overrides has {other[0]}, which the Decoder lacks.")
+            base = starting_config(settings.pretrained)
+            if read_json(model_folder(settings.pretrained) / CONFIG).get("attention_dropout"):
+                raise BeyondDecoder(f"{settings.pretrained} has attention_dropout, which the Decoder lacks.")
         elif settings.flavor in FLAVORS:
             base = FLAVORS[settings.flavor]
         else:

@@ -10,6 +10,7 @@ import torch
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import CONFIG, model_folder, read_json, refusing, write_json
+from torchtitan_packing.model.quantized import quantization_of, unquantized
 from torchtitan_packing.model.transformers.experts import make_biases_buffers
 
 _PROCESSORS = "*processor_config.json"
@@ -20,17 +21,22 @@ _ROPE_NUMBERS = ("rope_theta", "partial_rotary_factor")
 
 
 def read_files(path: str) -> dict[str, dict[str, Any]]:
-    """Reads the config.json at a hub id, folder or file, and the settings of any image or audio processor."""
+    """Reads the config.json at a hub id, folder or file, and the settings of any image or audio processor.
+
+    The config of a quantized release becomes that of its unpacked weights.
+    """
     if Path(path).is_file():
-        return {CONFIG: read_json(Path(path))}
-    folder = model_folder(path)
-    return {file.name: read_json(file) for file in [folder / CONFIG, *sorted(folder.glob(_PROCESSORS))]}
+        files = {CONFIG: read_json(Path(path))}
+    else:
+        folder = model_folder(path)
+        files = {file.name: read_json(file) for file in [folder / CONFIG, *sorted(folder.glob(_PROCESSORS))]}
+    if quantization_of(files[CONFIG], path):
+        files[CONFIG] = unquantized(files[CONFIG])
+    return files
 
 
 def parse(fields: dict[str, Any]) -> Any:
     """The config that transformers reads from a config.json of these fields. No code from the hub runs."""
-    if fields.get("quantization_config"):
-        raise UserError("The model's config.json has a quantization_config. Give unquantized weights.")
     with refusing("transformers cannot read the model's config"), tempfile.TemporaryDirectory() as folder:
         from transformers import CONFIG_MAPPING, AutoConfig
 

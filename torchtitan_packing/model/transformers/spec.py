@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model import hf_files
+from torchtitan_packing.model import hf_files, unheeded
 from torchtitan_packing.model.attention.backends import for_changed_scores
 from torchtitan_packing.model.hf_files import CONFIG, StoredTensors
 from torchtitan_packing.model.spec import ModelSettings, ModelSpec, RowSplit
@@ -33,6 +33,7 @@ from torchtitan_packing.model.transformers.module import PackedLM, measure_head,
 from torchtitan_packing.model.transformers.weights import (
     draw_weights,
     load_weights,
+    needless_keys,
     read_weights,
     sources,
 )
@@ -89,8 +90,12 @@ class TransformersSpec(ModelSpec):
         attn_type = overrides.pop("attn_type", "auto")
         if "max_seq_len" in overrides:
             overrides["max_position_embeddings"] = overrides.pop("max_seq_len")
+        fields = overridden(start["config"], overrides)
+        if start["pretrained"] and not settings.continued:
+            built = [] if "architectures" in overrides else [type(on_meta(parse(fields))).__name__]
+            unheeded.check_config(fields, built, start["pretrained"])
         spec = cls(
-            overridden(start["config"], overrides),
+            fields,
             processors=start["processors"],
             pretrained=start["pretrained"],
             lora=adapters,
@@ -175,10 +180,14 @@ class TransformersSpec(ModelSpec):
 
     def load_pretrained(self, model: Any, path: str) -> None:
         plain, stored = self.base_model()
+        placed = {key for source in sources(plain, stored) for key in source.patterns}
+        unheeded.check_tensors(
+            stored, placed | plain.state_dict().keys(), self.pretrained, needless_keys(plain)
+        )
         wanted = on_meta(self.config)
         if more := wanted.state_dict().keys() - plain.state_dict().keys():
             raise UserError(f"model.overrides adds weights that {path} lacks, such as {min(more)!r}.")
-        stored.log_unused(key for source in sources(wanted, stored) for key in source.patterns)
+        unheeded.log_unused(stored, (key for source in sources(wanted, stored) for key in source.patterns))
         new_tokens = range(len(plain.get_input_embeddings().weight), self.vocab_size)
         load_weights(model.lm, read_weights(plain, stored, path), path, new_tokens)
         if self.lora and self.lora.peft:

@@ -7,7 +7,7 @@ example. Neither holds the whole model.
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.hf_files import refusing
+from torchtitan_packing.model.hf_files import StoredTensors, refusing
 from torchtitan_packing.model.shards import fill, fitted, local_rows
 from torchtitan_packing.model.spec import saved_tensors
 from torchtitan_packing.model.transformers import lora, parts
@@ -74,6 +74,14 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
 
 
+@dataclass(frozen=True)
+class LazyWeight:
+    """A weight that has to be unpacked or stacked, which a rank does for its own rows alone."""
+
+    shape: torch.Size
+    rows: Callable[[slice], Tensor]
+
+
 @dataclass
 class StoredWeight:
     """The stored tensors that become one weight of the model, or several."""
@@ -96,6 +104,23 @@ class StoredWeight:
             converted = converter.convert(self.name, model=plain, config=plain.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
+    def open(self, plain: Any, stored: StoredTensors) -> Mapping[str, Tensor | LazyWeight]:
+        """As `read`, but puts off the work that can be done by rows."""
+        key = max(self.patterns)
+        if self.converter is None and key in stored.packed:
+            return {self.name: LazyWeight(stored.on_meta[key].shape, partial(stored.unpack, key))}
+        if self.converter is not None and _stacks_experts(self.converter):
+            shape = self.read(plain, stored.on_meta)[self.name].shape
+            return {self.name: LazyWeight(shape, partial(self._read_experts, plain, stored))}
+        return self.read(plain, stored)
+
+    def _read_experts(self, plain: Any, stored: StoredTensors, experts: slice) -> Tensor:
+        chosen = {}
+        for pattern in dict.fromkeys(self.patterns.values()):
+            keys = [key for key, matched in self.patterns.items() if matched == pattern]
+            chosen |= dict.fromkeys(keys[experts], pattern)
+        return replace(self, patterns=chosen).read(plain, stored)[self.name]
+
     def revert(self, plain: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The inverse of `read`."""
         from transformers.core_model_loading import revert_weight_conversion
@@ -106,6 +131,15 @@ class StoredWeight:
         reverted = revert_weight_conversion(plain, weights)
         prefix = f"{plain.base_model_prefix}."
         return {self.keys[name.removeprefix(prefix)]: value for name, value in reverted.items()}
+
+
+def _stacks_experts(converter: Any) -> bool:
+    """Whether row `i` of the converter's one weight comes from the `i`th key of each pattern alone."""
+    from transformers.core_model_loading import Concatenate, MergeModulelist
+
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    stacking = (MergeModulelist, 0)
+    return len(converter.target_patterns) == 1 and steps in ([stacking], [stacking, (Concatenate, 1)])
 
 
 def sources(plain: Any, keys: Iterable[str]) -> list[StoredWeight]:
@@ -132,13 +166,20 @@ def sources(plain: Any, keys: Iterable[str]) -> list[StoredWeight]:
     return list(found.values())
 
 
-def read_weights(plain: Any, stored: Mapping[str, Tensor], path: str) -> Iterator[tuple[str, Tensor]]:
+def needless_keys(plain: Any) -> list[str]:
+    """Patterns of stored keys that the model does without: those that it lists, and buffers that it computes."""
+    listed = [getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for module in plain.modules()]
+    endings = {".".join(name.split(".")[-2:]) for name, _ in plain.named_buffers(remove_duplicate=False)}
+    return [*set().union(*listed), *(rf"\b{re.escape(ending)}$" for ending in endings)]
+
+
+def read_weights(plain: Any, stored: StoredTensors, path: str) -> Iterator[tuple[str, Tensor | LazyWeight]]:
     """Yields each weight of the model `plain` under each of its names, and refuses if one is not `stored`."""
     shapes = plain.state_dict(keep_vars=True)
     found = sources(plain, stored)
     missing = shapes.keys() - {source.name for source in found}
     for source in found:
-        for name, value in source.read(plain, stored).items():
+        for name, value in source.open(plain, stored).items():
             tied = [other for other in missing if shapes[other] is shapes[name]]
             missing -= {name, *tied}
             yield from ((each, value) for each in (name, *tied))
@@ -149,17 +190,32 @@ def read_weights(plain: Any, stored: Mapping[str, Tensor], path: str) -> Iterato
 
 
 @torch.no_grad()
-def load_weights(lm: Any, weights: Iterable[tuple[str, Tensor]], path: str, new_tokens: range) -> None:
+def load_weights(
+    lm: Any, weights: Iterable[tuple[str, Tensor | LazyWeight]], path: str, new_tokens: range
+) -> None:
     """Copies this rank's rows of `weights` into the sharded `lm`, which may have adapters."""
     tensors = {lora.plain_name(name): tensor for name, tensor in lm.state_dict(keep_vars=True).items()}
     token_rows = lora.trainable_rows(lm)
     for name, value in weights:
+        if name not in tensors and name not in token_rows:
+            continue
+        if isinstance(value, LazyWeight):
+            if name not in token_rows and value.shape == tensors[name].shape:
+                _fill_share(tensors[name], value, f"{name} in {path}")
+                continue
+            value = value.rows(slice(None))
         if name in tensors:
             value = fitted(value, tensors[name], f"{name} in {path}", new_tokens)
             fill(tensors[name], value)
         if name in token_rows:
             fill(token_rows[name][0], value, order=token_rows[name][1])
         del value
+
+
+def _fill_share(tensor: Tensor, weight: LazyWeight, name: str) -> None:
+    local, first = local_rows(tensor)
+    if len(local):
+        local.copy_(fitted(weight.rows(slice(first, first + len(local))), local, name, new_tokens=range(0)))
 
 
 def stored_form(
