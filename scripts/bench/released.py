@@ -1,12 +1,13 @@
 """Takes well-known released models, shrunk and with random weights, through the trainer and `export`.
 
 released.jsonl lists the fields of each model's config.json, in the spelling of its release. They were read
-from the copies in MLC LLM's presets, NVIDIA's aiconfigurator and other public code. Bookkeeping fields and any
-quantization_config are left out, and long lists are cut short. Each model is checked three ways:
+from the copies in MLC LLM's presets, NVIDIA's aiconfigurator and other public code. Bookkeeping fields are left
+out, and long lists are cut short. gpt-oss and DeepSeek-V3 have their quantization_config, and weights in that
+form. The others are unquantized. Each model is checked three ways:
 
   loss    the first loss equals that of transformers on each document alone
   export  after a step at learning rate 0, the export has the base folder's files, tensors and config values,
-          for a base stored in float32 and for one stored in bfloat16
+          for a base stored in float32 and for one stored in bfloat16. A quantized base counts as unpacked.
   LoRA    with the default targets, the loss falls, every kind of expert changes, and the merged export gives
           the trainer's next loss
 
@@ -30,6 +31,9 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # for the helpers in tests/
+
+from tests.support.quantized import quantize
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer
 from torchtitan_packing.cli.main import main as command
 from torchtitan_packing.config import parse_config
@@ -83,7 +87,12 @@ def shrunk(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def release(fields: dict[str, Any], dtype: torch.dtype) -> None:
-    """Writes the folder `base` as a release would have it, with a tensor that no model has a place for."""
+    """Writes the folder `base` as a release would have it, with a tensor that no model has a place for.
+
+    The folder `plain` has the same model, unpacked.
+    """
+    quantization = fields.get("quantization_config")
+    fields = {key: value for key, value in fields.items() if key != "quantization_config"}
     shutil.rmtree("base", ignore_errors=True)
     shutil.copytree(TOKENIZER.folder, "base")
     name = str(dtype).removeprefix("torch.")
@@ -98,7 +107,15 @@ def release(fields: dict[str, Any], dtype: torch.dtype) -> None:
     model.to(dtype).save_pretrained("base")
     Path("base/config.json").write_text(text)
     tensors = {name: value.clone() for name, value in load_file("base/model.safetensors").items()}
-    save_file(tensors | {"mtp.norm.weight": torch.rand(64)}, "base/model.safetensors", {"format": "pt"})
+    tensors["mtp.eh_proj.weight"] = torch.rand(64, 128, dtype=dtype if quantization else torch.float32)
+    save_file(tensors, "base/model.safetensors", {"format": "pt"})
+    shutil.copytree("base", "plain", dirs_exist_ok=True)
+    if quantization:
+        unpacked = quantize(Path("base"), quantization)
+        Path("plain/config.json").write_text(text + "\n")
+        # Scales that are powers of two give values that bfloat16 holds exactly.
+        unpacked = {key: value.to(dtype) for key, value in unpacked.items()}
+        save_file(unpacked, "plain/model.safetensors", {"format": "pt"})
 
 
 def run(name: str, *flags: str, step: int = 1) -> list[float]:
@@ -113,8 +130,12 @@ def run(name: str, *flags: str, step: int = 1) -> list[float]:
 @torch.no_grad()
 def loss_alone(folder: str, step: int) -> float:
     """transformers' loss on the documents of a step, each on its own."""
-    kind = getattr(transformers, json.loads(Path(folder, "config.json").read_text())["architectures"][0])
-    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    fields = json.loads(Path(folder, "config.json").read_text())
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if quantization := fields.get("quantization_config"):
+        kinds = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
+        options["quantization_config"] = kinds[quantization["quant_method"]](dequantize=True)
+    model = getattr(transformers, fields["architectures"][0]).from_pretrained(folder, **options)
     plan, inputs = plan_preview(parse_config(JOB.split()))
     row, labels = next(islice(HuggingFaceTextDataset.of(inputs.listed(plan.stages[0])), step - 1, None))
     lengths = row["seq_lens"][row["seq_lens"] > 0].tolist()
@@ -123,11 +144,11 @@ def loss_alone(folder: str, step: int) -> float:
 
 
 def check_export(folder: str) -> None:
-    files = {file.name for file in Path("base").iterdir()}
+    files = {file.name for file in Path("plain").iterdir()}
     assert files == {file.name for file in Path(folder).iterdir()}, "other files"
     for name in files - {"model.safetensors"}:
-        assert Path(folder, name).read_bytes() == Path("base", name).read_bytes(), f"another {name}"
-    ours, theirs = (load_file(f"{each}/model.safetensors") for each in (folder, "base"))
+        assert Path(folder, name).read_bytes() == Path("plain", name).read_bytes(), f"another {name}"
+    ours, theirs = (load_file(f"{each}/model.safetensors") for each in (folder, "plain"))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
@@ -139,20 +160,21 @@ def check(fields: dict[str, Any]) -> str:
         key for key, value in fields.items() if re.search("pdrop$|(?<!first)_dropout$", key) and value
     ]
     no_dropout = ["--model.overrides", "{" + ", ".join(f"{key} = 0.0" for key in dropouts) + "}"]
-    for dtype in torch.bfloat16, torch.float32:
+    is_quantized = "quantization_config" in fields
+    for dtype in [torch.bfloat16] if is_quantized else [torch.bfloat16, torch.float32]:
         release(fields, dtype)
         first = run(str(dtype), "--training.steps", "1", "--optimizer.lr", "0")[0]
         check_export(str(dtype))
     if dropouts:
         first = run("full", "--training.steps", "1", *no_dropout)[0]
-    flags = "--optimizer.lr 3e-3 --lora.rank 4 --checkpoint.interval 2"
+    flags = "--optimizer.lr 3e-3 --lora.rank 4 --checkpoint.interval 2 --checkpoint.export_dtype float32"
     losses = run("lora", *flags.split(), *no_dropout, step=2)
     right = loss_alone("base", 1)
     errors = [abs(first / right - 1), abs(losses[0] / right - 1), abs(losses[2] / loss_alone("lora", 3) - 1)]
     assert max(errors) < 1e-5, f"relative errors of the losses: {errors}"
     assert losses[2] < losses[0], "LoRA does not lower the loss"
-    before, after = (load_file(f"{each}/model.safetensors") for each in ("base", "lora"))
-    changed = {name for name in before if not before[name].equal(after[name])}
+    before, after = (load_file(f"{each}/model.safetensors") for each in ("plain", "lora"))
+    changed = {name for name in before if not before[name].float().equal(after[name])}
     experts = {name for name in before if ".experts." in name and "bias" not in name}
     kinds = [{re.sub(r"\.\d+", "", name) for name in names} for names in (experts, changed)]
     assert kinds[0] <= kinds[1], "LoRA leaves experts unchanged"
