@@ -14,12 +14,21 @@ from typing import Any
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.packing.settings import PackingConfig
-from torchtitan_packing.data.sources.files import pin_files
-from torchtitan_packing.data.sources.listing import MANIFEST, NoSuchSplit, is_store, list_files
+from torchtitan_packing.data.sources.applying import refuse_idle_settings, refuse_slice
+from torchtitan_packing.data.sources.files import MANIFEST, pin_files, refuse_lfs_pointer
+from torchtitan_packing.data.sources.folders import Choice, NoSuchSplit
+from torchtitan_packing.data.sources.listing import (
+    Listing,
+    is_store,
+    list_files,
+    refuse_other_formats,
+    stores_of_split,
+)
 from torchtitan_packing.data.sources.records import BrokenRecord, Shard, parse, place
 from torchtitan_packing.data.sources.registry import DATASETS, Registered, find_transform
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.source import NO_PINS, FileShard, Pins, Source, loader_shards
+from torchtitan_packing.data.sources.wrapping import refuse_wrapped_text
 from torchtitan_packing.data.store.bucket import find_stores, open_bucket_store
 from torchtitan_packing.data.store.megatron import is_megatron, open_megatron, refuse_flat_tokens
 from torchtitan_packing.data.store.store import open_store
@@ -74,6 +83,11 @@ class SourceOpener:
 
     def open(self, configs: Sequence[SourceConfig], pins: Pins = NO_PINS) -> list[Source]:
         """The sources of `configs`, each with a weight of 1."""
+        for config in configs:
+            refuse_slice(config)
+        return self._opened(configs, pins)
+
+    def _opened(self, configs: Sequence[SourceConfig], pins: Pins) -> list[Source]:
         keys = [_with_registered_options(config).unweighted for config in configs]
         missing = [key for key in dict.fromkeys(keys) if not self._is_open(key, pins)]
         if missing:
@@ -91,13 +105,17 @@ class SourceOpener:
             except NoSuchSplit:
                 return []
 
-        return next((_with_code(config, source) for source in self._run_once(find)), None)
+        for found in self._run_once(find):
+            source = _with_code(config, found)
+            return replace(source, implied_settings=source.implied_settings | {"split"})
+        return None
 
     def reopen(self, config: SourceConfig, pins: Pins) -> Source:
         """Opens a source that a saved state names."""
         dataset = self._with_credentials.get(config.dataset, config.dataset)
         path = self._with_credentials.get(config.dataset_path or "", config.dataset_path)
-        [source] = self.open([replace(config, dataset=dataset, dataset_path=path)], pins)
+        opener = SourceOpener(self._run_once) if pins.every_file else self  # No stage may get that listing.
+        [source] = opener._opened([replace(config, dataset=dataset, dataset_path=path)], pins)
         return source.with_weight(config.weight)
 
     def _is_open(self, config: SourceConfig, pins: Pins) -> bool:
@@ -106,7 +124,9 @@ class SourceOpener:
 
 def open_source(config: SourceConfig) -> Source:
     """Opens one source, in this process alone."""
-    return SourceOpener().open([config])[0]
+    sources = SourceOpener().open([config])
+    refuse_idle_settings(sources)
+    return sources[0]
 
 
 def read_records(path: str | os.PathLike[str], **read_options: Any) -> Iterator[dict[str, Any]]:
@@ -127,6 +147,8 @@ def _with_code(config: SourceConfig, source: Source | None) -> Source:
         assert entry.loader
         load = partial(entry.loader, config.dataset_path or entry.path)
         source = Source(config, loader_shards(config.dataset, load, entry.checksum))
+    implied = (key for key, value in entry.read_options.items() if getattr(config, key) == value)
+    source = replace(source, implied_settings=frozenset(implied))
     if source.stored:
         return source
     transform = find_transform(config.transform)
@@ -173,8 +195,10 @@ def _find(config: SourceConfig, pins: Pins) -> Source | None:
         if is_store(location):
             return _open_stores(config, [location], pins)
         if stores := find_stores(location):
-            return _open_stores(config, stores, pins)
-        files, commit = list_files(location, config, pins.commits.get(config.location))
+            choice = Choice(stores) if pins.every_file else stores_of_split(location, stores, config)
+            return _open_stores(config, choice.names, pins, choice.settings)
+        listing = list_files(location, config, pins.commits.get(config.location), pins.every_file)
+        files = listing.files
         stores = [os.path.dirname(f.url) for f in files if f.is_local and os.path.basename(f.url) == MANIFEST]
         if 0 < len(stores) < len(files):
             other = next(file.name for file in files if os.path.dirname(file.url) not in stores)
@@ -183,20 +207,35 @@ def _find(config: SourceConfig, pins: Pins) -> Source | None:
                 "Name one kind with a glob, or give each as a source of its own under [[training.mix]]."
             )
         if stores:
-            return _open_stores(config, stores, pins)
+            return _open_stores(config, stores, pins, listing.chosen_by)
         if config.format == "auto":
             for file in files:
                 refuse_flat_tokens(file)
         if any(map(is_megatron, files)):
-            return Source(config, open_megatron(files, pins.checksums), stored=True)
+            return Source(
+                config, open_megatron(files, pins.checksums), stored=True, chosen_by=listing.chosen_by
+            )
         files = pin_files(files, pins.checksums)
         all_columns = bool(entry.sample_processor or config.transform)
-        return Source(config, [FileShard(file, config, all_columns) for file in files], commit)
+        shards = [FileShard(file, config, all_columns) for file in files]
+        if not (pins.every_file or config.location in pins.commits):  # A run goes on as it began.
+            _refuse_unclear_files(config, listing, shards)
+        return Source(config, shards, listing.commit, chosen_by=listing.chosen_by)
     except OSError as error:
         raise UserError(f"Cannot read the dataset {shown(location)}: {error}") from error
 
 
-def _open_stores(config: SourceConfig, folders: Sequence[str], pins: Pins) -> Source:
+def _refuse_unclear_files(config: SourceConfig, listing: Listing, shards: Sequence[FileShard]) -> None:
+    refuse_other_formats(listing, config.name)
+    for shard in shards:
+        refuse_lfs_pointer(shard.file)
+    if not config.text_unit:
+        refuse_wrapped_text([shard.file for shard in shards if shard.format == "text" and shard.size])
+
+
+def _open_stores(
+    config: SourceConfig, folders: Sequence[str], pins: Pins, chosen_by: frozenset[str] = frozenset()
+) -> Source:
     """One source, with the shards of one store after another."""
     in_bucket = is_url(folders[0])
     stores = [open_bucket_store(f) if in_bucket else open_store(Path(f), pins.checksums) for f in folders]
@@ -209,6 +248,15 @@ def _open_stores(config: SourceConfig, folders: Sequence[str], pins: Pins) -> So
     shards: list[Shard] = [shard for _, own in stores for shard in own]
     origin = None if len(stores) > 1 or in_bucket else identity
     made_of = tuple(manifest.identity for manifest, _ in stores)
+    for manifest, _ in stores:  # The config that made a store may also train on it.
+        selection = config.selection if manifest.selection is None else manifest.selection
+        chosen_by |= {key for key, value in selection.items() if value == getattr(config, key)}
     return Source(
-        config, shards, stored=True, tokenizer_digest=identity.tokenizer, origin=origin, made_of=made_of
+        config,
+        shards,
+        stored=True,
+        tokenizer_digest=identity.tokenizer,
+        origin=origin,
+        made_of=made_of,
+        chosen_by=chosen_by,
     )

@@ -49,8 +49,8 @@ class Arguments:
         5, "Without evaluation data, the share of training data held out."
     )
     text_column_name: str = _flag("text", "The column of text.")
-    text_unit: Literal["line", "paragraph", "file"] = _flag(
-        "line", "What a document of a plain text file is."
+    text_unit: Literal["line", "paragraph", "file"] | None = _flag(
+        None, "What a document of a plain text file is. Unset is a line, and refuses wrapped lines."
     )
     max_train_samples: int | None = _flag(None, "Train on the first N documents only.")
     max_eval_samples: int | None = _flag(None, "Evaluate on the first N documents only.")

@@ -53,7 +53,7 @@ def test_a_folder_gives_its_data_files_in_natural_order(tmp_path, caplog):
     (folder / "empty.parquet").touch()
     (folder / "z").symlink_to(tree(tmp_path / "elsewhere", "linked.jsonl"))
     assert names(folder) == ["2.jsonl", "10.jsonl", "sub/1.jsonl", "linked.jsonl"]
-    assert "are not read: a.png." in caplog.text
+    assert "are not read: _x.json, a.png, empty.parquet." in caplog.text
 
 
 def test_a_glob(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import START_AFRESH, SourceState, Stage
 from torchtitan_packing.data.packing.settings import PackingConfig
-from torchtitan_packing.data.sources.listing import first_few
+from torchtitan_packing.data.sources.folders import first_few
 from torchtitan_packing.data.sources.settings import ReadOptions
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.storage import is_url

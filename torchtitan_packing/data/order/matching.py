@@ -15,7 +15,7 @@ from torchtitan_packing.data.sources.files import FileChecksum, FilesByContent
 from torchtitan_packing.data.sources.listing import relative_names
 from torchtitan_packing.data.sources.reading import Cursor, FileCursor, read_batches
 from torchtitan_packing.data.sources.settings import SourceConfig
-from torchtitan_packing.data.sources.source import NO_PINS, LoaderShard, Pins, Reopen, Source, SourceIdentity
+from torchtitan_packing.data.sources.source import LoaderShard, Pins, Reopen, Source, SourceIdentity
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.storage import is_url
 
@@ -136,8 +136,8 @@ def in_saved_order(source: Source, paths: Sequence[str], saved: SourceConfig, re
     shards = _at_paths(source, paths)
     is_listed = not (source.commit or isinstance(source.shards[0], LoaderShard))
     if not shards and is_listed and source.config.location == saved.location:
-        with suppress(UserError):  # The folder's split may no longer include all files of the run.
-            return _at_paths(reopen(replace(source.config, split="all"), NO_PINS), paths)
+        with suppress(UserError):  # The folder may no longer give all files of the run.
+            return _at_paths(reopen(source.config, Pins(every_file=True)), paths)
     return shards
 
 

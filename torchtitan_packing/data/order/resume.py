@@ -13,7 +13,7 @@ from torchtitan_packing.data.order.matching import SavedSources, as_it_was, matc
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.start import choose_order, describe, start_state
 from torchtitan_packing.data.order.state import START_AFRESH, FeedState, LoaderState, SourceState, Stage
-from torchtitan_packing.data.sources.listing import first_few
+from torchtitan_packing.data.sources.folders import first_few
 from torchtitan_packing.data.sources.source import Reopen, Source
 from torchtitan_packing.errors import UserError
 

@@ -37,7 +37,7 @@ def _open_zstd(raw: Any) -> Any:
     return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
@@ -59,6 +59,10 @@ FORMATS = {
     ".idx": "megatron",
 }
 
+MANIFEST = "store.json"
+STORE_SOURCE = "store-source.json"
+"""The files of a token store that are written last and first."""
+
 SMALL_SOURCE_BYTES = 1 << 30
 """A source up to this size is read in full at the start, for its checksums. A larger one would take too long."""
 
@@ -67,6 +71,7 @@ _HEAD_BYTES = 1 << 12
 _TAIL_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 16  # a rank may have thousands of files begun
 _PINNING_THREADS = 16
+_LFS_POINTER_BYTES = range(126, 141)
 
 
 class FileChecksum(NamedTuple):
@@ -137,7 +142,7 @@ class DataFile:
     @cached_property
     def compression(self) -> str | None:
         suffix = PurePosixPath(self.name.lower()).suffix
-        return suffix if suffix in _DECOMPRESSORS else None
+        return suffix if suffix in DECOMPRESSORS else None
 
     @cached_property
     def format(self) -> str | None:
@@ -152,7 +157,7 @@ class DataFile:
         with ExitStack() as stack:
             stream = stack.enter_context(self.open_raw())
             if self.compression:
-                stream = stack.enter_context(_DECOMPRESSORS[self.compression](stream))
+                stream = stack.enter_context(DECOMPRESSORS[self.compression](stream))
                 discard(stream, offset)
             else:
                 stream.seek(offset)
@@ -228,6 +233,16 @@ def _warn_of_touched_files(folder: str) -> None:
 
 def cannot_read(name: str, error: OSError) -> UserError:
     return UserError(f"Cannot read {name}: {error.strerror or error}.")
+
+
+def refuse_lfs_pointer(file: DataFile) -> None:
+    """A clone that was made without Git LFS has three lines of text in place of each large file."""
+    if file.size in _LFS_POINTER_BYTES:
+        with file.open_raw() as stream:
+            if stream.read().startswith(b"version https://git-lfs.github.com/spec/"):
+                raise UserError(
+                    f"{file.name} is only a pointer of Git LFS. Run git lfs pull in its repository."
+                )
 
 
 def local_file(path: str) -> DataFile:

@@ -1,72 +1,88 @@
 """From a file, folder, glob, URL or hub id to an ordered list of data files."""
 
 import glob
-import logging
 import os
 import re
-import threading
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from posixpath import basename, dirname, relpath
+from dataclasses import dataclass, replace
+from posixpath import basename, dirname, join, relpath
+from typing import Any
 
 import fsspec
 from fsspec.utils import glob_translate
 
-from torchtitan_packing.data.sources.files import FORMATS, DataFile, local_file
+from torchtitan_packing.data.sources import folders
+from torchtitan_packing.data.sources.files import FORMATS, MANIFEST, STORE_SOURCE, DataFile, local_file
+from torchtitan_packing.data.sources.folders import HUB_LIBRARIES, Folder, first_few
 from torchtitan_packing.data.sources.remote import FileStat, http_state, is_http, seen_in, with_retries
 from torchtitan_packing.data.sources.settings import HUB_ID, ReadOptions
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.quoting import shown
 from torchtitan_packing.storage import is_url
 
-logger = logging.getLogger(__name__)
-
-MANIFEST = "store.json"
-STORE_SOURCE = "store-source.json"
-"""The files of a token store that are written last and first."""
-
-_HUB_LIBRARIES = threading.Lock()  # they import their parts lazily, which threads must not race to
-_TRAINING_VARIANT = re.compile(r"(?<![a-z])train_[a-z]+")  # such as UltraChat's train_sft and train_gen
-_HIDDEN = re.compile(r"(^|/)[._]")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_MOST_BYTES_OF_NOTES = 1 << 20
 
 
-class NoSuchSplit(UserError):
-    pass
+@dataclass(frozen=True)
+class Listing:
+    files: list[DataFile]
+    """In reading order."""
+
+    commit: str | None = None
+    """That of a hub dataset."""
+
+    chosen_by: frozenset[str] = frozenset()
+    """Those of `config`, `split` and `revision` that the location has a use for."""
+
+    other_formats: Sequence[DataFile] = ()
+    """The files of a folder that are left out only because most files have another format."""
 
 
-def list_files(location: str, options: ReadOptions, commit: str | None) -> tuple[list[DataFile], str | None]:
-    """The files in reading order, and the commit of a hub dataset. A given `commit` is used as it is."""
+def list_files(location: str, options: ReadOptions, commit: str | None, every_file: bool = False) -> Listing:
+    """A given `commit` is used as it is. With `every_file`, a folder also gives what `datasets` leaves out."""
     if is_http(location):
-        return [DataFile(location, *http_state(location))], None
+        return Listing([DataFile(location, *http_state(location))])
     if is_url(location):
-        files = with_retries(lambda: _list_path(location, options), location, first_contact=True)
-    elif _card_decides(Path(location, "README.md"), options):  # a clone of a hub dataset
-        with _HUB_LIBRARIES:
-            files = _list_by_dataset_card(os.path.abspath(location), options, None)
+        listing = with_retries(
+            lambda: _list_path(location, options, every_file), location, first_contact=True
+        )
     elif _may_be_hub_id(location):
-        with _HUB_LIBRARIES:
-            commit = commit or _hub_commit(location, options.revision)
-            return _list_by_dataset_card(location, options, commit), commit
+        with HUB_LIBRARIES:
+            return _list_hub(location, options, commit or _hub_commit(location, options.revision))
     else:
-        files = _list_path(location, options)
-    if not files:
+        listing = _list_path(location, options, every_file)
+    if not listing.files:
         raise UserError(
             f"There is no data file at {shown(location)}. Set training.dataset or training.dataset_path to a "
             f"file, folder or glob ({', '.join(FORMATS)}), a URL, a token store or a hub id."
         )
-    return files, None
+    return listing
+
+
+def refuse_other_formats(listing: Listing, name: str) -> None:
+    """A few notes beside the data are passed over. More than that may be data that the user means to train on."""
+    left_out = sum(file.size for file in listing.other_formats)
+    if left_out > min(sum(file.size for file in listing.files), _MOST_BYTES_OF_NOTES):
+        others = first_few([file.name for file in listing.other_formats])
+        raise UserError(
+            f"{name} holds data in several formats, and datasets would read only the {listing.files[0].format} "
+            f"files, without {others}. Name the files by a glob, or set data.split to all for every file."
+        )
+
+
+def stores_of_split(location: str, stores: list[str], options: ReadOptions) -> folders.Choice:
+    """Those of the token stores at a bucket's URL that the split names. A glob gives all that it matches."""
+    if glob.has_magic(location) or len(stores) == 1:
+        return folders.Choice(stores)
+    by_name = {f"{basename(store)}/{MANIFEST}": store for store in stores}
+    choice = folders.by_names(shown(location), list(by_name), options)
+    return replace(choice, names=[by_name[name] for name in choice.names])
 
 
 def relative_names(names: Sequence[str]) -> list[str]:
     """The names without the folder that they share."""
     shared = os.path.commonprefix(names).rfind("/") + 1
     return [name[shared:] for name in names]
-
-
-def first_few(names: Sequence[str]) -> str:
-    """Lists names for a message, with a count in place of all but the first four."""
-    return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
 
 
 def is_store(location: str) -> bool:
@@ -84,100 +100,65 @@ def _with_manifests(paths: Iterable[str]) -> list[str]:
     return files + [os.path.join(store, MANIFEST) for store in stores]
 
 
-def _card_decides(card: Path, options: ReadOptions) -> bool:
-    if options.split == "all" or not card.is_file():
-        return False
-    return bool(options.config or re.search(rb"(?m)^configs:", card.read_bytes()))
-
-
 def _may_be_hub_id(location: str) -> bool:
     local = os.path.exists(location.partition("/")[0]) or os.path.exists(location + ".idx")
     file = DataFile(location, 0)
     return bool(HUB_ID.fullmatch(location)) and not (local or file.format or file.compression)
 
 
-def _list_path(location: str, options: ReadOptions) -> list[DataFile]:
+def _list_path(location: str, options: ReadOptions, every_file: bool) -> Listing:
     filesystem, path = fsspec.url_to_fs(location)
     local = "file" in filesystem.protocol
 
     def files_at(paths: Iterable[str]) -> list[DataFile]:
-        ordered = sorted(paths, key=natural_order)
-        return _sized([path if local else filesystem.unstrip_protocol(path) for path in ordered])
+        return _sized([path if local else filesystem.unstrip_protocol(path) for path in paths])
 
     if filesystem.isfile(path):
-        return files_at([path])
+        return Listing(files_at([path]))
     if local and os.path.isfile(path + ".idx"):  # Megatron names a pair by its prefix
-        return files_at([path + ".idx"])
-    if local:  # unlike fsspec's, this glob follows links to folders
-        pattern = glob.escape(path) + "/**" if os.path.isdir(path) else path
-        paths = _with_manifests(glob.glob(pattern, recursive=True))
-    elif filesystem.isdir(path):
-        paths = filesystem.find(path)
+        return Listing(files_at([path + ".idx"]))
+    if filesystem.isdir(path):
+        folder = _local_folder(location, path) if local else _bucket_folder(location, filesystem, path)
+        choice = (folders.every_data_file if every_file else folders.choose)(folder, options)
+        chosen = files_at(join(path, name) for name in choice.names)
+        others = files_at(join(path, name) for name in choice.other_formats)
+        return Listing(chosen, chosen_by=choice.settings, other_formats=others)
+    if local:
+        paths = _local_glob(path)
     else:
         paths = [p for p, info in filesystem.glob(path, detail=True).items() if info["type"] != "directory"]
-    if not filesystem.isdir(path):
-        return files_at(paths)
+    paths = [match for match in paths if every_file or not folders.is_ignored(match, path)]
+    return Listing(files_at(sorted(paths, key=natural_order)))
 
-    names = {p: relpath(p, path) for p in paths}
-    names = {p: n for p, n in names.items() if not (_HIDDEN.search(n) or _NOT_DATA.fullmatch(basename(n)))}
-    data = {p: n for p, n in names.items() if options.format != "auto" or DataFile(p, 0).format}
-    if any(name.startswith("documents/") for name in data.values()):  # Dolma keeps its tags beside them
-        names = {p: n for p, n in names.items() if not n.startswith("attributes/")}
-    chosen, other_splits = _of_split({p: names[p] for p in data if p in names}, options.split, location)
-    known = {*chosen, *other_splits}
-    if chosen and (left := [n for p, n in names.items() if p not in known and f"{p[:-4]}.idx" not in known]):
-        logger.warning(
-            "%s: files of no known format, or outside the split, are not read: %s.",
-            shown(location),
-            first_few(sorted(left)),
-        )
-    return files_at(chosen)
+
+def _local_glob(pattern: str) -> list[str]:
+    """Unlike fsspec's, this glob follows links to folders."""
+    return _with_manifests(glob.glob(pattern, recursive=True))
+
+
+def _local_folder(location: str, path: str) -> Folder:
+    def matching(pattern: str) -> list[str]:
+        return [relpath(match, path) for match in _local_glob(join(glob.escape(path), pattern))]
+
+    def read(name: str) -> bytes:
+        with open(join(path, name), "rb") as file:
+            return file.read()
+
+    return Folder(shown(location), sorted(matching("**"), key=natural_order), matching, read)
+
+
+def _bucket_folder(location: str, filesystem: Any, path: str) -> Folder:
+    names = sorted((relpath(file, path) for file in filesystem.find(path)), key=natural_order)
+
+    def matching(pattern: str) -> list[str]:
+        return list(filter(re.compile(glob_translate(pattern)).match, names))
+
+    return Folder(shown(location), names, matching, lambda name: filesystem.cat_file(join(path, name)))
 
 
 def natural_order(path: str) -> tuple[list[str | int], str]:
     """`part-2` comes before `part-10`."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path))], path
-
-
-def _of_split(names: dict[str, str], split: str | None, location: str) -> tuple[list[str], list[str]]:
-    """Returns the paths of the split, and those of the other splits, by the rules of the `datasets` library.
-
-    Where that finds no training split, the files that belong to no split are the training data.
-    """
-    if split == "all" or not (split or len(names) > 1):
-        return list(names), []
-    with _HUB_LIBRARIES:
-        from datasets import data_files as rules
-
-    def matching(patterns: Iterable[str]) -> list[str]:
-        pattern = re.compile("|".join(map(glob_translate, patterns)), re.IGNORECASE)
-        return [path for path, name in names.items() if pattern.match(name)]
-
-    sharded = matching([rules.SPLIT_PATTERN_SHARDED.format(split="*")])
-    split_of = {path: re.split(r"-\d{5}-of-", basename(path))[0] for path in sharded}
-    if not sharded:
-        keywords = {str(name): words for name, words in rules.SPLIT_KEYWORDS.items()}
-        keywords = keywords if not split or split in keywords else {split: [glob.escape(split)]} | keywords
-        for forms in rules.KEYWORDS_IN_DIR_NAME_BASE_PATTERNS, rules.KEYWORDS_IN_FILENAME_BASE_PATTERNS:
-            for name, words in keywords.items():
-                patterns = (
-                    form.format(keyword=w, sep=rules.NON_WORDS_CHARS) for form in forms for w in words
-                )
-                split_of = dict.fromkeys(matching(patterns), name) | split_of
-    splits = set(split_of.values())
-    chosen = [path for path, name in split_of.items() if name == (split or "train")]
-    if not chosen and not sharded and (split in (None, "train") or not splits):
-        chosen = [path for path in names if path not in split_of]
-    if not chosen and not split and len(splits) == 1:
-        chosen = list(split_of)
-    variants = {found for path in chosen for found in _TRAINING_VARIANT.findall(names[path].lower())}
-    if names and (not chosen or (not split and len(variants) > 1)):
-        problem = f"has no split {split!r}" if split else "has no single training split"
-        raise NoSuchSplit(
-            f"{shown(location)} {problem}. Set data.split to {first_few(sorted(variants or splits))} or all, or "
-            "name the files by a glob."
-        )
-    return chosen, list(split_of.keys() - set(chosen))
 
 
 def _sized(urls: list[str]) -> list[DataFile]:
@@ -211,17 +192,14 @@ def _hub_commit(name: str, revision: str | None) -> str:
     return str(info.sha)
 
 
-def _list_by_dataset_card(name: str, options: ReadOptions, commit: str | None) -> list[DataFile]:
+def _list_hub(name: str, options: ReadOptions, commit: str) -> Listing:
     """`datasets` only resolves the config and split: its own readers guess types, which changes text."""
     import datasets
 
     def resolve() -> list[DataFile]:
-        splits = datasets.load_dataset_builder(name, options.config, revision=commit).config.data_files
-        split = options.split or "train"
-        if split not in splits:
-            raise NoSuchSplit(
-                f"The dataset {name} has no split {split!r}. Set data.split: {', '.join(splits)}."
-            )
-        return _sized([str(url) for url in splits[split]])
+        config = datasets.load_dataset_builder(name, options.config, revision=commit).config
+        folders.check_configuration(vars(config), options, name)
+        return _sized([str(url) for url in folders.of_splits(config.data_files, options.split, name)])
 
-    return with_retries(resolve, name, first_contact=True)
+    files = with_retries(resolve, name, first_contact=True)
+    return Listing(files, commit, frozenset({"config", "split", "revision"}))

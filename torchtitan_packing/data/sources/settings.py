@@ -38,10 +38,10 @@ class ReadOptions:
     """How a source's records are found and read."""
 
     config: str | None = None
-    """The configuration of a hub dataset, such as `en`."""
+    """The configuration of a hub dataset or of a folder's dataset card, such as `en`."""
 
     split: str | None = None
-    """The split of a hub dataset, or of a folder, where `all` gives every file. Unset means `train`."""
+    """The split of a hub dataset, or folder, several joined by `+`, or `all`. Unset means `train`."""
 
     revision: str | None = None
     """The branch, tag or commit of a hub dataset. The first start pins the commit."""
@@ -82,8 +82,8 @@ class ReadOptions:
     overflow: Overflow | None = None
     """What happens to this source's documents that are longer than a row, if not `packing.overflow`."""
 
-    text_unit: Literal["line", "paragraph", "file"] = "line"
-    """What one record of a plain text file is."""
+    text_unit: Literal["line", "paragraph", "file"] | None = None
+    """What one record of a plain text file is. Unset is `line`, and refuses text whose lines are wrapped."""
 
     csv_quotes: bool = True
     """Whether double quotes enclose fields in CSV and TSV files. Off keeps every quote as text."""
@@ -114,6 +114,9 @@ OPTIONS_WITHOUT_EFFECT_ON_TOKENS = {
 }
 """Every other field of `ReadOptions` is part of a source's identity, so a new field counts by default."""
 
+OPTIONS_OF_FORMATS = {"text_unit": ("text",), "csv_quotes": ("csv", "tsv")}
+"""The options that only some formats have, and those formats."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceConfig(ReadOptions):
@@ -143,6 +146,12 @@ class SourceConfig(ReadOptions):
     def unweighted(self) -> "SourceConfig":
         """What stays the same when a source comes again in another mix."""
         return replace(self, weight=1.0)
+
+    @property
+    def selection(self) -> dict[str, str]:
+        """Those of `config`, `split` and `revision` that are set."""
+        values = {"config": self.config, "split": self.split, "revision": self.revision}
+        return {key: value for key, value in values.items() if value}
 
     @property
     def location(self) -> tuple[str | None, ...]:

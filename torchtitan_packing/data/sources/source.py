@@ -21,7 +21,7 @@ from torchtitan_packing.data.sources.records import (
     of_part,
 )
 from torchtitan_packing.data.sources.registry import Transform
-from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
+from torchtitan_packing.data.sources.settings import OPTIONS_OF_FORMATS, ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.table_formats import read_arrow, read_parquet
 from torchtitan_packing.data.sources.text_formats import read_csv, read_json, read_text
 from torchtitan_packing.errors import UserError
@@ -42,13 +42,24 @@ class SourceIdentity:
 
     files: tuple[FileChecksum, ...]
 
+    def __post_init__(self) -> None:
+        if self.reading.get("text_unit") == "line":  # It gives the same tokens as no unit.
+            object.__setattr__(self, "reading", {k: v for k, v in self.reading.items() if k != "text_unit"})
+
+    @property
+    def effective_reading(self) -> dict[str, Any]:
+        """The reading options without those of formats that none of the files has."""
+        formats = set(self.reading.get("format", "").split(","))
+        idle = {key for key, own in OPTIONS_OF_FORMATS.items() if formats.isdisjoint(own)}
+        return {key: value for key, value in self.reading.items() if key not in idle}
+
     def changed_files(self, other: "SourceIdentity", compare_tags: bool = False) -> list[int]:
         pairs = enumerate(zip(self.files, other.files))
         return [number for number, (a, b) in pairs if not a.matches(b, compare_tags)]
 
     def matches(self, other: "SourceIdentity", compare_tags: bool = False) -> bool:
         """With `compare_tags`, a file without a whole checksum counts as changed once it was written to."""
-        same_reading = (self.tokenizer, self.reading) == (other.tokenizer, other.reading)
+        same_reading = self.tokenizer == other.tokenizer and self.effective_reading == other.effective_reading
         same_count = len(self.files) == len(other.files)
         return same_reading and same_count and not self.changed_files(other, compare_tags)
 
@@ -90,6 +101,12 @@ class Source:
 
     order: Literal["stream", "global"] | None = None
     """The order that `packing.order = "auto"` is to give it. None leaves that to the source's size."""
+
+    chosen_by: frozenset[str] = field(default=frozenset(), compare=False)
+    """Those of `config`, `split` and `revision` that its location has a use for."""
+
+    implied_settings: frozenset[str] = field(default=frozenset(), compare=False)
+    """The keys of `config` that the user did not set, such as those of a registered name."""
 
     notes: SourceWarnings = field(default_factory=SourceWarnings, compare=False)
     memo: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
@@ -139,6 +156,8 @@ class Pins:
     """The commit of each hub dataset, by its location."""
 
     checksums: Mapping[str, FileChecksum] = field(default_factory=dict)
+    every_file: bool = False
+    """Whether a folder also gives the files that it would leave out, among which a run looks for its own."""
 
 
 NO_PINS = Pins()

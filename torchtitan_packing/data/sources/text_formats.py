@@ -159,7 +159,7 @@ def read_text(
 ) -> Iterator[Record]:
     lines = _Lines(file, start, options)
     record = start.record
-    unit = options.text_unit
+    unit = options.text_unit or "line"
     held: list[str] = []
 
     def joined() -> Record:

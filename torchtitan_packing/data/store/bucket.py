@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
-from torchtitan_packing.data.sources.files import DataFile, FileChecksum
-from torchtitan_packing.data.sources.listing import MANIFEST, STORE_SOURCE, natural_order
+from torchtitan_packing.data.sources.files import MANIFEST, STORE_SOURCE, DataFile, FileChecksum
+from torchtitan_packing.data.sources.listing import natural_order
 from torchtitan_packing.data.sources.records import ALL_RECORDS, FIRST_RECORD, Part, Record, RecordPosition
 from torchtitan_packing.data.sources.remote import is_http, with_retries
 from torchtitan_packing.data.sources.source import Source

@@ -22,7 +22,7 @@ from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.documents.transforms import code_of, identify
 from torchtitan_packing.data.packing.rows import TokenShard
-from torchtitan_packing.data.sources.listing import MANIFEST
+from torchtitan_packing.data.sources.files import MANIFEST
 from torchtitan_packing.data.sources.reading import Cursor, FileCursor
 from torchtitan_packing.data.sources.records import SourceWarnings
 from torchtitan_packing.data.sources.source import FileShard, Source, short_digest

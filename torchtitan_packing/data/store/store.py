@@ -31,8 +31,14 @@ from torchtitan_packing.data.documents.blocks import BATCHES_AHEAD, Block, Block
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.documents.transforms import identify
-from torchtitan_packing.data.sources.files import FileChecksum, cannot_read, local_file, pin_files
-from torchtitan_packing.data.sources.listing import MANIFEST, STORE_SOURCE
+from torchtitan_packing.data.sources.files import (
+    MANIFEST,
+    STORE_SOURCE,
+    FileChecksum,
+    cannot_read,
+    local_file,
+    pin_files,
+)
 from torchtitan_packing.data.sources.reading import Cursor, FileCursor
 from torchtitan_packing.data.sources.records import Counts
 from torchtitan_packing.data.sources.source import Source, SourceIdentity
@@ -89,6 +95,8 @@ class Manifest:
     dtype: str
     parts: tuple[StorePart, ...] = ()
     version: int = VERSION
+    selection: dict[str, str] | None = None
+    """The `config`, `split` and `revision` that chose the files. None where a store does not tell."""
 
     @property
     def counts(self) -> Counts:
@@ -242,7 +250,8 @@ class StoreWriter:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._seed = seed
-        self.blank = Manifest(identify(source, tokenizer, seed), token_dtype(vocab_size))
+        identity = identify(source, tokenizer, seed)
+        self.blank = Manifest(identity, token_dtype(vocab_size), selection=source.config.selection)
         self.files_of_part = _split_into_parts(source)
 
     def continue_from(self, store_source: bytes, folder: object) -> None:
