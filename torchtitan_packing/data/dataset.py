@@ -1,8 +1,10 @@
 """The stateful dataset of packed rows."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.migrate import states as older_states
 from torchtitan_packing.data.migrate.torchtitan import from_torchtitan
 from torchtitan_packing.data.objects import as_tokenizer, complete_mix
@@ -24,7 +27,7 @@ from torchtitan_packing.data.packing.rows import Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.records import Counts, total_counts
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
-from torchtitan_packing.data.sources.source import Reopen
+from torchtitan_packing.data.sources.source import Reopen, Source
 from torchtitan_packing.errors import UserError
 
 
@@ -84,9 +87,8 @@ class HuggingFaceTextDataset(IterableDataset):
         passes = None if infinite else epochs
         settings = DataSettings(mix=mix, seq_len=seq_len, packing=packing, epochs=passes, stage=stage)
         sources = SourceOpener().open(mix, pins_of(sources_in(state)))
-        self._begin(
-            settings.with_sources(sources, as_tokenizer(tokenizer), vocab_size), dp_rank, dp_world_size
-        )
+        tokenizer = tokenizer_of_stores(as_tokenizer(tokenizer), sources)
+        self._begin(settings.with_sources(sources, tokenizer, vocab_size), dp_rank, dp_world_size)
         self._is_read_by_worker = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
         if state:
             self.load_state_dict(state)
@@ -180,6 +182,8 @@ class HuggingFaceTextDataset(IterableDataset):
             self.load_torchtitan_state([state_dict])
         else:
             reopen = SourceOpener().reopen
+            tokenizer = self._listed.tokenizer.as_recorded(_tokenizer_digest_in(state_dict))
+            self._listed = replace(self._listed, tokenizer=tokenizer)
             self._set(*resume(self._listed, parse_state(self._listed, state_dict, reopen), reopen))
         self._go_to_epoch(max(self._new_epoch() or 0, self.epoch))
         self._note_reader()
@@ -188,6 +192,8 @@ class HuggingFaceTextDataset(IterableDataset):
         """Takes the dataset state of each of torchtitan's ranks, and logs where the data goes on."""
         if states and "fingerprint" in states[0]:  # torchtitan ran with the plug-in, so the state is ours
             return self.load_state_dict(states[0])
+        tokenizer = tokenizer_of_stores(self._listed.tokenizer.as_verbatim(), self._listed.sources)
+        self._listed = replace(self._listed, tokenizer=tokenizer)
         self._set(self._listed, from_torchtitan(self._listed, states))
 
     def counts(self) -> list[Counts]:
@@ -256,6 +262,18 @@ def sources_in(stored: Mapping[str, Any] | None) -> tuple[SourceState, ...]:
     if not stored or stored.get("version") != VERSION:
         return ()
     return LoaderState.from_dict(stored).stage.known_sources
+
+
+def _tokenizer_digest_in(stored: Mapping[str, Any]) -> str | None:
+    if older_states.is_older(stored):
+        with suppress(KeyError, TypeError, ValueError):  # The conversion names what is wrong.
+            return json.loads(stored["fingerprint"])["tokenizer"]
+    return next((source.identity.tokenizer for source in sources_in(stored)), None)
+
+
+def tokenizer_of_stores(tokenizer: HuggingFaceTokenizer, sources: Iterable[Source]) -> HuggingFaceTokenizer:
+    """The tokenizer as the first token store read it, so that the other sources get ids of the same kind."""
+    return tokenizer.as_recorded(next(filter(None, (source.tokenizer_digest for source in sources)), None))
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

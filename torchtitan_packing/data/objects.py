@@ -32,7 +32,7 @@ def as_tokenizer(given: Any) -> HuggingFaceTokenizer:
     folder = tempfile.mkdtemp(prefix="tokenizer-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     given.save_pretrained(folder)
-    return HuggingFaceTokenizer(folder)
+    return HuggingFaceTokenizer(folder, verbatim=True)  # It has saved the pipeline that it uses.
 
 
 def complete_mix(mix: Sequence[SourceConfig], cache_dir: str | None) -> tuple[SourceConfig, ...]:

@@ -11,7 +11,7 @@ from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 
-from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.data.dataset import HuggingFaceTextDataset, tokenizer_of_stores
 from torchtitan_packing.data.documents.engine import EngineName
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.loader import StepLoader
@@ -102,8 +102,10 @@ class PackedDataLoader(Microbatches, BaseDataLoader):
             bos_token=config.bos_token,
             eos_token=config.eos_token,
             engine=config.tokenizer_engine,
+            verbatim=True,
         )
         sources = opener_of_ranks(dp_world_size).open(settings.mix)
+        own_tokenizer = tokenizer_of_stores(own_tokenizer, sources)
         data = settings.with_sources(sources, own_tokenizer, vocab_size=None)  # torchtitan does not tell it
         dataset = HuggingFaceTextDataset.of(data, dp_rank, dp_world_size)
         super().__init__(StepLoader(dataset, rows))

@@ -114,7 +114,7 @@ def build_tokenizer(job_config: Any) -> HuggingFaceTokenizer:
                 f"parallelism.{key} is {degree}, but {reason}, so packed documents would not be kept apart. "
                 "Set it to 1, or use torchtitan 0.4: see docs/recipes/scale.md."
             )
-    return choose_tokenizer(_config(job_config), Start())[1]
+    return choose_tokenizer(_config(job_config), Start(), verbatim=True)[1]
 
 
 def build_dataloader(

@@ -32,7 +32,7 @@ def chat_template(mix: Sequence[SourceConfig], tokenizer: HuggingFaceTokenizer) 
 def find_generation_defaults(
     data: OpenData, pretrained: str | None, earlier: GenerationDefaults | None = None
 ) -> GenerationDefaults:
-    """Finds whether documents begin with BOS, and which tokens end an answer.
+    """Finds whether documents begin with the tokenizer's prefix, and which tokens end an answer.
 
     It reads every source's template and the first documents of the largest sources. The result includes
     `earlier`, which is what the run's earlier stages found.
@@ -40,11 +40,12 @@ def find_generation_defaults(
     tokenizer = data.tokenizer
     earlier = earlier or GenerationDefaults(False, (), base_configs(pretrained))
     ends = [*earlier.end_ids]
+    prefix = list(tokenizer.prefix_ids)
     bos = {earlier.adds_bos}
     for template, documents in _samples(data):
         ends += template_ends(template, documents, tokenizer)
         for document in documents:
-            if document.ids[0] == tokenizer.bos_id:
+            if prefix and document.ids[: len(prefix)].tolist() == prefix:
                 bos.add(None if document.has_labels and template else True)
             if not template:
                 ends += _last_targets(document, tokenizer)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from torchtitan_packing.data.documents.tokenizer import FILES, HuggingFaceTokenizer
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.errors import writing
 from torchtitan_packing.model.attention.backends import resolve_attn_type
@@ -73,7 +72,7 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
             degrees.context_parallel_degree,
         )
         set_model_timeout(plan.comm.init_timeout_seconds, but=[ranks])
-        tokenizer_copy = _tokenizer_files(inputs.tokenizer)
+        tokenizer_copy = inputs.tokenizer.files()
     loader = open_stage(stage, inputs.data, inputs.data.saved, plan.step.dataloader, ranks, mesh.dp_rank)
     stack.enter_context(closing(loader))
     data = loader.dataset.data
@@ -139,13 +138,6 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
             plan.metrics, ranks, mesh.dp_size, stage.batch.global_rows, data.seq_len, sources, sinks
         ),
     )
-
-
-def _tokenizer_files(tokenizer: HuggingFaceTokenizer) -> dict[str, bytes]:
-    """The files that a checkpoint needs to load this tokenizer again, by their relative paths."""
-    found = [file for pattern in FILES for file in tokenizer.folder.glob(pattern)]
-    files = {str(file.relative_to(tokenizer.folder)): file.read_bytes() for file in found}
-    return files | {"tokenizer.json": tokenizer.file.read_bytes()}
 
 
 def _start_log(plan: Plan) -> None:

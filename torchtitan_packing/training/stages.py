@@ -59,11 +59,10 @@ def state_in_stage(
     if plan.checkpoint.enable:
         earlier = defaults
         defaults = ranks.from_first(lambda: find_generation_defaults(data, plan.base_model, earlier))
-    is_declared = state.context_length and state.context_length in (spec.context_length, spec.max_seq_len)
     return replace(
         state,
         global_batch_size=stage.batch.global_rows,
-        context_length=state.context_length if is_declared else stage.data.seq_len,
+        context_length=max(state.context_length or 0, stage.data.seq_len),
         chat_template=chat_template(stage.data.mix, data.tokenizer),
         generation_defaults=defaults,
         data=None,

@@ -73,6 +73,21 @@ def test_a_hub_id(hub_model):
     assert tok.encode("Hello world", True, True) == [50256, 15496, 995, 50256]
 
 
+def test_offline_a_cache_with_only_the_needed_files_loads(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+    from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
+
+    repository, commit = tmp_path / "models--maker--model", "a" * 40
+    shutil.copytree(tokenizer().folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    listed = ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "README.md"]
+    write_tree_cache(str(repository), commit, {name: TreeCacheEntry(size=1, blob_id="b") for name in listed})
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert HuggingFaceTokenizer("maker/model").identity == tokenizer().identity
+
+
 @pytest.mark.parametrize("kind", ["byte-level", "metaspace"])
 def test_a_long_text_in_parts_gives_the_ids_of_the_whole(shared, hub_model, tmp_path, monkeypatch, kind):
     with gzip.open(shared / "data/peps_long.jsonl.gz") as lines:

@@ -29,7 +29,7 @@ _CHECK_EVERY = 1000
 _CHECK_FIRST_CHARS = 1 << 12
 _VOCABULARY_SAMPLE = 256
 _ASCII = bytes(range(128))
-_HARD_STRINGS = [
+HARD_STRINGS = [
     "",
     " ",
     "I'M sure they'Re HelloWorld's, y'all'll 'S don’t",
@@ -249,7 +249,7 @@ def _hard_strings(reference: Tokenizer) -> list[str]:
     characters = {token for token in vocabulary if len(token) == 1}
     unreachable = sorted(token for token in vocabulary if not characters.issuperset(token))
     with_added = (f"{token}a {token} \n{token}" for token in added)
-    return [*_HARD_STRINGS, *words, "".join(words), *unreachable, *with_added]
+    return [*HARD_STRINGS, *words, "".join(words), *unreachable, *with_added]
 
 
 # The library needs over 100 bytes a character, so a longer text is encoded in parts.

@@ -4,18 +4,19 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from functools import cache, cached_property
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from tokenizers import Encoding, Regex, Tokenizer, normalizers, pre_tokenizers
 
+from torchtitan_packing.data.documents.auto_tokenizer import converted, rebuilt_pipeline
 from torchtitan_packing.data.documents.engine import (
     Engine,
     EngineName,
@@ -23,90 +24,23 @@ from torchtitan_packing.data.documents.engine import (
     parts_of,
     pre_tokenizer_steps,
 )
-from torchtitan_packing.data.sources.settings import ASSETS, HUB_ID
+from torchtitan_packing.data.documents.tokenizer_folder import (
+    SETTINGS_FILES,
+    chat_template_in,
+    find_file,
+    read_settings,
+    side_files,
+    token_text,
+)
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.progress import DownloadBar
-from torchtitan_packing.storage import downloaded, is_url
 
 WithOffsets = tuple[np.ndarray, np.ndarray]
 """A text's ids `[N]`, and their spans of characters `[N, 2]`."""
 
-_SIDE_FILES = ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"]
-FILES = [*_SIDE_FILES, "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
-"""The files beside tokenizer.json that belong to a tokenizer."""
-_OLDER_FILES = ["vocab.json", "vocab.txt", "*.model", "tekken.json"]
+PIPELINE_FILE = "tokenizer_as_trained.json"
+"""In a checkpoint, what transformers made of tokenizer.json when the run began."""
 
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        return json.loads(file.read_bytes()) if file.is_file() else {}
-    except ValueError as error:
-        raise UserError(f"{file} is not valid JSON: {error}") from error
-
-
-def holds_tokenizer(path: Path) -> bool:
-    """Whether `path` is a folder with a tokenizer of any format, or a file that is not a model's config."""
-    if path.is_file():
-        return "model_type" not in _read_json(path)
-    return any(file for pattern in ["tokenizer.json", *_OLDER_FILES] for file in path.glob(pattern))
-
-
-def find_file(path: str) -> Path:
-    """The tokenizer.json of a folder, a file, a URL, a hub id or `builtin`."""
-    local = ASSETS / "tokenizer" if path == "builtin" else Path(path).expanduser()
-    patterns = ["tokenizer.json", "merges.txt", "added_tokens.json", *_OLDER_FILES, *FILES]
-    if is_url(path):
-        local = downloaded(path, *patterns)
-    elif not local.exists() and HUB_ID.fullmatch(path):
-        from huggingface_hub import snapshot_download
-
-        try:
-            local = Path(snapshot_download(path, allow_patterns=patterns, tqdm_class=DownloadBar))
-        except Exception as error:
-            raise UserError(
-                f"The tokenizer {path} (model.hf_assets_path) is no local path, and the hub did not give it: "
-                f"{str(error).strip().splitlines()[0]}"
-            ) from error
-    file = local / "tokenizer.json" if local.is_dir() else local
-    if file.is_file():
-        return file.absolute()
-    if not holds_tokenizer(local):
-        raise UserError(
-            f"There is no tokenizer at {file}. Set model.hf_assets_path to a folder with a tokenizer, "
-            "a hub id, or builtin."
-        )
-    return Path(_converted(local.absolute()).name, "tokenizer.json")
-
-
-@cache
-def _converted(folder: Path) -> tempfile.TemporaryDirectory[str]:
-    """Has transformers convert a tokenizer of an older format. The copy lasts as long as the process."""
-    copy = tempfile.TemporaryDirectory(prefix="tokenizer-")
-    for file in (file for pattern in FILES for file in folder.glob(pattern)):
-        (target := Path(copy.name, file.relative_to(folder))).parent.mkdir(exist_ok=True)
-        target.write_bytes(file.read_bytes())
-    try:
-        from transformers import AutoTokenizer
-
-        AutoTokenizer.from_pretrained(folder, trust_remote_code=False).save_pretrained(copy.name)
-    except Exception as error:
-        raise UserError(
-            f"{folder} has no tokenizer.json, and transformers (the `hf` extra) could not make one: {error}"
-        ) from None
-    return copy
-
-
-def chat_template_in(folder: Path) -> str | None:
-    """The default chat template, from the first of the three files in which transformers looks for one."""
-    if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8-sig")
-    settings = (_read_json(folder / name) for name in ("tokenizer_config.json", "chat_template.json"))
-    template = next(filter(None, (each.get("chat_template") for each in settings)), None)
-    if isinstance(template, list):
-        return next((t["template"] for t in template if t["name"] == "default"), None)
-    return template
-
-
+_NO_ID = (1 << 32) - 1
 _PROBE = " The 1234567 Élan's\tﬁne  x_y(z)\r\n\n中文 🙂 e\u0301. "
 
 # Inside a special token's string, this noncharacter keeps it text even in markup. It gives no token itself.
@@ -116,6 +50,10 @@ _LOOKS_LIKE_MARKUP = re.compile(r"[<\[].+[>\]]")
 
 class HuggingFaceTokenizer:
     """Loads a folder, a `tokenizer.json`, a hub id, or `builtin`.
+
+    The ids are those of transformers' `AutoTokenizer`. A document begins with the tokens that it puts before a
+    text, or with the BOS if it puts none. With `verbatim`, they are the ids of tokenizer.json after the BOS,
+    as in torchtitan.
 
     A special token's string inside a text is encoded as ordinary text, and truncation or padding
     stored in the file is ignored. `bos_token` and `eos_token` override the ones that the files name,
@@ -129,29 +67,107 @@ class HuggingFaceTokenizer:
         bos_token: str | None = None,
         eos_token: str | None = None,
         engine: EngineName = "auto",
+        verbatim: bool = False,
     ) -> None:
         self.file = find_file(os.fspath(path))
+        is_older_format = not self.file.is_file()
+        if is_older_format:
+            self.file = Path(converted(self.file.parent).name, "tokenizer.json")
         self.folder = self.file.parent
         _guard_forks()
-        self._settings = [_read_json(self.folder / name) for name in _SIDE_FILES]
+        self._settings = [read_settings(self.folder / name) for name in SETTINGS_FILES]
+        self._given_bos = bos_token
+        self._given_eos = eos_token
+        self._engine_name = engine
+        self._may_be_rebuilt = verbatim and not is_older_format
+        self._build(None if verbatim or is_older_format else rebuilt_pipeline(self.file))
+        if verbatim:
+            self.prefix_ids = self._bos_ids
+
+    def _build(self, rebuilt: str | None) -> None:
+        self._rebuilt = rebuilt
         plain = self._plain = self._load()
+        self.own_prefix_ids = _prefix_of(plain)
+        """What the tokenizer itself puts before a text."""
+        plain.post_processor = None  # it would only add tokens or trim offsets
         self._add_listed_tokens(plain)
-        no_bos = (bos_token or "").lower() == "none"
-        self.bos_token = None if no_bos else self._find_token(plain, "bos", bos_token)
-        eos = self._find_token(plain, "eos", eos_token)
+        no_bos = (self._given_bos or "").lower() == "none"
+        self.bos_token = None if no_bos else self._find_token(plain, "bos", self._given_bos)
+        eos = self._find_token(plain, "eos", self._given_eos)
         if eos is None:
             raise UserError(
-                f"The tokenizer at {path} names no EOS token. Set model.eos_token (in Python, eos_token=), "
-                f'or add "eos_token" to {self.folder / "tokenizer_config.json"}.'
+                f"The tokenizer at {self.folder} names no EOS token. Set model.eos_token (in Python, "
+                f'eos_token=), or add "eos_token" to {self.folder / "tokenizer_config.json"}.'
             )
         self.eos_token = eos
         self.bos_id: int | None = plain.token_to_id(self.bos_token) if self.bos_token else None
         self.eos_id = cast(int, plain.token_to_id(eos))
+        self._bos_ids: tuple[int, ...] = () if self.bos_id is None else (self.bos_id,)
+        self.prefix_ids = self._bos_ids if self._given_bos else self.own_prefix_ids or self._bos_ids
+        """What a document begins with."""
         plain.encode_special_tokens = True
         self._keep_text_as_text(plain)
         self.vocab_size: int = max(plain.get_vocab().values()) + 1  # ids may have gaps
-        self.engine = Engine(plain, engine)  # last: it copies the tokenizer as it now is
+        self.engine = Engine(plain, self._engine_name)  # last: it copies the tokenizer as it now is
         self._token_bytes = self._byte_lengths()
+
+    @property
+    def pipeline(self) -> str:
+        """The text of a tokenizer.json that gives this tokenizer's ids."""
+        return self._rebuilt or self.file.read_text(encoding="utf-8-sig")
+
+    @property
+    def prefix(self) -> str:
+        """The text of `prefix_ids`."""
+        return "".join(map(self._plain.id_to_token, self.prefix_ids))
+
+    def files(self) -> dict[str, bytes]:
+        """The files that a checkpoint needs to load this tokenizer again, by their relative paths."""
+        files = side_files(self.folder) | {"tokenizer.json": self.file.read_bytes()}
+        return files | ({PIPELINE_FILE: self._rebuilt.encode()} if self._rebuilt else {})
+
+    def with_pipeline(self, pipeline: str | None) -> Self:
+        """A copy that has another pipeline. None stands for that of tokenizer.json."""
+        other = self._uncached_copy()
+        other._build(pipeline)
+        return other
+
+    def with_prefix(self, ids: tuple[int, ...]) -> Self:
+        if ids == self.prefix_ids:
+            return self
+        other = self._uncached_copy()
+        other.prefix_ids = ids
+        return other
+
+    def with_digest(self, digest: str) -> Self | None:
+        """This tokenizer with the prefix that gives it this `identity` or `fingerprint`, if one does."""
+        prefixes = [self.prefix_ids] + ([] if self._given_bos else [self._bos_ids, self.own_prefix_ids])
+        candidates = map(self.with_prefix, dict.fromkeys(prefixes))
+        return next((one for one in candidates if digest == one.fingerprint or digest == one.identity), None)
+
+    def as_verbatim(self) -> Self:
+        """These files as `verbatim` reads them."""
+        stored = self.with_pipeline(None) if self._rebuilt else self
+        return stored.with_prefix(stored._bos_ids)
+
+    def as_recorded(self, digest: str | None) -> Self:
+        """The reading of these files that a store or a loader state was made with, or else this one.
+
+        Earlier releases read tokenizer.json verbatim, and so does a machine without transformers.
+        """
+        if digest is None or digest == self.identity:
+            return self
+        readings = [self.with_pipeline(None), self] if self._rebuilt else [self]
+        if self._may_be_rebuilt and not self._rebuilt and (rebuilt := rebuilt_pipeline(self.file)):
+            readings.append(self.with_pipeline(rebuilt))
+        return next(filter(None, (reading.with_digest(digest) for reading in readings)), self)
+
+    def _uncached_copy(self) -> Self:
+        other = copy(self)
+        for name in list(vars(other)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(other, name)
+        return other
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -163,14 +179,14 @@ class HuggingFaceTokenizer:
     def encode_batch(
         self, texts: Sequence[str], add_bos: bool = False, add_eos: bool = False
     ) -> list[np.ndarray]:
-        """Read-only int32 arrays, encoded on all cores. A tokenizer without a BOS adds none."""
-        bos = _packed([self.bos_id] if add_bos and self.bos_id is not None else [])
+        """Read-only int32 arrays, encoded on all cores. `add_bos` adds `prefix_ids`."""
+        bos = _packed(self.prefix_ids if add_bos else [])
         eos = _packed([self.eos_id] if add_eos else [])
         return [np.frombuffer(bos + body + eos, np.int32) for body in self._bodies(texts)]
 
     def encode_documents(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The texts' ids in one int32 array, each text between BOS and EOS, and the length of each."""
-        bos = _packed([] if self.bos_id is None else [self.bos_id])
+        """The texts' ids in one int32 array, each text between the prefix and EOS, and their lengths."""
+        bos = _packed(self.prefix_ids)
         eos = _packed([self.eos_id])
         bodies = self._bodies(texts)
         lengths = (np.fromiter(map(len, bodies), np.int64, len(bodies)) + len(bos + eos)) // 4
@@ -232,7 +248,7 @@ class HuggingFaceTokenizer:
     @cached_property
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `pad_token` and the like, as a chat template knows them."""
-        names = {k: _content(v) for k, v in self._settings[0].items() if k.endswith("_token")}
+        names = {k: token_text(v) for k, v in self._settings[0].items() if k.endswith("_token")}
         names |= {"bos_token": self.bos_token or "", "eos_token": self.eos_token}
         return {key: value for key, value in names.items() if isinstance(value, str)}
 
@@ -253,13 +269,15 @@ class HuggingFaceTokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the vocabulary, the merges, BOS and EOS: what the ids mean to a trained model."""
+        """A digest of the vocabulary, the merges, the prefix and EOS: what the ids mean to a trained model."""
         merges = json.loads(self._plain.to_str())["model"].get("merges", [])
-        facts = [
+        facts: list[Any] = [
             sorted(self._plain.get_vocab().items()),
             [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
-            [i for i in (self.bos_id, *self._plain.encode(_PROBE).ids, self.eos_id) if i is not None],
+            [*self.prefix_ids, *self._plain.encode(_PROBE).ids, self.eos_id],
         ]
+        if self.prefix_ids != self._bos_ids:  # A chat template can still write the BOS.
+            facts.append(self._bos_ids)
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
     @cached_property
@@ -275,12 +293,11 @@ class HuggingFaceTokenizer:
 
     def _load(self) -> Tokenizer:
         try:
-            tokenizer = Tokenizer.from_str(self.file.read_text(encoding="utf-8-sig"))
+            tokenizer = Tokenizer.from_str(self.pipeline)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{self.file} is not a tokenizer.json that can be read: {error}") from error
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        tokenizer.post_processor = None  # it would only add tokens or trim offsets
         if getattr(tokenizer.model, "dropout", None):
             tokenizer.model.dropout = None  # random merges cannot be resumed
         return tokenizer
@@ -312,7 +329,7 @@ class HuggingFaceTokenizer:
             number = settings.get(f"{key}_id")
             number = number[0] if isinstance(number, list) and number else number
             by_id = tokenizer.id_to_token(number) if isinstance(number, int) and number >= 0 else None
-            if name := _content(settings.get(key)) or by_id:
+            if name := token_text(settings.get(key)) or by_id:
                 if not any(
                     t.content == name and t.special for t in tokenizer.get_added_tokens_decoder().values()
                 ):
@@ -368,6 +385,14 @@ class HuggingFaceTokenizer:
             encoded = self.engine.ids([text[start:end] for start, end, _ in group])
             ids += [part[4 * drop :] for (_, _, drop), part in zip(group, encoded)]
         return b"".join(ids)
+
+
+def _prefix_of(tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The ids that the post-processor puts before a text."""
+    text = Encoding.merge([])
+    text.pad(1, pad_id=_NO_ID)
+    ids = tokenizer.post_process(text).ids
+    return tuple(ids[: ids.index(_NO_ID)])
 
 
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
@@ -428,9 +453,5 @@ def _without_defaults(value: Any) -> Any:
     return list(map(_without_defaults, value)) if isinstance(value, list) else value
 
 
-def _packed(ids: list[int]) -> bytes:
+def _packed(ids: Sequence[int]) -> bytes:
     return array("I", ids).tobytes()  # three times as fast as numpy, or as a signed array
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer, chat_template_in
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.tokenizer_export import tokenizes_alike
+from torchtitan_packing.data.documents.tokenizer_folder import chat_template_in
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import (
     ADAPTER_CONFIG,
@@ -21,7 +23,8 @@ from torchtitan_packing.training.checkpoint.folder import GenerationDefaults
 from torchtitan_packing.training.export.tokenizer_files import (
     TEMPLATES,
     copy_files,
-    tokenizes_alike,
+    extend_max_length,
+    warn_of_other_ids,
     write_template,
     write_token_ids,
     write_tokenizer,
@@ -50,7 +53,9 @@ def export_hf(
     """
     base = None if adapter else spec.pretrained
     dtype = dtype or (StoredTensors(base).dtype if base else torch.float32)
-    keeps_tokenizer = bool(base and tokenizer and tokenizes_alike(model_folder(base), tokenizer))
+    keeps_tokenizer = bool(
+        base and tokenizer and tokenizes_alike(model_folder(base), tokenizer, defaults.adds_bos)
+    )
     try:
         with new_folder(output, last=(CONFIG, ADAPTER_CONFIG)) as folder:
             if adapter:
@@ -63,8 +68,11 @@ def export_hf(
                     write_json(folder / name, content)
                 spec.export(weights, folder, context_length, dtype)
             if tokenizer is not None:
-                if not keeps_tokenizer:
+                if keeps_tokenizer:
+                    extend_max_length(folder, defaults.base_model.get(CONFIG, {}), context_length)
+                else:
                     write_tokenizer(folder, tokenizer, defaults.adds_bos, context_length)
+                    warn_of_other_ids(folder, tokenizer)
                 if chat_template and chat_template != chat_template_in(folder):
                     write_template(folder, chat_template)
                 if not adapter:

@@ -1,20 +1,27 @@
 """Writes an export's tokenizer, chat template and stop tokens, so that it reads text as training did."""
 
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-from tokenizers.processors import TemplateProcessing
-
+from torchtitan_packing.data.documents.auto_tokenizer import (
+    GENERIC_CLASS,
+    auto_tokenizer,
+    has_transformers,
+    is_plain,
+)
+from torchtitan_packing.data.documents.engine import HARD_STRINGS
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
-from torchtitan_packing.errors import UserError
+from torchtitan_packing.data.documents.tokenizer_export import first_difference, save_generic
+from torchtitan_packing.data.documents.tokenizer_folder import TOKENIZER_CONFIG, read_settings
 from torchtitan_packing.model.hf_files import CONFIG, read_json, write_json
 from torchtitan_packing.training.checkpoint.folder import GenerationDefaults
 from torchtitan_packing.training.generation import GENERATION_CONFIG
 
+logger = logging.getLogger(__name__)
+
 TEMPLATES = "additional_chat_templates"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def copy_files(source: Path, folder: Path, patterns: list[str], left_out: list[str]) -> None:
@@ -23,19 +30,6 @@ def copy_files(source: Path, folder: Path, patterns: list[str], left_out: list[s
             target = folder / file.relative_to(source)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
-
-
-def tokenizes_alike(base: Path, tokenizer: HuggingFaceTokenizer) -> bool:
-    """Whether the base model's tokenizer files give the ids that training used, for chat markup too."""
-    try:
-        own = HuggingFaceTokenizer(base, engine="tokenizers")
-    except UserError:
-        return False
-    stored = Tokenizer.from_str(own.file.read_text(encoding="utf-8-sig"))
-    texts = [f"a{name}b" for name in tokenizer.markup_tokens if stored.token_to_id(name) is not None]
-    theirs = stored.encode_batch(texts, add_special_tokens=False)
-    ours = tokenizer.repaired().encode_batch(texts, add_special_tokens=False)
-    return own.fingerprint == tokenizer.fingerprint and all(a.ids == b.ids for a, b in zip(theirs, ours))
 
 
 def write_token_ids(
@@ -64,33 +58,37 @@ def write_token_ids(
 def write_tokenizer(
     folder: Path, tokenizer: HuggingFaceTokenizer, adds_bos: bool | None, length: int
 ) -> None:
-    """Writes the tokenizer as training used it: tokenizer.json decides the ids, and nothing is cut or padded."""
-    settings: dict[str, Any] = {}
-    for file in tokenizer.folder / "special_tokens_map.json", tokenizer.folder / _TOKENIZER_CONFIG:
-        settings |= read_json(file) if file.is_file() else {}
-    if adds_bos is None:
-        first = Tokenizer.from_str(tokenizer.file.read_text(encoding="utf-8-sig"))
-        adds_bos = settings.get("add_bos_token") or first.encode("").ids[:1] == [tokenizer.bos_id]
-    repaired = tokenizer.repaired()
-    if adds_bos and tokenizer.bos_token:
-        bos = {"id": "bos", "ids": [tokenizer.bos_id], "tokens": [tokenizer.bos_token]}
-        repaired.post_processor = TemplateProcessing("bos $A", "bos $A bos:1 $B:1", [bos])
-    repaired.save(str(folder / "tokenizer.json"))
-
-    # These, and a class made for one model, would rebuild what tokenizer.json says in their own way.
-    for key in "added_tokens_decoder", "add_bos_token", "add_eos_token", "auto_map":
-        settings.pop(key, None)
-    settings |= tokenizer.named_tokens | {"bos_token": tokenizer.bos_token}
-    settings.update(tokenizer_class="PreTrainedTokenizerFast", model_max_length=length)
-    write_json(folder / _TOKENIZER_CONFIG, settings)
+    """Writes the tokenizer as training used it, with its chat templates."""
+    save_generic(folder, tokenizer, adds_bos, model_max_length=length)
     copy_files(tokenizer.folder, folder, ["chat_template.*", f"{TEMPLATES}/*"], [])
+
+
+def extend_max_length(folder: Path, base_config: dict[str, Any], length: int) -> None:
+    """If the run made the base model's context longer, its tokenizer no longer cuts texts at the old length."""
+    text_config = base_config.get("text_config", base_config)
+    settings = read_settings(folder / TOKENIZER_CONFIG)
+    before = text_config.get("max_position_embeddings") or length
+    if max(before, settings.get("model_max_length") or length) < length:
+        write_json(folder / TOKENIZER_CONFIG, settings | {"model_max_length": length})
+
+
+def warn_of_other_ids(folder: Path, tokenizer: HuggingFaceTokenizer) -> None:
+    """A model type can impose its tokenizer class on a run that began without it, as from a token store."""
+    if is_plain(folder / "tokenizer.json") or not has_transformers():
+        return
+    if difference := first_difference(auto_tokenizer(folder), tokenizer, HARD_STRINGS, None):
+        logger.warning(
+            "For this model type, transformers' %s. Load the export's tokenizer with %s.",
+            difference,
+            GENERIC_CLASS,
+        )
 
 
 def write_template(folder: Path, template: str) -> None:
     """Replaces the default chat template in every file that holds it. Templates of other names stay."""
     if (folder / "chat_template.jinja").is_file():
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-    for file in folder / _TOKENIZER_CONFIG, *folder.glob("chat_template.json"):
+    for file in folder / TOKENIZER_CONFIG, *folder.glob("chat_template.json"):
         settings = read_json(file) if file.is_file() else {}
         old = settings.get("chat_template")
         others = [entry for entry in old if entry["name"] != "default"] if isinstance(old, list) else []

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Literal
 
 from torchtitan_packing.config.sections import JobConfig
+from torchtitan_packing.data.dataset import tokenizer_of_stores
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.sources.source import Source
@@ -34,6 +35,7 @@ from torchtitan_packing.training.plan.kept import with_kept_values
 from torchtitan_packing.training.plan.measure import Derive, measure_data
 from torchtitan_packing.training.plan.model import ChosenModel, choose_model
 from torchtitan_packing.training.plan.start import preview_start, training_start, weights_start
+from torchtitan_packing.training.plan.tokenizer import check_exported_ids
 from torchtitan_packing.training.plan.values import Plan, StagePlan, Start
 from torchtitan_packing.training.reporting.metric_files import is_validated
 
@@ -174,6 +176,9 @@ def _plan_data(
         checks.check_row_lengths(draft, spec)
         data, sets = open_data(config, draft, start, model.tokenizer, spec.vocab_size, ranks.from_first)
         data = replace(data, is_preview=is_preview)
+        model = model.with_tokenizer(data.tokenizer)
+    if not (is_preview or start.checkpoint):
+        ranks.from_first(lambda: check_exported_ids(data.tokenizer, spec, data.sources.values()))
     if reading != "listing":
         with ranks.together():
             data, facts = measure_data(data, derive_from, ranks.from_first, whole=reading == "all")
@@ -194,10 +199,10 @@ def _facts_of(model: ChosenModel) -> ModelFacts:
 
 
 def _inputs(plan: Plan, model: ChosenModel, data: TrainingData | None, sets: dict[str, Source]) -> Inputs:
-    validation = {
-        name: settings.with_sources([sets[name]], model.tokenizer, model.spec.vocab_size)
-        for name, settings in plan.validation.sets.items()
-    }
+    validation = {}
+    for name, settings in plan.validation.sets.items():
+        tokenizer = tokenizer_of_stores(model.tokenizer, [sets[name]])
+        validation[name] = settings.with_sources([sets[name]], tokenizer, model.spec.vocab_size)
     return Inputs(model.tokenizer, model.spec, data, validation)
 
 

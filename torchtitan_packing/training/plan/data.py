@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchtitan_packing.config.sections import JobConfig
-from torchtitan_packing.data.dataset import parse_state, sources_in
+from torchtitan_packing.data.dataset import parse_state, sources_in, tokenizer_of_stores
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.migrate.torchtitan import from_torchtitan
 from torchtitan_packing.data.open import DataSettings, RunOnce, SourceOpener
@@ -75,6 +75,7 @@ def open_data(
         with naming_stage(stage.start_step):
             keys = [source.unweighted for source in stage.data.mix]
             sources.update(zip(keys, opener.open(keys, pins)))
+    tokenizer = tokenizer_of_stores(tokenizer, sources.values())
     data = TrainingData(sources, tokenizer, vocab_size, opener)
     if start.resumes_data:
         data = replace(data, saved=_saved_state(data, stages[0].data, start))
@@ -89,7 +90,7 @@ def open_data(
         apart = held_out.keep_apart(sources.values(), sets, before, held_out.sets_key(config))
         data = replace(data, sources=dict(zip(sources, apart)))
         for source in sets.values():
-            check_tokenizer(source, tokenizer)
+            check_tokenizer(source, tokenizer_of_stores(tokenizer, [source]))
     return _with_saved_orders(data, stages[0].data), sets
 
 

@@ -6,9 +6,11 @@ import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torchtitan_packing.config.sections import JobConfig
-from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer, holds_tokenizer
+from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.documents.tokenizer_folder import holds_tokenizer
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model import hf_files
 from torchtitan_packing.model.decoder.config import FLAVORS
@@ -25,6 +27,7 @@ from torchtitan_packing.model.transformers.spec import TransformersSpec
 from torchtitan_packing.storage import as_path
 from torchtitan_packing.training.checkpoint.folder import TOKENIZER_FOLDER, RunState
 from torchtitan_packing.training.plan.start import base_model
+from torchtitan_packing.training.plan.tokenizer import beside_model, open_tokenizer
 from torchtitan_packing.training.plan.values import Start
 
 logger = logging.getLogger(__name__)
@@ -41,6 +44,10 @@ class ChosenModel:
     """The start's state, with what a checkpoint records of this tokenizer and model."""
 
     reads_base_model: bool
+
+    def with_tokenizer(self, tokenizer: HuggingFaceTokenizer) -> "ChosenModel":
+        state = replace(self.state, tokenizer_fingerprint=tokenizer.fingerprint)
+        return replace(self, tokenizer=tokenizer, state=state)
 
 
 def choose_model(
@@ -59,15 +66,17 @@ def choose_model(
     else:
         spec = choose_spec(config, start, tokenizer)
         _check_tokenizer_is_named(config, start, spec, tokenizer_name, tokenizer)
-    # A model that declared its context length keeps it, although the files that declared it may be gone.
-    declared = spec.context_length or (spec.max_seq_len if saved.context_length == spec.max_seq_len else None)
+    if not start.checkpoint:
+        tokenizer = beside_model(tokenizer, spec)
+    # Weights keep the context that they were trained on, although the files that declared it may be gone.
+    context_length = spec.context_length or saved.context_length
     bos_token, eos_token = _framing_tokens(config, saved, tokenizer_name)
     state = replace(
         saved,
         model_name=next(name for name, registered in MODELS.items() if registered is type(spec)),
         model=spec.describe(),
         model_path=_model_path(config) or saved.model_path,
-        context_length=declared,
+        context_length=context_length,
         tokenizer_path=tokenizer_name,
         tokenizer_fingerprint=tokenizer.fingerprint,
         bos_token=bos_token,
@@ -127,7 +136,9 @@ def _names_other_files(config: JobConfig, start: Start) -> bool:
     return hf_files.is_hf_model(path) or Path(path).is_file()
 
 
-def choose_tokenizer(config: JobConfig, start: Start) -> tuple[str, HuggingFaceTokenizer]:
+def choose_tokenizer(
+    config: JobConfig, start: Start, verbatim: bool = False
+) -> tuple[str, HuggingFaceTokenizer]:
     """The tokenizer and its name: the one that the config names, else the checkpoint's, else the base model's."""
     model = config.model
     saved = start.state
@@ -151,8 +162,19 @@ def choose_tokenizer(config: JobConfig, start: Start) -> tuple[str, HuggingFaceT
     else:
         path = name
     bos_token, eos_token = _framing_tokens(config, saved, name)
-    engine = model.tokenizer_engine
-    return name, HuggingFaceTokenizer(path, bos_token=bos_token, eos_token=eos_token, engine=engine)
+    options: dict[str, Any] = {
+        "bos_token": bos_token,
+        "eos_token": eos_token,
+        "engine": model.tokenizer_engine,
+    }
+    if verbatim:
+        return name, HuggingFaceTokenizer(path, verbatim=True, **options)
+    is_of_base = bool(start.hf_model) and _is_same_place(name, _own_tokenizer(start.hf_model))
+    return name, open_tokenizer(path, start, is_of_base, **options)
+
+
+def _is_same_place(path: str, other: str | None) -> bool:
+    return other is not None and as_path(path).resolve() == as_path(other).resolve()
 
 
 def _framing_tokens(config: JobConfig, saved: RunState, tokenizer_name: str) -> tuple[str | None, str | None]:
