@@ -37,6 +37,7 @@ CHANGED = {
     "fine-tune on 8 ranks": FIFTEEN_ROWS,
     "fine-tune from a file": ONE_ROW,
     "fine-tune for steps": NOT_THE_DEMO | ROWS_OF_2048 | ONE_ROW | {"lr_scheduler.decay_ratio": None},
+    "fine-tune with all set": {"training.steps": 13},  # Its tokenizer puts no BOS before a text.
     "LoRA": ONE_ROW | {"training.steps": 5},
 }
 

@@ -97,7 +97,8 @@ def test_odd_strings_get_the_ids_of_the_reference(parts):
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "torchtitan"])
 def test_real_text_gets_the_ids_of_the_reference(shared, hub_model, name):
     """torchtitan's tokenizer lacks some bytes, so the engine refuses some of its texts."""
-    fast = HuggingFaceTokenizer(shared / "torchtitan/tokenizer" if name == "torchtitan" else hub_model(name))
+    folder = shared / "torchtitan/tokenizer" if name == "torchtitan" else hub_model(name)
+    fast = HuggingFaceTokenizer(folder, verbatim=True)
     with gzip.open(shared / "data/c4_web.jsonl.gz") as lines:
         texts = [json.loads(next(lines))["text"] for _ in range(200)]
     wanted = Tokenizer.from_file(str(fast.file)).encode_batch(texts, add_special_tokens=False)

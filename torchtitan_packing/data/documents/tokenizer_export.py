@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
@@ -73,7 +72,7 @@ def first_difference(
     chats = []
     for question, answer in zip(texts, texts[1:] if template else ()):
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        with suppress(jinja2.TemplateError, TypeError):  # A template may want other messages.
+        with suppress(Exception):  # A template may want other messages, and can raise anything.
             chats.append(theirs.apply_chat_template(messages, chat_template=template, tokenize=False))
     encoded = [*tokenizer.encode_batch(texts), *(ids for ids, _ in tokenizer.encode_markup(chats))]
     for text, ids in zip([*texts, *chats], encoded):
