@@ -121,6 +121,7 @@ def test_a_config_of_another_model_than_would_be_built_is_refused(tmp_path, mode
         ("llama", {"architectures": ["MistralForCausalLM"], "rope_interleaved": False, "logit_scale": 1.0}),
         ("llama", {"sliding_window": 8, "use_sliding_window": False}),
         ("llama", {"sliding_window": 512}),
+        ("llama", {"model_type": "internlm3", "architectures": ["InternLM3ForCausalLM"]}),
         ("qwen3", {"architectures": ["FSDPQwen3ForCausalLM"]}),
         ("bloom", {"architectures": ["BloomModel"]}),
         ("phi3", {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}),

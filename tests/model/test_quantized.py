@@ -22,6 +22,7 @@ from tests.training.launch import documents, flags_for, metrics, write_records
 from tests.training.test_any_model import STEP, mean_loss_alone, train_all
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.hf_files import StoredTensors
 
 MXFP4 = {"quant_method": "mxfp4"}
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [8, 16]}
@@ -196,3 +197,29 @@ def test_other_methods_are_refused_with_a_way_forward(tmp_path, fields):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3"} | fields))
     with pytest.raises(UserError, match="(gptq|compressed-tensors|load_in_4bit).* that it was made from"):
         spec_of(pretrained=str(tmp_path))
+
+
+def test_other_layouts_of_fp8_are_unpacked(tmp_path):
+    """Stacked experts, as in Qwen3-VL, and the FP4 experts and exponents of DeepSeek-V4."""
+    stack = torch.arange(2 * 12 * 20).view(2, 12, 20).remainder(7).float()
+    scales = torch.arange(1.0, 9).view(2, 2, 2)
+    stored = {
+        "norm.weight": torch.ones(4),
+        "norm.scale": torch.ones(4),
+        "experts.down_proj": stack.to(torch.float8_e4m3fn),
+        "experts.down_proj_scale_inv": scales,
+        "w1.weight": torch.full((2, 32), 0x52, dtype=torch.int8),  # 1 and 3
+        "w1.scale": torch.tensor([[1.0, 2], [4, 8]]).to(torch.float8_e8m0fnu),
+    }
+    save_file(stored, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": FP8}))
+    right = {
+        "norm.weight": torch.ones(4),
+        "norm.scale": torch.ones(4),
+        "experts.down_proj": stack * torch.kron(scales, torch.ones(1, 8, 16))[:, :12, :20],
+        "w1.weight": torch.kron(stored["w1.scale"].float(), torch.tensor([[1.0, 3] * 16])),
+    }
+    found = StoredTensors(tmp_path)
+    torch.testing.assert_close(dict(found), right, atol=0, rtol=0)
+    assert found.unpack("experts.down_proj", slice(1, 2)).equal(right["experts.down_proj"][1:])
+    assert found.on_meta["w1.weight"].shape == (2, 64)

@@ -46,10 +46,10 @@ _DERIVED = (
 )
 
 
-def check_config(fields: dict[str, Any], built: Collection[str], source: object) -> None:
-    """Refuses the `fields` of a config.json unless they describe a causal model of the classes `built`.
+def check_config(fields: dict[str, Any], built: str | None, source: object) -> None:
+    """Refuses the `fields` of a config.json unless they describe a causal model of the class `built`.
 
-    With no classes, only the other keys are checked.
+    With no class, only the other keys are checked.
     """
     if built:
         _check_classes(fields, built, source)
@@ -68,20 +68,21 @@ def check_config(fields: dict[str, Any], built: Collection[str], source: object)
             )
 
 
-def _check_classes(fields: dict[str, Any], built: Collection[str], source: object) -> None:
+def _check_classes(fields: dict[str, Any], built: str, source: object) -> None:
     named = {f"architectures = [{name!r}]": name for name in fields.get("architectures") or ()}
     code = fields.get("auto_map") or {}
     autos = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
     if own := next((code[auto] for auto in autos if auto in code), None):
         named[f"{own!r} in its auto_map"] = str(own).rpartition(".")[2]
-    ours = next(iter(built))
+    # transformers runs some types on the class of another, such as InternLM3 on Llama's.
+    families = (_family(built), _family(fields["model_type"]))
     for where, name in named.items():
-        if _family(name) not in map(_family, built):
+        if _family(name) not in families:
             raise UserError(
-                f"{source} has {where}, but its model_type = {fields.get('model_type')!r} builds {ours}, which "
+                f"{source} has {where}, but its model_type = {fields.get('model_type')!r} builds {built}, which "
                 "is another model. Code from a model's folder is never run. Give a causal language model, or "
                 "register this one in experimental.custom_import. To train these weights as that class all "
-                f"""the same, set model.overrides = {{architectures = ["{ours}"]}}."""
+                f"""the same, set model.overrides = {{architectures = ["{built}"]}}."""
             )
 
 

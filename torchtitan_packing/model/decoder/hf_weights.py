@@ -80,7 +80,7 @@ def config_from_hf(path: PathLike) -> DecoderConfig:
 def starting_config(path: PathLike) -> DecoderConfig:
     """As `config_from_hf`, for a model whose weights are to be loaded: all of its config must be heeded."""
     config = config_from_hf(path)
-    check_config(read_json(model_folder(path) / CONFIG), ["LlamaForCausalLM"], path)
+    check_config(read_json(model_folder(path) / CONFIG), "LlamaForCausalLM", path)
     return config
 
 

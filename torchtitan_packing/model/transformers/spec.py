@@ -92,7 +92,7 @@ class TransformersSpec(ModelSpec):
             overrides["max_position_embeddings"] = overrides.pop("max_seq_len")
         fields = overridden(start["config"], overrides)
         if start["pretrained"] and not settings.continued:
-            built = [] if "architectures" in overrides else [type(on_meta(parse(fields))).__name__]
+            built = None if "architectures" in overrides else type(on_meta(parse(fields))).__name__
             unheeded.check_config(fields, built, start["pretrained"])
         spec = cls(
             fields,
