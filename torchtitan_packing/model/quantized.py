@@ -43,7 +43,7 @@ def quantization_of(config: dict[str, Any], source: object) -> dict[str, Any] | 
 
 def unquantized(config: dict[str, Any]) -> dict[str, Any]:
     """The fields of a quantized model's config.json, as they are for its unpacked weights."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, value in config.items():
         if key in ("dtype", "torch_dtype"):
             fields[key] = str(EXPORTED_AS).removeprefix("torch.")

@@ -115,7 +115,7 @@ class StoredWeight:
         return self.read(plain, stored)
 
     def _read_experts(self, plain: Any, stored: StoredTensors, experts: slice) -> Tensor:
-        chosen = {}
+        chosen: dict[str, str] = {}
         for pattern in dict.fromkeys(self.patterns.values()):
             keys = [key for key, matched in self.patterns.items() if matched == pattern]
             chosen |= dict.fromkeys(keys[experts], pattern)
