@@ -10,6 +10,7 @@ from typing import Any
 from torchtitan_packing.cli.terminal import console, table, text
 from torchtitan_packing.config import JobConfig
 from torchtitan_packing.config.sections import ActivationCheckpoint
+from torchtitan_packing.model.spec import AddedTokens
 from torchtitan_packing.progress import local_rank
 from torchtitan_packing.training.distributed.batch_stats import BatchSource
 from torchtitan_packing.training.distributed.mesh import build_mesh
@@ -56,7 +57,7 @@ def _evaluate(plan: Plan, inputs: Inputs, ranks: Ranks) -> dict[str, Any]:
     execution = replace(plan.execution, activation_checkpoint=ActivationCheckpoint(mode="none"))
     if plan.start.hf_model:
         with ranks.together():
-            spec = spec.matched_to(plan.start.hf_model, set())
+            spec = spec.matched_to(plan.start.hf_model, AddedTokens())
     with ranks.together():
         # The run's other degrees change no result, and need not fit these ranks.
         context = math.gcd(execution.parallelism.context_parallel_degree, ranks.size)

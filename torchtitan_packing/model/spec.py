@@ -48,6 +48,23 @@ class ModelSettings:
     """Whether `packing.strategy` is "none"."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class AddedTokens:
+    """The ids that a pretrained model may never have learnt."""
+
+    in_use: frozenset[int] = frozenset()
+    """The special tokens that the training data uses, and the words that were added to the tokenizer."""
+
+    new: frozenset[int] = frozenset()
+    """The tokens that the model's own tokenizer lacks, or has under another id."""
+
+    in_template: frozenset[int] = frozenset()
+    """The special tokens of the model's own chat template."""
+
+    turn_ends: frozenset[int] = frozenset()
+    """The tokens with which that template ends an answer, if the model's config stops on them."""
+
+
 @dataclass(frozen=True)
 class RowSplit:
     """How context parallelism enters a model."""
@@ -144,11 +161,8 @@ class ModelSpec(ABC):
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             fill(tensor, values[name].detach())
 
-    def matched_to(self, path: str, special_ids: set[int]) -> Self:
-        """Returns the spec, adjusted to what only the weights of the pretrained model at `path` can tell.
-
-        `special_ids` are the special tokens that the training data uses.
-        """
+    def matched_to(self, path: str, added: AddedTokens) -> Self:
+        """Returns the spec, adjusted to what only the weights of the pretrained model at `path` can tell."""
         return self
 
     def load_pretrained(self, model: nn.Module, path: str) -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -14,8 +15,9 @@ from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.errors import writing
 from torchtitan_packing.model.attention.backends import resolve_attn_type
 from torchtitan_packing.model.attention.kernels import use_fastest_kernel
-from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.model.spec import AddedTokens, ModelSpec
 from torchtitan_packing.model.transformers.experts import Balancer, build_balancer
+from torchtitan_packing.training.added_tokens import find_added_tokens
 from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.checkpoint.save import Saver
 from torchtitan_packing.training.distributed.batch_stats import BatchSource
@@ -23,7 +25,6 @@ from torchtitan_packing.training.distributed.mesh import Mesh, build_mesh
 from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.distributed.ranks import Ranks, set_model_timeout
 from torchtitan_packing.training.forward import LossFunction, make_loss
-from torchtitan_packing.training.generation import special_ids_in_use
 from torchtitan_packing.training.optimizer import build_optimizer, optimizer_tensors
 from torchtitan_packing.training.plan import Inputs, Plan
 from torchtitan_packing.training.plan.checks import attention_backend
@@ -82,9 +83,11 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
         validator = Validator(plan.validation, inputs.validation, batch_source, counted_ranks=mesh.dp_size)
     state = state_in_stage(plan.state, plan, stage, data, spec, ranks)
     if plan.base_model and plan.reads_base_model:
-        special_ids = ranks.from_first(lambda: special_ids_in_use(data))
+        added = AddedTokens()
+        if getattr(spec, "lora", None):  # Any other run trains every row.
+            added = ranks.from_first(partial(find_added_tokens, data, plan.base_model))
         with ranks.together():
-            spec = spec.matched_to(plan.base_model, special_ids)
+            spec = spec.matched_to(plan.base_model, added)
         state = replace(state, model=spec.describe())
 
     if plan.debug.deterministic:

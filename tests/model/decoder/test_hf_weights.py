@@ -12,6 +12,7 @@ from torchtitan_packing.model.decoder.config import RoPEScalingArgs
 from torchtitan_packing.model.decoder.hf_weights import config_from_hf, load_hf_weights
 from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.model.hf_files import is_hf_model
+from torchtitan_packing.model.spec import AddedTokens
 from torchtitan_packing.training.export.folder import export_hf
 
 transformers = pytest.importorskip("transformers")
@@ -146,7 +147,7 @@ def test_loading_into_a_model_with_other_settings(tmp_path):
         load_hf_weights(Decoder(plain_config(n_heads=8, n_kv_heads=4)), tmp_path / "tied")
     export(tmp_path / "untied", plain_config())
     with pytest.raises(UserError, match="has an LM head of its own"):
-        DecoderSpec(source.config).matched_to(tmp_path / "untied", set())
+        DecoderSpec(source.config).matched_to(tmp_path / "untied", AddedTokens())
 
 
 def test_recognising_a_model(tmp_path, monkeypatch):

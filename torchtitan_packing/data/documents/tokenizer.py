@@ -209,6 +209,13 @@ class HuggingFaceTokenizer:
         skipped = self.special_ids if skip_special_tokens else {}  # the library misses normalized ones
         return self._plain.decode([i for i in map(int, ids) if i not in skipped], skip_special_tokens=False)
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._plain.get_vocab()
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return {t.content: i for i, t in self._plain.get_added_tokens_decoder().items()}
+
     @cached_property
     def special_tokens(self) -> dict[str, int]:
         return {t.content: i for i, t in self._plain.get_added_tokens_decoder().items() if t.special}

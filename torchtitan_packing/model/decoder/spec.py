@@ -22,7 +22,7 @@ from torchtitan_packing.model.decoder.hf_weights import (
 )
 from torchtitan_packing.model.decoder.model import Decoder
 from torchtitan_packing.model.hf_files import CONFIG, base_model, model_folder, read_json
-from torchtitan_packing.model.spec import ModelSettings, ModelSpec, RowSplit
+from torchtitan_packing.model.spec import AddedTokens, ModelSettings, ModelSpec, RowSplit
 
 
 class DecoderSpec(ModelSpec):
@@ -67,7 +67,7 @@ class DecoderSpec(ModelSpec):
             spec.pretrained = base_model(settings.pretrained)
         return spec
 
-    def matched_to(self, path: str, special_ids: set[int]) -> Self:
+    def matched_to(self, path: str, added: AddedTokens) -> Self:
         spec = copy(self)
         spec.config = tied_as_stored(self.config, path)
         return spec

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,9 +65,29 @@ def write_adapter(
         for name, weight in adapted.named_parameters(remove_duplicate=False)
         if weight.requires_grad
     }
-    adapted.save_pretrained(folder, state_dict=trained, save_embedding_layers=False)
+    tables = _own_tables(spec, adapted, value_of)
+    adapted.save_pretrained(folder, state_dict=trained | tables, save_embedding_layers=bool(tables))
     (folder / "README.md").unlink(missing_ok=True)  # an empty form of a model card
     shutil.copymode(folder / hf_files.ADAPTER_CONFIG, folder / "adapter_model.safetensors")
+
+
+def _own_tables(
+    spec: "TransformersSpec", adapted: Any, value_of: Callable[[Tensor], Tensor]
+) -> dict[str, Tensor]:
+    """The frozen embeddings and LM head, if the run took other ones from an adapter than the base model has."""
+    if not (spec.lora and spec.lora.peft):
+        return {}
+    names = parts.token_tables(on_meta(spec.config))
+    tables = {
+        name: value_of(weight)
+        for name, weight in adapted.named_parameters(remove_duplicate=False)
+        if lora.plain_name(name.removeprefix("base_model.model.")) in names
+    }
+    with suppress(UserError):  # If the base model is gone, they may differ.
+        stored = spec.stored_tables()
+        if all(any(table.float().equal(other.float()) for other in stored) for table in tables.values()):
+            return {}
+    return tables
 
 
 def _reader(lm: Any, weights: Mapping[str, Tensor]) -> Callable[[Tensor], Tensor]:

@@ -8,13 +8,14 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import StoredTensors, refusing
 from torchtitan_packing.model.settings import LoRASettings
+from torchtitan_packing.model.spec import AddedTokens
 from torchtitan_packing.model.transformers import parts
+from torchtitan_packing.model.transformers.token_rows import unlearnt_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +42,6 @@ def adapters_for(settings: LoRASettings | None, peft: dict[str, Any] | None) -> 
     if peft is None:
         # peft has no dropout for stacked experts.
         return Adapters(**asdict(settings), experts=not settings.dropout) if settings else None
-    alters_base = re.match("pissa|olora|corda|loftq", str(peft.get("init_lora_weights")))
-    if peft.get("peft_type") != "LORA" or alters_base:
-        raise UserError("The adapter is no plain LoRA. Merge it with peft, and start from the merged model.")
     settings = settings or LoRASettings(rank=peft["r"])
     if settings.rank != peft["r"] or settings.targets:
         raise UserError(
@@ -62,9 +60,8 @@ def add_adapters(lm: Any, settings: Adapters) -> Any:
 
         config: Any = LoraConfig.from_peft_type(**settings.peft) if settings.peft else _config(lm, settings)
         if settings.tokens:
-            tables = lm.get_input_embeddings(), lm.get_output_embeddings()
-            names = [name for name, module in lm.named_modules() if module in tables]
-            config.trainable_token_indices = dict.fromkeys(names, list(settings.tokens))
+            names = _tables_without_adapter(lm, config)
+            config.trainable_token_indices = dict.fromkeys(names, list(settings.tokens)) or None
         adapted = get_peft_model(lm, config)
     if hasattr(lm.get_output_embeddings(), "lora_A"):
         raise UserError(
@@ -74,6 +71,16 @@ def add_adapters(lm: Any, settings: Adapters) -> Any:
         if hasattr(layer, "parameter_name"):  # It changes the experts' class at every call.
             layer.forward = torch.compiler.disable(layer.forward)
     return adapted
+
+
+def _tables_without_adapter(lm: Any, config: Any) -> list[str]:
+    """The embeddings and the LM head. peft cannot also train rows of a matrix that has an adapter."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    embedding, head = (name.removesuffix(".weight") for name in parts.token_tables(lm))
+    if not check_target_module_exists(config, embedding):
+        return [embedding, head]
+    return [] if parts.is_tied(lm) else [head]
 
 
 def _config(lm: Any, settings: Adapters) -> Any:
@@ -129,27 +136,18 @@ def _is_allowed(lm: Any, config: Any, name: str) -> bool:
     return True
 
 
-def with_token_rows(settings: Adapters, tables: list[Tensor], ids: set[int], vocab_size: int) -> Adapters:
+def with_token_rows(
+    settings: Adapters, tables: list[Tensor], added: AddedTokens, vocab_size: int
+) -> Adapters:
+    """Adds the tokens that the base model never learnt. `tables` are its stored embeddings and LM head."""
     peft = settings.peft or {}
     if peft.get("trainable_token_indices") or peft.get("modules_to_save"):
         return settings
-    tokens = untrained_tokens(tables[-1], ids)
+    tokens = unlearnt_tokens(tables[0], tables[-1], added)
     tokens.update(range(len(tables[0]), vocab_size))
     if tokens:
         logger.info("LoRA also trains the rows of %d tokens that the base model never learnt.", len(tokens))
     return replace(settings, tokens=tuple(sorted(tokens)))
-
-
-def untrained_tokens(head_VC: Tensor, ids: set[int]) -> set[int]:
-    """Returns those of `ids` whose row in the LM head is zero, or points the same way as another.
-
-    Tokens that were never targets all got the same gradients, which made their rows nearly equal.
-    """
-    index_N = torch.tensor(sorted(i for i in ids if i < len(head_VC)), dtype=torch.long)
-    rows_NC = F.normalize(head_VC[index_N].float())
-    cosines_NV = torch.cat([rows_NC @ F.normalize(part.float()).T for part in head_VC.split(8192)], dim=1)
-    # Each row but a zero one is close to itself.
-    return set(index_N[(cosines_NV > 0.95).sum(1) != 1].tolist())
 
 
 def trainable_rows(lm: Any) -> dict[str, tuple[Tensor, Tensor]]:
@@ -190,9 +188,10 @@ def merged_weight(lm: Any, name: str, value_of: Callable[[Tensor], Tensor]) -> T
     own = layer.state_dict(keep_vars=True).items()
     layer = copy.deepcopy(layer)
     layer.load_state_dict({key: value_of(t).to(torch.float32, copy=True) for key, t in own}, assign=True)
-    if hasattr(layer, "unload_and_optionally_merge_module"):
-        return getattr(layer.unload_and_optionally_merge_module(True, False, None), leaf)
-    layer.merge()
+    with refusing(f"peft cannot merge the adapter of {path}, so export with --adapter"):
+        if hasattr(layer, "unload_and_optionally_merge_module"):
+            return getattr(layer.unload_and_optionally_merge_module(True, False, None), leaf)
+        layer.merge()
     return getattr(layer.get_base_layer(), leaf)
 
 

@@ -18,8 +18,9 @@ from torchtitan_packing.errors import UserError
 from torchtitan_packing.model import hf_files, unheeded
 from torchtitan_packing.model.attention.backends import for_changed_scores
 from torchtitan_packing.model.hf_files import CONFIG, StoredTensors
-from torchtitan_packing.model.spec import ModelSettings, ModelSpec, RowSplit
+from torchtitan_packing.model.spec import AddedTokens, ModelSettings, ModelSpec, RowSplit
 from torchtitan_packing.model.transformers import anatomy, export, lora, parts
+from torchtitan_packing.model.transformers.adapters import check_adapter
 from torchtitan_packing.model.transformers.config import (
     language_model,
     on_meta,
@@ -107,21 +108,18 @@ class TransformersSpec(ModelSpec):
             spec.router_weight = 0.0
         return spec
 
-    def matched_to(self, path: str, special_ids: set[int]) -> Self:
+    def matched_to(self, path: str, added: AddedTokens) -> Self:
         """Unties an LM head that is stored with values of its own. Under LoRA, finds the untrained tokens."""
         spec = copy(self)
-        (plain, stored) = self.base_model()
-        found = {source.name: source for source in sources(plain, stored)}
-        values = [
-            found[name].read(plain, stored)[name] for name in parts.token_tables(plain) if name in found
-        ]
+        plain, _ = self.base_model()
+        values = self.stored_tables()
         if len(values) == 2 and parts.is_tied(on_meta(self.config)) and not values[0].equal(values[1]):
             if not parts.is_tied(plain):
                 raise UserError(f"{path} has an LM head of its own, so tie_word_embeddings must be false.")
             spec.fields = overridden(self.fields, {"tie_word_embeddings": False})
             spec.config = parse(spec.fields)
         if values and self.lora:
-            spec.lora = lora.with_token_rows(self.lora, values, special_ids, self.vocab_size)
+            spec.lora = lora.with_token_rows(self.lora, values, added, self.vocab_size)
         return spec
 
     def describe(self) -> dict[str, Any]:
@@ -142,6 +140,12 @@ class TransformersSpec(ModelSpec):
         """The base model on the meta device, with no overrides, and its stored tensors."""
         assert self.pretrained
         return on_meta(parse(read_files(self.pretrained)[CONFIG])), StoredTensors(self.pretrained)
+
+    def stored_tables(self) -> list[Tensor]:
+        """Those of the base model's embeddings and LM head that its files hold."""
+        plain, stored = self.base_model()
+        found = {source.name: source for source in sources(plain, stored)}
+        return [found[name].read(plain, stored)[name] for name in parts.token_tables(plain) if name in found]
 
     def adapted(self, device: str = "meta") -> tuple[Any, Any]:
         """The model as it is trained, and peft's wrapper of it if it has adapters."""
@@ -268,6 +272,8 @@ def _describe_start(settings: ModelSettings) -> dict[str, Any]:
     fields = files.pop(CONFIG)
     text = parse(fields).get_text_config().to_dict()
     peft = hf_files.adapter_config(settings.pretrained) if settings.pretrained else None
+    if peft is not None:
+        check_adapter(peft, str(settings.pretrained))
     can_grow = settings.new_tokenizer or peft or not base
     if can_grow and text.get("vocab_size", math.inf) < settings.vocab_size:
         # Gemma 4 has a second table of embeddings.
