@@ -1,7 +1,7 @@
 """How much of a default fine-tune's fall in held-out loss its default export keeps, in full and with LoRA.
 
-The peer is the float32 export rounded to the nearest bfloat16, as `model.to(torch.bfloat16)` saves it. The data is
-GSM8K's first records, and its last ones are held out. Every loss comes from the `evaluate` command.
+The peer is the float32 export rounded to the nearest bfloat16, as `model.to(torch.bfloat16)` saves it.
+The data is GSM8K's first records, and its last ones are held out. Every loss comes from the `evaluate` command.
 """
 
 import argparse
