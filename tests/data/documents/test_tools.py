@@ -306,12 +306,12 @@ def test_tool_use_counts_at_a_resume_only_for_data_with_tools(tmp_path, theirs):
     after = with_templates(tmp_path / "after", theirs, {"default": TEMPLATE, "tool_use": "!" + TEMPLATE})
 
     def resumed(record):
-        path = write_jsonl(tmp_path / "a.jsonl", [record])
-        state = through_json(dataset(path, 999, tok=before).state_dict())
-        return rows(dataset(path, 999, tok=after, state=state))
+        path = write_jsonl(tmp_path / "a.jsonl", [record] * 40)
+        rows(data := dataset(path, 128, tok=before, window_rows=1), 1)
+        return rows(dataset(path, 128, tok=after, window_rows=1, state=through_json(data.state_dict())))
 
     assert resumed(chat())
-    with pytest.raises(UserError, match="data.chat_template was"):
+    with pytest.raises(UserError, match="no longer gives the documents"):
         resumed(chat() | {"tools": TOOLS})
 
 
@@ -325,7 +325,7 @@ def test_other_rules_for_conversations_leave_plain_text_its_cache(tmp_path, monk
 
     records = {"chats": chat(), "texts": {"text": "The barge left."}}
     before = [entries(*each) for each in records.items()]
-    monkeypatch.setattr(transforms, "_CONVERSATION_RULES", "other")
+    monkeypatch.setattr(transforms, "CONVERSATION_RULES", 99)
     chats, texts = (entries(*each) for each in records.items())
     assert chats > before[0] and texts == before[1] != set()
 

@@ -5,13 +5,11 @@ import hashlib
 import inspect
 import json
 import random
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields
 from itertools import islice
 from typing import Any
 
-from torchtitan_packing.data.documents.other_columns import has_tools
 from torchtitan_packing.data.documents.template import template_text, tool_template_text
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.sources.columns import Columns
@@ -25,8 +23,9 @@ _SAMPLE_RECORDS = 1000
 _SAMPLE_CHARACTERS = 1 << 22
 _SAMPLE_FILES = 4
 _SAMPLE_RECORDS_PER_FILE = 32
-# Raise this number when some conversation comes to give other tokens, so that no cache serves the old ones.
-_CONVERSATION_RULES = "conversations 2"
+CONVERSATION_RULES = 2
+"""Raise this when some conversation comes to give other tokens. No cache then serves the old ones, and a state
+that was saved under a lower number goes on with the new ones."""
 
 
 def transformed(source: Source, payload: Any, seed: int, file: int, record: int) -> list[Any]:
@@ -61,9 +60,6 @@ def identify(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) -> Sour
         reading["special_tokens"] = "ids" if source.config.special_tokens == "ids" else None
         # These count by their effect, under any name.
         template = template_text(source.config.chat_template, tokenizer)
-        for_tools = tool_template_text(source.config.chat_template, tokenizer)
-        if for_tools and for_tools != template and _begins_with_tools(source, seed):
-            template = json.dumps([template, for_tools])
         reading["chat_template"] = template and hashlib.sha256(template.encode()).hexdigest()[:16]
         reading["format"] = ",".join(sorted({getattr(shard, "format", "auto") for shard in source.shards}))
         if source.transform or source.sample_processor:
@@ -78,44 +74,42 @@ def identify(source: Source, tokenizer: HuggingFaceTokenizer, seed: int) -> Sour
     )
 
 
-def code_of(source: Source) -> list[str]:
+def code_of(source: Source, tokenizer: HuggingFaceTokenizer) -> list[str]:
     """The code on which the source's tokens depend, besides its identity.
 
     That is the text of the modules that hold the user's functions, since an edit there may change any record,
-    and for conversations the number of our own rules. Plain text keeps its cache when those change.
+    and for conversations our own rules and the template for tools. Plain text keeps its cache when those change.
     """
-    texts = [_CONVERSATION_RULES] if _holds_conversations(source) else []
+    texts = []
+    if _holds_conversations(source):
+        texts += [str(CONVERSATION_RULES), tool_template_text(source.config.chat_template, tokenizer) or ""]
     for function in filter(None, [source.sample_processor, source.transform]):
         with suppress(OSError, TypeError):  # a built-in function, or one that was typed at a prompt
             texts.append(inspect.getsource(inspect.getmodule(function) or function))
     return texts
 
 
+def may_give_other_tokens(source: Source, rules: int) -> bool:
+    """Whether a release with these `CONVERSATION_RULES` may have made other tokens of the source's records."""
+    return rules < CONVERSATION_RULES and not source.stored and _holds_conversations(source)
+
+
 def _holds_conversations(source: Source) -> bool:
+    """Judged by the first records of a few files, as the user's code leaves them."""
     if "conversations" not in source.memo:
         files = range(0, len(source.shards), len(source.shards) // _SAMPLE_FILES + 1)
-        samples = (_first_conversations(source, 0, file, _SAMPLE_RECORDS_PER_FILE) for file in files)
-        source.memo["conversations"] = any(map(any, samples))
+        source.memo["conversations"] = any(_begins_with_conversation(source, file) for file in files)
     return source.memo["conversations"]
 
 
-def _begins_with_tools(source: Source, seed: int) -> bool:
-    """One file decides, so that the identity stays when files are added."""
-    if ("tools", seed) not in source.memo:
-        sample = _first_conversations(source, seed, 0, _SAMPLE_RECORDS)
-        source.memo["tools", seed] = any(has_tools(record, source) for record in sample)
-    return source.memo["tools", seed]
-
-
-def _first_conversations(source: Source, seed: int, file: int, count: int) -> Iterator[dict[str, Any]]:
-    """Those among a file's first records, as the user's code leaves them."""
+def _begins_with_conversation(source: Source, file: int) -> bool:
     columns = Columns(source.config, SourceWarnings(), source.name)
-    for record, _, _, payload in islice(source.shards[file].records(), count):
+    for record, _, _, payload in islice(source.shards[file].records(), _SAMPLE_RECORDS_PER_FILE):
         with suppress(BrokenRecord):
-            samples = transformed(source, payload, seed, file, record)
-            yield from (
-                sample for sample in samples if isinstance(sample, dict) and columns.has_turns(sample)
-            )
+            samples = transformed(source, payload, 0, file, record)
+            if any(isinstance(sample, dict) and columns.has_turns(sample) for sample in samples):
+                return True
+    return False
 
 
 def _behaviour(source: Source, seed: int) -> str:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from torchtitan_packing.data.documents.blocks import BATCHES_AHEAD
+from torchtitan_packing.data.documents.transforms import CONVERSATION_RULES
 from torchtitan_packing.data.order.feeds import GlobalFeed, OpenBlock, StreamFeed, paused
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.schedule import GROUPED_RUNS, Schedule, deal, sorted_strip
@@ -221,7 +222,10 @@ class RowEngine:
             }
             for number, feed in feeds.items():
                 sources[number] = replace(
-                    sources[number], index_check=feed.whole.check, token_sum=feed.token_sum
+                    sources[number],
+                    index_check=feed.whole.check,
+                    token_sum=feed.token_sum,
+                    rules=CONVERSATION_RULES,
                 )
             if tuple(sources) != self.stage.sources:
                 self.stage = replace(self.stage, sources=tuple(sources))

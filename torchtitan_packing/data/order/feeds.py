@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from torchtitan_packing.data.documents.blocks import Block, BlockReader
 from torchtitan_packing.data.documents.encoder import Encoder
+from torchtitan_packing.data.documents.transforms import CONVERSATION_RULES, may_give_other_tokens
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import (
     BlockState,
@@ -119,7 +120,8 @@ class GlobalFeed:
         self.token_sum = None if None in sums else sum(filter(None, sums))
         pairs = (saved.index_check, self.whole.check), (saved.token_sum, self.token_sum)
         if any(then != now and None not in (then, now) for then, now in pairs):
-            if source.stored or saved.token_sum is not None:  # Only an earlier release's state has no sum.
+            is_of_version_2 = saved.token_sum is None and not source.stored
+            if not (is_of_version_2 or may_give_other_tokens(source, saved.rules)):
                 raise data_changed(source.name)
             note_other_tokens(source.notes)
         if stage.epochs is None and not self.whole.rows:
@@ -237,6 +239,7 @@ class StreamFeed:
             if saved.epoch >= epochs:  # A new stage has lowered them.
                 return
             block, reader = reread(self._source, self._encoder, saved, self._tokenizing_pool)
+            saved = replace(saved, crc=block.crc(), rules=CONVERSATION_RULES)
             yield (opened := self._opened(saved, block, turn)), rest
             turn = opened.turns.stop
 
@@ -245,7 +248,14 @@ class StreamFeed:
             tokens = block_tokens(self._stage, self._saved)
             while (cursor := reader.cursor).epoch < epochs and (block := reader.take(tokens)):
                 key = self._key and f"{self._key}/{turn}"
-                state = BlockState(cursor.epoch, key, cursor=cursor, records=block.count, crc=block.crc())
+                state = BlockState(
+                    cursor.epoch,
+                    key,
+                    cursor=cursor,
+                    records=block.count,
+                    crc=block.crc(),
+                    rules=CONVERSATION_RULES,
+                )
                 yield (opened := self._opened(state, block, turn)), rest
                 turn = opened.turns.stop
 
@@ -285,8 +295,12 @@ def reread(
     """A begun block, and the reader that goes on behind it."""
     assert saved.cursor
     reader = BlockReader(source, encoder.block, saved.cursor, pool)
-    if (block := reader.take(records=saved.records)) is None or block.crc() != saved.crc:
+    if (block := reader.take(records=saved.records)) is None:
         raise data_changed(source.name)
+    if block.crc() != saved.crc:
+        if not may_give_other_tokens(source, saved.rules):
+            raise data_changed(source.name)
+        note_other_tokens(source.notes)
     return block, reader
 
 

@@ -46,6 +46,9 @@ class BlockState:
     cursor: Cursor | None = None
     records: int = 0
     crc: int | None = None
+    rules: int = 1
+    """The `CONVERSATION_RULES` under which `crc` was taken."""
+
     counts: Counts = field(default_factory=Counts)
 
 
@@ -111,6 +114,9 @@ class SourceState:
     index_check: int | None = None
     token_sum: int | None = None
     """In global order, these two must come out the same whenever the source is tokenized again."""
+
+    rules: int = 1
+    """The `CONVERSATION_RULES` under which those two were taken."""
 
     def __post_init__(self) -> None:
         dataset, path = self.config.location[:2]  # These hold no credentials.

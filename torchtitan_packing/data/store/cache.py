@@ -111,7 +111,7 @@ def _entry(source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | No
     if not source.stored:
         dtype = token_dtype(_id_limit(tokenizer, vocab_size))
         used_seed = seed if source.transform else None
-        content += [dtype, source.config.on_broken_record, code_of(source), used_seed]
+        content += [dtype, source.config.on_broken_record, code_of(source, tokenizer), used_seed]
     where = os.path.abspath(source.name) if not is_url(source.name) else source.name
     location = short_digest([where, source.config.config, source.config.split])[:12]
     return Path(root).expanduser() / f"{location}-{short_digest(content)}"
