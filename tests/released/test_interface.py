@@ -24,8 +24,13 @@ ACCEPTED = {
         "torchtitan_packing.SourceConfig(special_tokens)": "Set `data.special_tokens` to",
         "torchtitan_packing.hf.pack_dataset(overlap)": "Pass `overlap=False`",
         "checkpoint.last_save_in_hf": "`checkpoint.last_save_in_hf` is supported",
+        "data.text_unit": "Set `data.text_unit` to",
+        "torchtitan_packing.SourceConfig(text_unit)": "Set `data.text_unit` to",
     },
-    "2f16523": {},
+    "2f16523": {
+        "data.text_unit": "Set `data.text_unit` to",
+        "torchtitan_packing.SourceConfig(text_unit)": "Set `data.text_unit` to",
+    },
 }
 
 

@@ -25,6 +25,7 @@ from torchtitan_packing.data.order.start import start_state
 from torchtitan_packing.data.order.state import VERSION, LoaderState, SourceState, with_lanes
 from torchtitan_packing.data.packing.rows import Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.applying import refuse_idle_settings
 from torchtitan_packing.data.sources.records import Counts, total_counts
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.source import Reopen, Source
@@ -87,6 +88,7 @@ class HuggingFaceTextDataset(IterableDataset):
         passes = None if infinite else epochs
         settings = DataSettings(mix=mix, seq_len=seq_len, packing=packing, epochs=passes, stage=stage)
         sources = SourceOpener().open(mix, pins_of(sources_in(state)))
+        refuse_idle_settings(sources)
         tokenizer = tokenizer_of_stores(as_tokenizer(tokenizer), sources)
         self._begin(settings.with_sources(sources, tokenizer, vocab_size), dp_rank, dp_world_size)
         self._is_read_by_worker = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()

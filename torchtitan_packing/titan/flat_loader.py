@@ -18,6 +18,7 @@ from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.objects import complete_mix
 from torchtitan_packing.data.open import DataSettings
 from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.applying import refuse_idle_settings
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import positions_from_seq_lens
@@ -105,6 +106,7 @@ class PackedDataLoader(Microbatches, BaseDataLoader):
             verbatim=True,
         )
         sources = opener_of_ranks(dp_world_size).open(settings.mix)
+        refuse_idle_settings(sources)
         own_tokenizer = tokenizer_of_stores(own_tokenizer, sources)
         data = settings.with_sources(sources, own_tokenizer, vocab_size=None)  # torchtitan does not tell it
         dataset = HuggingFaceTextDataset.of(data, dp_rank, dp_world_size)

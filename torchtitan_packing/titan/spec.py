@@ -21,6 +21,7 @@ from torchtitan_packing.config.sections import JobConfig
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.order.open_data import OpenData
+from torchtitan_packing.data.sources.applying import refuse_idle_settings
 from torchtitan_packing.data.sources.registry import DATASETS, register_dataset
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.titan.config import data_config
@@ -160,6 +161,7 @@ def _open(
     if config.validation.enable:
         sets = open_sets(config, opener)
         sources = keep_apart(sources, sets, [], sets_key(config))
+    refuse_idle_settings([*sources, *sets.values()])
     validation = [
         own.with_sources([sets[name]], tokenizer, vocab_size)
         for name, own in validation_plan(config, sets).sets.items()

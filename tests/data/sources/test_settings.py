@@ -20,6 +20,7 @@ from tests.data.streams import (
     write_megatron,
 )
 from torchtitan_packing import SourceConfig, UserError, register_dataset
+from torchtitan_packing.cli.main import main
 from torchtitan_packing.data.open import open_source, read_records
 from torchtitan_packing.data.sources import registry
 from torchtitan_packing.data.sources.settings import ASSETS
@@ -64,6 +65,40 @@ def test_a_setting_that_cannot_apply_is_refused(places, key, value):
 def test_the_names_that_datasets_gives_to_plain_files_apply(places):
     for place in places:
         assert rows(dataset(place, split="train", config="default", text_unit="line")) == rows(dataset(place))
+
+
+def test_a_default_of_a_mix_has_to_apply_to_one_source(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", RECORDS)
+    (tmp_path / "b.txt").write_text("one\ntwo\n")
+
+    def mix(first, second):
+        sources = [SourceConfig(dataset=file, **first), SourceConfig(dataset=tmp_path / "b.txt", **second)]
+        return rows(dataset(None, mix=sources))
+
+    whole = {"text_unit": "file"}
+    assert mix(whole, whole) == mix({}, whole)
+    with pytest.raises(UserError, match="data.text_unit is 'paragraph'.*a.jsonl"):
+        mix({"text_unit": "paragraph"}, whole)
+
+
+def test_a_default_format_does_not_turn_records_into_plain_text(tmp_path):
+    (tmp_path / "notes.md").write_text("one\ntwo\n")
+    paths = [tmp_path / "notes.md", write_jsonl(tmp_path / "a.jsonl", RECORDS)]
+    with pytest.raises(UserError, match="data.format is 'text'.*a.jsonl"):
+        dataset(None, mix=[SourceConfig(dataset=path, format="text") for path in paths])
+
+
+def test_the_trainer_refuses_a_default_that_neither_a_stage_nor_a_validation_set_needs(tmp_path, capsys):
+    text = tmp_path / "b.txt"
+    text.write_text("one\ntwo\n")
+    words = ["inspect", "--training.dataset", str(write_jsonl(tmp_path / "a.jsonl", RECORDS))]
+    words += ["--training.steps", "4", "--data.text_unit", "file"]
+    assert main(words) == 1
+    assert "data.text_unit is 'file'" in capsys.readouterr().err
+    assert main([*words, "--validation.dataset", str(text)]) == 0
+    config = tmp_path / "job.toml"
+    config.write_text(f'[[training.stages]]\nstart_step = 3\nmix = [{{dataset = "{text}"}}]\n')
+    assert main([*words, "--job.config_file", str(config), "--training.global_batch_size", "8"]) == 0
 
 
 def test_tokens_take_only_the_settings_that_made_them(tmp_path, places):

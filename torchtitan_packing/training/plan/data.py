@@ -16,6 +16,7 @@ from torchtitan_packing.data.order.matching import match_sources, pins_of
 from torchtitan_packing.data.order.open_data import OpenData, check_tokenizer
 from torchtitan_packing.data.order.start import start_state
 from torchtitan_packing.data.order.state import LoaderState
+from torchtitan_packing.data.sources.applying import refuse_idle_settings
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
@@ -91,6 +92,9 @@ def open_data(
         data = replace(data, sources=dict(zip(sources, apart)))
         for source in sets.values():
             check_tokenizer(source, tokenizer_of_stores(tokenizer, [source]))
+    # A stage that is over may be the one that needed a setting, and an earlier release let any setting pass.
+    if len(stages) == len(stage_requests(config)) and not draft.kept.is_of_earlier_release:
+        refuse_idle_settings([*sources.values(), *sets.values()])
     return _with_saved_orders(data, stages[0].data), sets
 
 
