@@ -17,7 +17,7 @@ _HONOURED = """
     modules_to_save trainable_token_indices ensure_weight_tying
     loftq_config eva_config corda_config astra_config lora_ga_config
 """.split()  # noqa: SIM905
-_HONOURED_VALUES = {
+_HONOURED_VALUES: dict[str, list[Any]] = {
     "task_type": ["CAUSAL_LM"],
     "revision": ["main"],
     # The other initialisations, such as PiSSA's, alter the base weights or freeze a part of the adapter.

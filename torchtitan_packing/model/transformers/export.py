@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,25 +18,17 @@ from torchtitan_packing.model.hf_writing import write_model
 from torchtitan_packing.model.rounding import rounded
 from torchtitan_packing.model.transformers import lora, parts
 from torchtitan_packing.model.transformers.config import on_meta, overridden, parse
+from torchtitan_packing.model.transformers.described import Described
 from torchtitan_packing.model.transformers.weights import sources, stored_form
 
-if TYPE_CHECKING:
-    from torchtitan_packing.model.transformers.spec import TransformersSpec
 
-
-def write_merged(
-    spec: "TransformersSpec", weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype
-) -> None:
+def write_merged(spec: Described, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
     lm, _ = spec.adapted()
     read = partial(lora.merged_weight, lm, value_of=_reader(lm, weights))
     fields = spec.fields
     plain = on_meta(spec.config)
-    if (
-        spec.lora
-        and spec.lora.peft
-        and parts.is_tied(plain)
-        and not torch.equal(*map(read, parts.token_tables(plain)))
-    ):
+    may_untie = spec.lora and spec.lora.peft and parts.is_tied(plain)
+    if may_untie and not torch.equal(*map(read, parts.token_tables(plain))):
         fields = overridden(fields, {"tie_word_embeddings": False})  # The adapter changed one of the two.
         plain = on_meta(parse(fields))
     for name, weight in plain.named_parameters():  # Buffers, such as a balancing bias, keep their dtype.
@@ -54,9 +46,7 @@ def write_merged(
         hf_files.write_json(folder / name, content)
 
 
-def write_adapter(
-    spec: "TransformersSpec", weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype
-) -> None:
+def write_adapter(spec: Described, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
     lm, adapted = spec.adapted()
     value_of = _reader(lm, weights)
     adapted.peft_config["default"].base_model_name_or_path = spec.pretrained
@@ -71,9 +61,7 @@ def write_adapter(
     shutil.copymode(folder / hf_files.ADAPTER_CONFIG, folder / "adapter_model.safetensors")
 
 
-def _own_tables(
-    spec: "TransformersSpec", adapted: Any, value_of: Callable[[Tensor], Tensor]
-) -> dict[str, Tensor]:
+def _own_tables(spec: Described, adapted: Any, value_of: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
     """The frozen embeddings and LM head, if the run took other ones from an adapter than the base model has."""
     if not (spec.lora and spec.lora.peft):
         return {}

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model import hf_files, unheeded
 from torchtitan_packing.model.attention.backends import for_changed_scores
-from torchtitan_packing.model.hf_files import CONFIG, StoredTensors
-from torchtitan_packing.model.spec import AddedTokens, ModelSettings, ModelSpec, RowSplit
+from torchtitan_packing.model.hf_files import CONFIG
+from torchtitan_packing.model.spec import AddedTokens, ModelSettings, RowSplit
 from torchtitan_packing.model.transformers import anatomy, export, lora, parts
 from torchtitan_packing.model.transformers.adapters import check_adapter
 from torchtitan_packing.model.transformers.config import (
@@ -28,7 +28,7 @@ from torchtitan_packing.model.transformers.config import (
     parse,
     read_files,
 )
-from torchtitan_packing.model.transformers.experts import make_biases_buffers
+from torchtitan_packing.model.transformers.described import Described
 from torchtitan_packing.model.transformers.isolate import isolate
 from torchtitan_packing.model.transformers.module import PackedLM, measure_head, router_loss_weight
 from torchtitan_packing.model.transformers.weights import (
@@ -42,7 +42,7 @@ from torchtitan_packing.model.transformers.weights import (
 logger = logging.getLogger(__name__)
 
 
-class TransformersSpec(ModelSpec):
+class TransformersSpec(Described):
     def __init__(
         self,
         fields: dict[str, Any],
@@ -53,7 +53,6 @@ class TransformersSpec(ModelSpec):
         attn_type: str = "auto",
         one_document_a_row: bool = False,
     ) -> None:
-        """`fields` are those of a config.json, and `processors` more JSON files that an export keeps."""
         self.fields = fields
         self.processors = processors or {}
         self.pretrained = pretrained
@@ -122,38 +121,11 @@ class TransformersSpec(ModelSpec):
             spec.lora = lora.with_token_rows(self.lora, values, added, self.vocab_size)
         return spec
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "config": self.fields,
-            "processors": self.processors,
-            "pretrained": self.pretrained,
-            "lora": self.lora and self.lora.describe(),
-        }
-
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> Self:
         adapters = description["lora"] and lora.Adapters(**description["lora"])
         rest = {key: value for key, value in description.items() if key not in ("config", "lora")}
         return cls(description["config"], lora=adapters, **rest)
-
-    def base_model(self) -> tuple[Any, StoredTensors]:
-        """The base model on the meta device, with no overrides, and its stored tensors."""
-        assert self.pretrained
-        return on_meta(parse(read_files(self.pretrained)[CONFIG])), StoredTensors(self.pretrained)
-
-    def stored_tables(self) -> list[Tensor]:
-        """Those of the base model's embeddings and LM head that its files hold."""
-        plain, stored = self.base_model()
-        found = {source.name: source for source in sources(plain, stored)}
-        return [found[name].read(plain, stored)[name] for name in parts.token_tables(plain) if name in found]
-
-    def adapted(self, device: str = "meta") -> tuple[Any, Any]:
-        """The model as it is trained, and peft's wrapper of it if it has adapters."""
-        with torch.device(device):
-            lm = language_model(self.config)
-            make_biases_buffers(lm)
-            parts.freeze_what_text_does_not_train(lm)
-            return lm, self.lora and lora.add_adapters(lm, self.lora)
 
     def build(self) -> PackedLM:
         lm, _ = self.adapted()
