@@ -1,5 +1,7 @@
 """Finds the tokens of a run that its base model may never have learnt."""
 
+from typing import Any
+
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.errors import UserError
@@ -27,7 +29,7 @@ def find_added_tokens(data: OpenData, pretrained: str) -> AddedTokens:
 
 
 def _stop_ids(pretrained: str) -> set[int]:
-    ids = set()
+    ids: set[Any] = set()
     for config in base_configs(pretrained).values():
         stated = config.get("eos_token_id")
         ids.update(stated if isinstance(stated, list) else [stated])
