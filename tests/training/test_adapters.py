@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from tests.training.test_pretrained import (  # noqa: F401
+from tests.training.releases import (  # noqa: F401
     CHAT,
     CHAT_TOKENS,
     CHATML,

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from tests.data.streams import dataset, plain, rows, segments
 from tests.training.launch import planned_rows
-from tests.training.test_pretrained import (
+from tests.training.releases import (
     END,
     SIZES,
     YARN,

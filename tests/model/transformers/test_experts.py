@@ -10,7 +10,7 @@ from tests.model.transformers.test_spec import fresh, loaded, mesh, rows  # noqa
 from tests.support.tiny_models import tiny_config
 from tests.training.launch import metrics, tensors
 from tests.training.one_rank import gradients
-from tests.training.test_pretrained import export, texts, train, weights  # noqa: F401
+from tests.training.releases import export, texts, train, weights  # noqa: F401
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.settings import MoESettings
 from torchtitan_packing.model.transformers.experts import build_balancer

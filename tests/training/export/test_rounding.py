@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.training.launch import tensors
-from tests.training.test_pretrained import edit_weights, export, release, texts, train, weights  # noqa: F401
+from tests.training.releases import edit_weights, export, release, texts, train, weights  # noqa: F401
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.model.rounding import rounded
 

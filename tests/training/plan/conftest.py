@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.training.test_pretrained import CHAT_TOKENS, CHATML, release, write_tokenizer
+from tests.training.releases import CHAT_TOKENS, CHATML, release, write_tokenizer
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.training.launch import ROOT, documents, planned_rows, write_records
 from tests.training.plan.jobs import column, preview, refusal, stop_after, train
-from tests.training.test_pretrained import CHAT_TOKENS, CHATML, load, release, write_tokenizer
+from tests.training.releases import CHAT_TOKENS, CHATML, load, release, write_tokenizer
 from torchtitan_packing import HuggingFaceTextDataset
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config

@@ -22,7 +22,7 @@ from tests.training.plan.jobs import (
     train,
     write,
 )
-from tests.training.test_pretrained import release
+from tests.training.releases import release
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.order import start

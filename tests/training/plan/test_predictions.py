@@ -12,7 +12,7 @@ import pytest
 from tests.support.forked import free_port
 from tests.training.launch import attempt, metrics, write_records
 from tests.training.plan.jobs import SMALL, preview, words
-from tests.training.test_pretrained import release
+from tests.training.releases import release
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.train import main as train_main
 
