@@ -119,7 +119,7 @@ class HuggingFaceTokenizer:
     @property
     def prefix(self) -> str:
         """The text of `prefix_ids`."""
-        return "".join(self._plain.id_to_token(i) or "" for i in self.prefix_ids)
+        return "".join(self.special_ids.get(i) or self.decode([i]) for i in self.prefix_ids)
 
     def files(self) -> dict[str, bytes]:
         """The files that a checkpoint needs to load this tokenizer again, by their relative paths."""
