@@ -17,6 +17,7 @@ Call = dict[str, Any]
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _ARGUMENT_KEYS = ("arguments", "input", "args", "parameters")
 _GEMINI_GROUPS = ("functionDeclarations", "function_declarations")
+_TYPE_KEYS = ("type", "anyOf", "oneOf", "allOf", "enum", "$ref")
 _JSON_TYPES = {
     **{name: name for name in ("string", "integer", "number", "boolean", "array", "object", "null")},
     **dict.fromkeys(("list", "tuple", "set"), "array"),
@@ -139,7 +140,8 @@ def _without_nulls(value: Any) -> Any:
         return list(map(_without_nulls, value))
     if not isinstance(value, dict):
         return value
-    kept = ("default", "const") if isinstance(value.get("type"), str | list) else ()
+    is_schema = any(isinstance(value.get(key), str | list) for key in _TYPE_KEYS)
+    kept = ("default", "const") if is_schema else ()
     return {key: _without_nulls(item) for key, item in value.items() if item is not None or key in kept}
 
 
