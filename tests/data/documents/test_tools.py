@@ -172,6 +172,15 @@ def test_nulls_that_a_table_filled_in_are_dropped_and_others_stay(tmp_path, thei
     assert text_of(tmp_path / "a.jsonl", *filled, records[-1]) == expected
 
 
+@pytest.mark.parametrize(
+    "kind", [{"anyOf": [{"type": "string"}, {"type": "null"}]}, {"$ref": "#/$defs/Port"}]
+)
+def test_an_optional_parameter_of_pydantic_keeps_its_default(tmp_path, theirs, kind):
+    tools = openai(NAMED | {"parameters": SCHEMA | {"properties": {"port": kind | {"default": None}}}})
+    found = text_of(tmp_path / "a.jsonl", {"messages": [ASK, ANSWER], "tools": tools})
+    assert found == [served(theirs, [ASK, ANSWER], tools)]
+
+
 ELSEWHERE = {
     "metadata": json.dumps({"tools": TOOLS}),
     "tool_defs": [BARE],
@@ -224,6 +233,12 @@ def test_an_answer_is_not_trained_without_what_it_depends_on(tmp_path, record, n
 def test_a_record_without_a_picture_and_a_text_with_one_need_no_setting(tmp_path):
     records = [chat() | {"images": empty, "id": "a.json"} for empty in ([], None, "", [None])]
     assert len(text_of(tmp_path / "a.jsonl", *records, {"text": "A barge.", "image": "a.jpg"})) == 5
+
+
+@pytest.mark.parametrize("column", ["avatarUrl", "user_avatar", "favicon", "profile_image_url"])
+def test_the_picture_of_a_chats_author_needs_no_setting(tmp_path, column):
+    found = text_of(tmp_path / "a.jsonl", chat(), chat() | {column: "people/ada.png"})
+    assert found[0] == found[1]
 
 
 def test_chats_whose_assistant_has_another_name_are_refused(tmp_path):

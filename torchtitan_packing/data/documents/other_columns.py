@@ -25,6 +25,8 @@ _MEDIA_FILE = re.compile(
     r"\S+\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|opus|m4a|mp4|avi|mov|mkv|webm)|data:(image|audio|video)/.*",
     re.IGNORECASE,
 )
+# Shared chats, as in OpenHermes, come with a picture of who shared them, which is no part of the conversation.
+_AUTHORS_PICTURE = re.compile(r"avatar|favicon|profile_?(image|photo|pic)", re.IGNORECASE)
 _LONGEST_PATH = 1024
 _DEEPEST_TOOLS = 3
 _DESCRIPTION_START = 20  # A prompt may wrap, escape or cut the rest.
@@ -67,7 +69,7 @@ def refuse_media(values: dict[str, Any]) -> None:
         if not is_media and isinstance(value, str) and _MEDIA_FILE.fullmatch(value[:_LONGEST_PATH]):
             # A file that the conversation names is only its subject, as in a task for a programmer.
             is_media = not is_quoted(value, [item for role, item in values.items() if role != "others"])
-        if is_media:
+        if is_media and not _AUTHORS_PICTURE.search(str(key)):
             raise not_honoured(key, "holds a picture, audio or video, which the model would not be given")
 
 
