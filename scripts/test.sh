@@ -6,4 +6,7 @@ source "$(dirname "$0")/env.sh"
 cd "$ROOT"
 # The peer that some tests compare with. Its own requirements would replace torch, so they are named here.
 has_modules torchtitan || python -m pip install --quiet --no-deps torchtitan==0.2.2 triton einops pillow
+# This reads Mistral's tekken.json. Its own requirements would hold NumPy back.
+has_modules mistral_common || python -m pip install --quiet jsonschema "pydantic-extra-types[pycountry]" tiktoken
+has_modules mistral_common || python -m pip install --quiet --no-deps "mistral-common>=1.13"
 exec python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal "$@"

@@ -11,7 +11,7 @@ import socket
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from functools import cache
@@ -23,6 +23,7 @@ from filelock import FileLock, Timeout
 from upath import UPath
 
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.progress import DownloadBar
 from torchtitan_packing.quoting import shown
 
 logger = logging.getLogger(__name__)
@@ -187,6 +188,22 @@ def downloaded(url: str, *patterns: str) -> Path:
                     (folder / name).parent.mkdir(exist_ok=True)
                     draft.rename(folder / name)
     return folder / remote.name if path in listing else folder
+
+
+def from_hub(hub_id: str, patterns: list[str], suffices: Callable[[Path], bool]) -> Path:
+    """The files of a hub repository that match `patterns`.
+
+    Offline, the cache may hold only those that `from_pretrained` needed. It is used if that `suffices`.
+    """
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
+
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=patterns, tqdm_class=DownloadBar))
+    except IncompleteSnapshotError as error:
+        if not suffices(Path(error.snapshot_path)):
+            raise
+        return Path(error.snapshot_path)
 
 
 @contextmanager

@@ -111,6 +111,14 @@ FOLDERS = {
 }
 
 
+@pytest.mark.parametrize("text", ["Barge", "[gMASK]<sop>Barge"])
+def test_templated_text_gets_the_whole_prefix_once(text):
+    release("llama", vocab_size=270)
+    FOLDERS["a prefix of two tokens"]("base")
+    write_data([{"text": text}] * 4)
+    assert trained_ids("--data.special_tokens ids") == exported_ids({"text": "Barge"}, "base")
+
+
 @pytest.mark.parametrize("kind", FOLDERS)
 def test_a_fine_tune_has_the_ids_of_its_base_model_and_of_its_export(kind):
     release("llama", vocab_size=270)

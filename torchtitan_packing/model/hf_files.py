@@ -16,8 +16,7 @@ from torch import Tensor
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model import quantized
-from torchtitan_packing.progress import DownloadBar
-from torchtitan_packing.storage import PathLike, as_path, downloaded, is_url
+from torchtitan_packing.storage import PathLike, as_path, downloaded, from_hub, is_url
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -50,16 +49,9 @@ def model_folder(path: PathLike, *weight_files: str) -> Path:
 
 @cache
 def _download(hub_id: str, *weight_files: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import IncompleteSnapshotError
-
-    patterns = [*SIDE_FILES, *weight_files]
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=patterns, tqdm_class=DownloadBar))
+        return from_hub(hub_id, [*SIDE_FILES, *weight_files], is_hf_model)
     except (OSError, ValueError) as error:
-        # The hub is out of reach, and the cache has only some of its files, as `from_pretrained` leaves it.
-        if isinstance(error, IncompleteSnapshotError) and is_hf_model(error.snapshot_path):
-            return Path(error.snapshot_path)
         raise UserError(f"{hub_id} is not a folder, and fetching it from the hub failed: {error}") from None
 
 

@@ -194,7 +194,7 @@ class Encoder:
             self._note_special_text(texts)
             return tokenizer.encode_batch(texts, add_bos, add_eos)
         # A text that is already templated may bring its own BOS and EOS.
-        bos = (tokenizer.bos_token or "") if add_bos else ""
+        bos = tokenizer.prefix if add_bos else ""
         eos = tokenizer.eos_token if add_eos else ""
         framed = [
             ("" if text.startswith(bos) else bos) + text + ("" if text.rstrip().endswith(eos) else eos)

@@ -6,8 +6,7 @@ from typing import Any
 
 from torchtitan_packing.data.sources.settings import ASSETS, HUB_ID
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.progress import DownloadBar
-from torchtitan_packing.storage import downloaded, is_url
+from torchtitan_packing.storage import downloaded, from_hub, is_url
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEKKEN = "tekken.json"
@@ -56,15 +55,9 @@ def find_file(path: str) -> Path:
 
 
 def _from_hub(hub_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(hub_id, allow_patterns=patterns, tqdm_class=DownloadBar))
+        return from_hub(hub_id, patterns, holds_tokenizer)
     except Exception as error:
-        # Offline, the cache may hold only the files that `from_pretrained` needed.
-        cached = getattr(error, "snapshot_path", None)
-        if cached and holds_tokenizer(Path(cached)):
-            return Path(cached)
         raise UserError(
             f"The tokenizer {hub_id} (model.hf_assets_path) is no local path, and the hub did not give it: "
             f"{str(error).strip().splitlines()[0]}"
