@@ -219,6 +219,17 @@ def test_lora_learns_a_word_that_was_added_in_a_spare_row(folder, spare_rows):
     assert trained_rows() == [257, 258]
 
 
+def test_runs_of_white_space_in_the_base_models_tokenizer_get_no_rows():
+    release("qwen3", vocab_size=272, head_dim=8, num_hidden_layers=1)
+    set_rows(lambda _, rows: rows[0].expand(15, -1))
+    tokenizer = write_tokenizer("base")
+    tokenizer.add_tokens([" " * 23, "\t" * 9, "\n" * 30, "▁" * 30])
+    tokenizer.save("base/tokenizer.json")
+    write_data([{"text": "Barge moored"}] * 8)
+    train("--lora.rank 2")
+    assert trained_rows() == []
+
+
 @pytest.mark.parametrize(
     ("tied", "moved_by", "stops_on", "rows"),
     [

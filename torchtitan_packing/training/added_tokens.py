@@ -13,7 +13,9 @@ from torchtitan_packing.training.generation import base_configs, special_ids_in_
 def find_added_tokens(data: OpenData, pretrained: str) -> AddedTokens:
     tokenizer = data.tokenizer
     # A sample of the data shows its markup, but may well miss an added word.
-    words = set(tokenizer.added_tokens.values()) - set(tokenizer.markup_tokens.values())
+    # Gemma and GPT-NeoX also add runs of white space, of which the longest hardly ever occur.
+    words = {i for name, i in tokenizer.added_tokens.items() if name.replace("▁", " ").strip()}
+    words -= set(tokenizer.markup_tokens.values())
     in_use = frozenset(special_ids_in_use(data) | words)
     try:
         own = HuggingFaceTokenizer(model_folder(base_model(pretrained)), engine="tokenizers")
