@@ -172,13 +172,13 @@ def test_evaluate_equals_transformers_on_smollm2(tmp_path, hub_model, capsys):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer, total = transformers.AutoTokenizer.from_pretrained(folder), 0.0
     for text in texts:
-        ids = torch.tensor([tokenizer.bos_token_id, *tokenizer.encode(text), tokenizer.eos_token_id])
+        ids = torch.tensor([*tokenizer.encode(text), tokenizer.eos_token_id])
         total += F.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="sum").item()
     [figures] = found["sets"].values()
     assert figures["loss"] * figures["targets"] == pytest.approx(total, rel=1e-5)
-    assert figures["bits_per_byte"] == pytest.approx(
-        total / math.log(2) / len("".join(texts).encode()), rel=1e-5
-    )
+    # With no BOS, a text's first token is not scored.
+    scored = "".join(tokenizer.decode(tokenizer.encode(text)[1:]) for text in texts)
+    assert figures["bits_per_byte"] == pytest.approx(total / math.log(2) / len(scored.encode()), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def test_a_signal_to_one_rank_makes_all_finish_the_step_and_save_in_full(tmp_pat
 
 
 def lose_the_terminal_in_step_3():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The suite may run under nohup.
     terminal, own_end = pty.openpty()
     sys.stdout = sys.stderr = os.fdopen(own_end, "w")
     train_step = trainer.Trainer._train_step

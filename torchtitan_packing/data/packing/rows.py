@@ -99,7 +99,9 @@ class Piece(NamedTuple):
             return len(tokenizer.decode(ids.tolist()).encode())
 
         if document.text_bytes and first + self.length == len(document.ids):
-            return document.text_bytes - (size(1, first) - size(1, 1))
+            return document.text_bytes - size(
+                1, first
+            )  # Without a BOS, the first token is text, and no target.
         return sum(size(start, end) - size(start, start) for start, end in runs)
 
 
