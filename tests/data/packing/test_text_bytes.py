@@ -33,11 +33,23 @@ def test_a_tokenizer_that_loses_text_is_still_measured_by_the_text(tmp_path, seq
     lossy = Tokenizer.from_file(str(HuggingFaceTokenizer("builtin").file))
     lossy.normalizer = normalizers.Replace(" ", "")
     lossy.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = HuggingFaceTokenizer(tmp_path, eos_token=HuggingFaceTokenizer("builtin").eos_token)
+    builtin = HuggingFaceTokenizer("builtin")
+    tokenizer = HuggingFaceTokenizer(tmp_path, bos_token=builtin.bos_token, eos_token=builtin.eos_token)
     (tmp_path / "a.txt").write_text(TEXT, encoding="utf-8")
     data = HuggingFaceTextDataset(tmp_path / "a.txt", None, tokenizer, seq_len)
     pieces = [piece for row in next(StepLoader(data, 32)).rows for piece in row]
     assert sum(piece.target_bytes(tokenizer) for piece in pieces) == len(TEXT.encode())
+
+
+@pytest.mark.parametrize("seq_len", [4, 100])
+def test_without_a_bos_the_first_token_is_not_counted(tmp_path, seq_len):
+    tokenizer = HuggingFaceTokenizer("builtin", bos_token="none")
+    text = f"The {TEXT}"
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    data = HuggingFaceTextDataset(tmp_path / "a.txt", None, tokenizer, seq_len)
+    pieces = [piece for row in next(StepLoader(data, 32)).rows for piece in row]
+    scored = tokenizer.decode(tokenizer.encode(text)[1:])
+    assert sum(piece.target_bytes(tokenizer) for piece in pieces) == len(scored.encode()) < len(text.encode())
 
 
 def test_only_targets_count():
