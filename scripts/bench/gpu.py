@@ -34,12 +34,12 @@ from torchtitan_packing.model.attention.kernels import use_fastest_kernel
 from torchtitan_packing.model.decoder.config import FLAVORS, DecoderConfig
 from torchtitan_packing.model.decoder.flops import training_flops
 from torchtitan_packing.model.decoder.model import Decoder
+from torchtitan_packing.model.loss import chunk_loss, chunked_cross_entropy, compiled_chunk_loss
 from torchtitan_packing.model.settings import BACKENDS
 from torchtitan_packing.segments.lengths import upload
 from torchtitan_packing.training.distributed.mesh import Mesh, build_mesh
 from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.forward import Loss, LossFunction, make_loss
-from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy, compiled_chunk_loss
 from torchtitan_packing.training.probe import probe_isolation
 from torchtitan_packing.training.reporting.metrics import known_peak
 

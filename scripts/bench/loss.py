@@ -17,7 +17,7 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # for the helpers in tests/
 
 from tests.support.memory import peak_megabytes
-from torchtitan_packing.training.loss import chunked_cross_entropy
+from torchtitan_packing.model.loss import chunked_cross_entropy
 
 
 def plain_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ from torchtitan_packing import Decoder, HuggingFaceTextDataset, HuggingFaceToken
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.config.sections import LRScheduler, Optimizer
 from torchtitan_packing.model.decoder.config import FLAVORS
-from torchtitan_packing.training.loss import chunked_cross_entropy
+from torchtitan_packing.model.loss import chunked_cross_entropy
 from torchtitan_packing.training.optimizer import build_optimizer
 from torchtitan_packing.training.plan.schedule import lr_factor
 

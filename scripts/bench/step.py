@@ -18,7 +18,7 @@ from tests.support.memory import peak_megabytes
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.model.decoder.config import FLAVORS
 from torchtitan_packing.model.decoder.model import Decoder
-from torchtitan_packing.training.loss import chunked_cross_entropy
+from torchtitan_packing.model.loss import chunked_cross_entropy
 
 # Rows a batch, batches timed, and the goal for the ratio of speeds.
 CASES = {2048: (2, 5, 1.1), 8192: (1, 3, 1.5)}

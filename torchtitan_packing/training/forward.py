@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_packing.batch import post_dataloading_process
+from torchtitan_packing.model.loss import chunk_loss, chunked_cross_entropy, compiled_chunk_loss
 from torchtitan_packing.segments import IGNORE_INDEX
 from torchtitan_packing.segments.lengths import upload
 from torchtitan_packing.training.distributed.batch_stats import reduce_by_name
 from torchtitan_packing.training.distributed.mesh import Mesh, cut
 from torchtitan_packing.training.distributed.parallelize import reshard
-from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy, compiled_chunk_loss
 
 
 class Loss(NamedTuple):

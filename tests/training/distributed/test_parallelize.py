@@ -10,7 +10,7 @@ from tests.training.one_rank import build_model, gradients, make_loss, one_rank,
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder.config import FLAVORS
 from torchtitan_packing.model.decoder.model import Decoder
-from torchtitan_packing.training.distributed import parallelize
+from torchtitan_packing.training.distributed import blocks
 from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.parallelize import clip_gradients
 
@@ -75,7 +75,7 @@ def test_a_batch_of_another_shape_gets_static_kernels_of_its_own(mesh):
         return graph
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parallelize, "check_compile_backend", lambda _: None)
+        patch.setattr(blocks, "check_compile_backend", lambda _: None)
         model = build_model(plain_config(n_layers=1), mesh, mesh.device, seed=0, compile_backend=backend)
     loss = make_loss(model, mesh, backend)
     loss(*random_batch(ROWS)).backward()

@@ -7,8 +7,8 @@ from torchtitan_packing.data.order.state import check_batch
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.backends import resolve_attn_type
 from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.training.distributed.blocks import check_compile_backend
 from torchtitan_packing.training.distributed.mesh import check_row_length, shard_degree
-from torchtitan_packing.training.distributed.parallelize import check_compile_backend
 from torchtitan_packing.training.distributed.ranks import Ranks
 from torchtitan_packing.training.plan.defaults import Derived
 from torchtitan_packing.training.plan.stages import naming_stage

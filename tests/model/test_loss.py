@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.memory import peak_megabytes
-from torchtitan_packing.training.loss import chunk_loss, chunked_cross_entropy, compiled_chunk_loss
+from torchtitan_packing.model.loss import chunk_loss, chunked_cross_entropy, compiled_chunk_loss
 
 
 def plain_loss(hidden, weight, labels):
