@@ -1,6 +1,8 @@
 """Filling a parameter, whole or sharded by rows, without building more of it than this rank holds."""
 
 import hashlib
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +12,11 @@ from torchtitan_packing.errors import UserError
 
 # Random weights are drawn in blocks of about this many values, each from a seed of its own.
 _BLOCK = 1 << 20
+
+
+def shard_numel(shape: Sequence[int], ranks: int) -> int:
+    """The elements that the fullest of `ranks` ranks holds of a weight, padding included."""
+    return -(-shape[0] // ranks) * math.prod(shape[1:])
 
 
 def local_rows(parameter: Tensor) -> tuple[Tensor, int]:

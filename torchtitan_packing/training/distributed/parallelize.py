@@ -51,14 +51,9 @@ def build_model(
             "parallelism.fsdp_reshard_after_forward must be default, always or never, "
             f"not {reshard_after_forward!r}."
         )
-    with torch.device("meta"):
-        model = spec.build()
+    model = meta_model(spec, dtype, param_dtype)
     groups = spec.shard_groups(model)
-    (holder, in_float32) = spec.float32_weights(model)
-    if param_dtype == torch.float32:
-        in_float32 = set()
-    for weight in set(model.parameters()) - in_float32:  # Buffers, such as RoPE's, keep their precision too.
-        weight.data = weight.data.to(dtype)
+    holder, in_float32 = _float32_weights(spec, model, param_dtype)
     if mesh.cp_size > 1:
         spec.split_rows(model, row_split(mesh))
     wrap_blocks(spec, model, ac_mode, ac_option, compile_backend)
@@ -84,6 +79,23 @@ def build_model(
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
     return model
+
+
+def meta_model(spec: ModelSpec, dtype: torch.dtype, param_dtype: torch.dtype) -> nn.Module:
+    """The whole model on the meta device, with each weight in the dtype in which a rank holds it."""
+    with torch.device("meta"):
+        model = spec.build()
+    _, in_float32 = _float32_weights(spec, model, param_dtype)
+    for weight in set(model.parameters()) - in_float32:  # Buffers, such as RoPE's, keep their precision too.
+        weight.data = weight.data.to(dtype)
+    return model
+
+
+def _float32_weights(
+    spec: ModelSpec, model: nn.Module, param_dtype: torch.dtype
+) -> tuple[nn.Module, set[nn.Parameter]]:
+    """The weights that mixed precision leaves out, and the module that holds them."""
+    return (model, set()) if param_dtype == torch.float32 else spec.float32_weights(model)
 
 
 def _shard(
