@@ -152,6 +152,9 @@ DEVICE = FakeDevice()
 def _install():
     _library.install_device_guard()
     card = SimpleNamespace(name="NVIDIA H100 (fake)", total_memory=MEMORY, major=9, minor=0)
+    # transformers chooses the experts' kernel by the bandwidth. These are in kHz and bits.
+    card.memory_clock_rate = 2_619_000
+    card.memory_bus_width = 5120
     answers = {
         "_lazy_init": lambda: None,
         "set_device": lambda device: None,

@@ -4,6 +4,7 @@ import contextlib
 import io
 import tempfile
 import traceback
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -13,6 +14,8 @@ from tests.cuda.fake_device import DEVICE, first_of
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder import layers
+from torchtitan_packing.model.decoder.spec import DecoderSpec
+from torchtitan_packing.model.transformers.spec import TransformersSpec
 from torchtitan_packing.segments import masks
 from torchtitan_packing.training import job, trainer
 from torchtitan_packing.training.distributed.ranks import Ranks
@@ -30,16 +33,17 @@ FAULTS = {
 
 
 def train(flags, ranks=1, fault=None):
-    """The log, and for each step its host syncs, operators, new graphs and peak of live bytes."""
+    """The log, and for each step its host syncs, operators, new graphs, peak of live bytes and documents."""
     steps, log = [], io.StringIO()
     advance, probe = trainer.Trainer._advance, job.probe_isolation
 
-    def watched(*args):
+    def watched(self, step, data, *rest):
         DEVICE.syncs.clear()
         DEVICE.operators.clear()
         DEVICE.peak, graphs = DEVICE.live, counters["stats"]["unique_graphs"]
-        advance(*args)
+        advance(self, step, data, *rest)
         books = {"syncs": [*DEVICE.syncs], "operators": {**DEVICE.operators}, "peak": DEVICE.peak}
+        books["documents"] = [int(inputs["seq_lens"].count_nonzero()) for inputs, _ in data.batches]
         steps.append(books | {"graphs": counters["stats"]["unique_graphs"] - graphs})
 
     def probe_without_a_verdict(*args, **options):
@@ -62,6 +66,28 @@ def train(flags, ranks=1, fault=None):
         with plan_training(config, own) as planned:
             trainer.train(*planned, own, StopRequest())
     return {"steps": steps, "log": log.getvalue()}
+
+
+def train_in_haste(flags, ranks):
+    """`train`, without the work that changes no figure of the steps after the first.
+
+    No weight is drawn or read, the probe does not run, and the first step has one micro-batch.
+    """
+    train_step = trainer.Trainer._train_step
+
+    def shortened(self, step, data, *rest):
+        return train_step(self, step, replace(data, batches=data.batches[:1]) if step == 1 else data, *rest)
+
+    def skip(*args, **options):
+        pass
+
+    with (
+        patch.multiple(DecoderSpec, init_weights=skip, load_pretrained=skip),
+        patch.multiple(TransformersSpec, init_weights=skip, load_pretrained=skip),
+        patch.object(job, "probe_isolation", skip),
+        patch.object(trainer.Trainer, "_train_step", shortened),
+    ):
+        return train(flags, ranks)
 
 
 def train_each(cases):
