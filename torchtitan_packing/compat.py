@@ -23,6 +23,10 @@ def cpu_attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, T
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*args, **kwargs)
 
 
+def is_grouped_mm(function: Any) -> bool:
+    return function is torch._grouped_mm or function is torch.nn.functional.grouped_mm
+
+
 def costly_operators() -> set[Any]:
     """torch's attention on each backend, and its all-to-all."""
     from torch._higher_order_ops import flex_attention, inductor_compiled_code

@@ -27,21 +27,30 @@ def heads(dtype=torch.float32, device="cpu", shape=(2, 430)):
     return [torch.randn(*shape, n, 16).to(device, dtype).requires_grad_() for n in (4, 2, 2)]
 
 
-def plain_attention(q, k, v, mask):
+def plain_attention(q, k, v, mask, soft_cap=None, sinks_H=None):
     q, k, v = (x.double().repeat_interleave(4 // x.shape[2], dim=2).transpose(1, 2) for x in (q, k, v))
-    scores = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~mask, -torch.inf)
-    return (scores.softmax(-1) @ v).transpose(1, 2)
+    scores = q @ k.mT / q.shape[-1] ** 0.5
+    if soft_cap is not None:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if sinks_H is not None:
+        scores = torch.cat([scores, sinks_H[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    return (scores.softmax(-1)[..., : v.shape[2]] @ v).transpose(1, 2)
 
 
-def check_against_plain(attn_type, options, dtype, device, tolerance):
+def check_against_plain(attn_type, options, dtype, device, tolerance, soft_cap=None, has_sinks=False):
     qkv, seq_lens = heads(dtype, device), seq_lens_to(SEQ_LENS, device)
+    sinks = torch.linspace(-1, 3, 4, device=device).requires_grad_() if has_sinks else None
+    inputs = [*qkv, sinks] if has_sinks else qkv
     mask = prepare_mask(mask_from_seq_lens(seq_lens, attn_type, **options), attn_type, (2, 430), qkv[0])
-    out = attend(*qkv, mask)
-    expected = plain_attention(*qkv, mask_from_seq_lens(seq_lens, "sdpa", **options)).to(dtype)
+    out = attend(*qkv, mask, soft_cap, sinks)
+    expected = plain_attention(*qkv, mask_from_seq_lens(seq_lens, "sdpa", **options), soft_cap, sinks).to(
+        dtype
+    )
     grad = torch.randn_like(out)
     torch.testing.assert_close(
-        [out, *torch.autograd.grad(out, qkv, grad)],
-        [expected, *torch.autograd.grad(expected, qkv, grad)],
+        [out, *torch.autograd.grad(out, inputs, grad)],
+        [expected, *torch.autograd.grad(expected, inputs, grad)],
         atol=tolerance,
         rtol=tolerance,
     )
@@ -55,6 +64,18 @@ def test_outputs_and_gradients_equal_plain_attention(attn_type, dtype, options):
     check_against_plain(
         attn_type, options, getattr(torch, dtype), "cpu", 2e-5 if dtype == "float32" else 6e-2
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 140}, {"causal": False}], ids=str)
+@pytest.mark.parametrize(("soft_cap", "has_sinks"), [(0.7, False), (None, True), (0.7, True)])
+def test_a_soft_cap_and_sinks_give_the_gradients_of_plain_attention(soft_cap, has_sinks, options):
+    check_against_plain("varlen", options, torch.float32, "cpu", 2e-5, soft_cap, has_sinks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("soft_cap", "has_sinks"), [(0.7, False), (None, True)])
+def test_a_soft_cap_and_sinks_on_cuda(soft_cap, has_sinks):
+    check_against_plain("flex", {"window": 140}, torch.float32, "cuda", 1e-3, soft_cap, has_sinks)
 
 
 @pytest.mark.gpu
@@ -97,10 +118,11 @@ def test_a_window_on_cpu_needs_no_mask_as_large_as_the_segment(monkeypatch):
 def test_the_cpu_operator_is_declared_rightly():
     q, k, v = (x[0].detach().requires_grad_() for x in heads(shape=(1, 9)))
     cu_seq = torch.tensor([0, 2, 9], dtype=torch.int32)
-    results = torch.library.opcheck(varlen_cpu.varlen_cpu, (q, k, v, cu_seq, True, 3))
+    sinks = torch.randn(4, requires_grad=True)
+    results = torch.library.opcheck(varlen_cpu.varlen_cpu, (q, k, v, cu_seq, True, 3, None, sinks))
     assert set(results.values()) == {"SUCCESS"}
     with pytest.raises(ValueError, match="from 0 to 2, not over 9"):
-        varlen_cpu.varlen_cpu(q, k, v, cu_seq[:2], True, None)
+        varlen_cpu.varlen_cpu(q, k, v, cu_seq[:2], True, None, None, None)
 
 
 def on_meta(seq_lens, **options):

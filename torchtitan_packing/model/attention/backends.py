@@ -30,7 +30,7 @@ def default_attn_type(attn_type: str, device_type: str, dtype: torch.dtype, head
         return attn_type
     if device_type == "cuda":
         return "flex" if _varlen_needs(dtype, head_size) else "varlen"
-    return "varlen" if device_type == "cpu" else "sdpa"
+    return "varlen" if device_type in ("cpu", "meta") else "sdpa"
 
 
 def for_changed_scores(attn_type: str, device_type: str) -> str:
@@ -136,12 +136,35 @@ def prepare_mask(mask: Mask, attn_type: str, shape: torch.Size, activations: Ten
     return mask.to(dtype)
 
 
-def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) -> Tensor:
-    """Attention on the backend that `mask` is for. With no mask it is plain causal."""
-    if isinstance(mask, VarlenMetadata):
-        return _varlen(q_BTHD.flatten(0, 1), k_BTHD.flatten(0, 1), v_BTHD.flatten(0, 1), mask).view_as(q_BTHD)
+def can_change_scores(mask: Mask | None, query: Tensor, has_sinks: bool) -> bool:
+    """Whether `attend` takes a soft cap or sinks with this mask."""
     if isinstance(mask, BlockMask):
-        return attend_by_flex(q_BTHD, k_BTHD, v_BTHD, mask)
+        # FlexAttention's CPU kernel gives no log-sum-exp.
+        return not (has_sinks and query.is_cpu and not torch.is_grad_enabled())
+    return isinstance(mask, VarlenMetadata) and not query.is_cuda
+
+
+def attend(
+    q_BTHD: Tensor,
+    k_BTHD: Tensor,
+    v_BTHD: Tensor,
+    mask: Mask | None,
+    soft_cap: float | None = None,
+    sinks_H: Tensor | None = None,
+) -> Tensor:
+    """Attention on the backend that `mask` is for. With no mask it is plain causal.
+
+    With `soft_cap`, a score `s` becomes `soft_cap * tanh(s / soft_cap)`. A head's sink is the score of one more
+    key, whose value is zero. Both need a mask that `can_change_scores`.
+    """
+    if isinstance(mask, BlockMask):
+        return _flex(q_BTHD, k_BTHD, v_BTHD, mask, soft_cap, sinks_H)
+    if isinstance(mask, VarlenMetadata):
+        q, k, v = (x.flatten(0, 1) for x in (q_BTHD, k_BTHD, v_BTHD))
+        if not q.is_cpu and soft_cap is None and sinks_H is None:
+            return _flash(q, k, v, mask).view_as(q_BTHD)
+        out, _ = varlen_cpu(q, k, v, mask.cu_seq_q, mask.causal, mask.window, soft_cap, sinks_H)
+        return out.view_as(q_BTHD)
     q, k, v = (x.transpose(1, 2) for x in (q_BTHD, k_BTHD, v_BTHD))
     group = q.shape[1] // k.shape[1]
     if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
@@ -153,19 +176,14 @@ def attend(q_BTHD: Tensor, k_BTHD: Tensor, v_BTHD: Tensor, mask: Mask | None) ->
     return out.transpose(1, 2)
 
 
-def attend_by_flex(
+def _flex(
     q_BTHD: Tensor,
     k_BTHD: Tensor,
     v_BTHD: Tensor,
     mask: BlockMask,
-    soft_cap: float | None = None,
-    sinks_H: Tensor | None = None,
+    soft_cap: float | None,
+    sinks_H: Tensor | None,
 ) -> Tensor:
-    """FlexAttention, which alone among the backends can change the scores.
-
-    With `soft_cap`, a score `s` becomes `soft_cap * tanh(s / soft_cap)`. A head's sink is the score of one more
-    key, whose value is zero.
-    """
     flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -190,12 +208,10 @@ def _capping(cap: float) -> Callable[..., Tensor]:
     return capped
 
 
-def _varlen(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:
+def _flash(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:
     cu_seq = mask.cu_seq_q
     longest = mask.max_q
     size = q.shape[-1]
-    if q.is_cpu:
-        return varlen_cpu(q, k, v, cu_seq, mask.causal, mask.window)[0]
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         options |= {"window_size": mask.window_size, **_VARLEN_GQA}

@@ -3,6 +3,8 @@
 It is a custom operator for two reasons. The compiler sees one node however many segments there are.
 And the backward pass writes each segment's gradient in place, where autograd would allocate and add a
 tensor of the whole batch for each slice.
+
+On the meta device it stands in for FlexAttention with a soft cap or sinks, as it keeps the same tensors.
 """
 
 import functools
@@ -63,6 +65,23 @@ def _band(width: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(offset.shape, dtype=dtype).masked_fill_((offset < 0) | (offset > width), -torch.inf)
 
 
+def _in_query_strips(calls: Iterator[_Call], dtype: torch.dtype) -> Iterator[_Call]:
+    """Cuts the calls so that none has as many scores as its segment."""
+    for call in calls:
+        start = call.keys.start
+        end = call.keys.stop
+        if call.bias is not None:
+            yield call
+            continue
+        for top in range(start, end, _WINDOW_TILE):
+            bottom = min(top + _WINDOW_TILE, end)
+            if call.is_causal:
+                bias = torch.full((bottom - top, bottom - start), -torch.inf, dtype=dtype)
+                yield _Call(slice(top, bottom), slice(start, bottom), False, bias.triu_(top - start + 1))
+            else:
+                yield _Call(slice(top, bottom), call.keys, False, None)
+
+
 def _in_key_strips(calls: Iterator[_Call]) -> Iterator[_Call]:
     for call in calls:
         if not call.is_causal:
@@ -73,6 +92,38 @@ def _in_key_strips(calls: Iterator[_Call]) -> Iterator[_Call]:
         width = _KEY_STRIP * -(-(end - start) // (_KEY_STRIP * _MOST_STRIPS))
         for left in range(start, end, width):
             yield _Call(slice(left, end), slice(left, min(left + width, end)), True, None)
+
+
+def _capped_scores(q: Tensor, k: Tensor, call: _Call, cap: float) -> tuple[Tensor, Tensor]:
+    """The scores of one call, before and after its mask. The fused kernel has no soft cap."""
+    scores = cap * torch.tanh(q @ k.mT * (q.shape[-1] ** -0.5 / cap))
+    return scores, scores if call.bias is None else scores + call.bias
+
+
+def _by_group(kv_heads: int, *tensors_1H: Tensor) -> list[Tensor]:
+    """Gives the heads that share a key a dimension of their own, and computes in float32 or better."""
+    return [
+        x.unflatten(1, (kv_heads, -1)).to(torch.promote_types(x.dtype, torch.float32)) for x in tensors_1H
+    ]
+
+
+def _forward_call(call: _Call, cap: float | None, *qkv: Tensor) -> tuple[Tensor, ...]:
+    if cap is None:
+        return compat.cpu_attention(*qkv, 0.0, call.is_causal, attn_mask=call.bias)
+    q, k, v = _by_group(qkv[1].shape[1], *qkv)
+    _, masked = _capped_scores(q, k, call, cap)
+    return (masked.softmax(-1) @ v).flatten(1, 2), masked.logsumexp(-1).flatten(1, 2)
+
+
+def _backward_call(call: _Call, cap: float | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+    if cap is None:
+        return compat.cpu_attention_backward(*inputs, 0.0, call.is_causal, attn_mask=call.bias)
+    grad, q, k, v, out, lse = _by_group(inputs[2].shape[1], *inputs)
+    scores, masked = _capped_scores(q, k, call, cap)
+    weights = (masked - lse[..., None]).exp()
+    grad_scores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True))
+    grad_products = grad_scores * (1 - (scores / cap) ** 2) * q.shape[-1] ** -0.5
+    return (grad_products @ k).flatten(1, 2), (grad_products.mT @ q).sum(2), (weights.mT @ grad).sum(2)
 
 
 def _heads_first(*tensors_NH: Tensor) -> list[Tensor]:
@@ -89,16 +140,28 @@ def _gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[
 
 @torch.library.custom_op("torchtitan_packing::varlen_cpu", mutates_args=())
 def varlen_cpu(
-    q: Tensor, k: Tensor, v: Tensor, cu_seq: Tensor, causal: bool, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seq: Tensor,
+    causal: bool,
+    window: int | None,
+    soft_cap: float | None,
+    sinks_H: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Attention over [tokens, heads, dim]. Also returns the log-sum-exp of each query's scores."""
-    outputs = _outputs(q)
-    q_1HND, k_1HND, v_1HND, out_1HND, lse_1HN = _heads_first(q, k, v, *outputs)
-    for queries, keys, is_causal, bias in _calls(cu_seq, causal, window, q):
-        out_1HND[:, :, queries], lse_1HN[:, :, queries] = compat.cpu_attention(
-            q_1HND[:, :, queries], k_1HND[:, :, keys], v_1HND[:, :, keys], 0.0, is_causal, attn_mask=bias
+    """Attention over [tokens, heads, dim]. Also returns the log-sum-exp of each query's scores and sink."""
+    out_NHD, lse_NH = _outputs(q)
+    q_1HND, k_1HND, v_1HND, out_1HND, lse_1HN = _heads_first(q, k, v, out_NHD, lse_NH)
+    calls = _calls(cu_seq, causal, window, q)
+    for call in calls if soft_cap is None else _in_query_strips(calls, q.dtype):
+        out_1HND[:, :, call.queries], lse_1HN[:, :, call.queries] = _forward_call(
+            call, soft_cap, q_1HND[:, :, call.queries], k_1HND[:, :, call.keys], v_1HND[:, :, call.keys]
         )
-    return outputs
+    if sinks_H is not None:
+        # The kernel's backward pass is exact if the output and the log-sum-exp that it gets include the sink.
+        out_NHD *= torch.sigmoid(lse_NH - sinks_H)[..., None]
+        lse_NH.copy_(torch.logaddexp(lse_NH, sinks_H))
+    return out_NHD, lse_NH
 
 
 @torch.library.custom_op("torchtitan_packing::varlen_cpu_backward", mutates_args=())
@@ -112,15 +175,16 @@ def _varlen_cpu_backward(
     cu_seq: Tensor,
     causal: bool,
     window: int | None,
+    soft_cap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gradients = [x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v)]
     inputs = _heads_first(grad.contiguous(), q, k, v, out, lse)
     totals = _heads_first(*gradients)
-    for queries, keys, is_causal, bias in _in_key_strips(_calls(cu_seq, causal, window, q)):
+    calls = _calls(cu_seq, causal, window, q)
+    for call in _in_key_strips(calls) if soft_cap is None else _in_query_strips(calls, q.dtype):
+        queries, keys = call.queries, call.keys
         spans = (queries, queries, keys, keys, queries, queries)
-        parts = compat.cpu_attention_backward(
-            *(x[:, :, span] for x, span in zip(inputs, spans)), 0.0, is_causal, attn_mask=bias
-        )
+        parts = _backward_call(call, soft_cap, *(x[:, :, span] for x, span in zip(inputs, spans)))
         for total, span, part in zip(totals, (queries, keys, keys), parts):
             total[:, :, span].add_(part)
     grad_q, grad_k, grad_v = (gradient.to(q.dtype) for gradient in gradients)
@@ -128,12 +192,18 @@ def _varlen_cpu_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, cu_seq, ctx.causal, ctx.window = inputs
-    ctx.save_for_backward(q, k, v, *output, cu_seq)
+    q, k, v, cu_seq, ctx.causal, ctx.window, ctx.soft_cap, sinks_H = inputs
+    ctx.save_for_backward(q, k, v, *output, cu_seq, sinks_H)
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_varlen_cpu_backward(grad, *ctx.saved_tensors, ctx.causal, ctx.window), None, None, None
+    q, k, v, out, lse, cu_seq, sinks_H = ctx.saved_tensors
+    gradients = _varlen_cpu_backward(grad, q, k, v, out, lse, cu_seq, ctx.causal, ctx.window, ctx.soft_cap)
+    grad_sinks_H = None
+    if sinks_H is not None:
+        share_of_sink_NH = (sinks_H - lse).exp()
+        grad_sinks_H = -(share_of_sink_NH * (grad * out).sum(-1, dtype=lse.dtype)).sum(0).to(sinks_H.dtype)
+    return *gradients, None, None, None, None, grad_sinks_H
 
 
 varlen_cpu.register_fake(_outputs)

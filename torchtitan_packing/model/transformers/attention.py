@@ -12,10 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask
 
 from torchtitan_packing.model.attention.backends import (
-    attend_by_flex,
+    can_change_scores,
     prepare_mask,
     resolve_attn_type,
     under_autocast,
@@ -71,7 +70,7 @@ def _our_mask(layout: CallSegments, request: dict[str, Any], device: torch.devic
     chunk = None
     if size is not None:
         # The token after the first `size` sees its neighbour in a window, but begins a new chunk.
-        sees = request["mask_function"](*map(torch.tensor, (0, 0, size, size - 1)))
+        sees = request["mask_function"](*torch.tensor([0, 0, size, size - 1], device="cpu"))
         window, chunk = (size, None) if sees else (None, size)
     dtype = under_autocast(request["dtype"], device.type)
     attn_type = resolve_attn_type(layout.attn_type, device.type, dtype, False, layout.head_size)
@@ -109,11 +108,9 @@ def _backend_for(
     sinks = kwargs.get("s_aux", kwargs.get("sinks"))
     if soft_cap is None and sinks is None:
         return layout.attend
-    if not isinstance(mask, BlockMask):
+    if not can_change_scores(mask, query, sinks is not None):
         return None
-    if sinks is not None and query.is_cpu and not torch.is_grad_enabled():
-        return None  # FlexAttention's CPU kernel gives no log-sum-exp.
-    return partial(attend_by_flex, soft_cap=soft_cap, sinks_H=sinks)
+    return partial(layout.attend, soft_cap=soft_cap, sinks_H=sinks)
 
 
 def _plain(attend: Callable[..., Tensor], mask: Any, scale: float | None, *qkv_BTHD: Tensor) -> Tensor:

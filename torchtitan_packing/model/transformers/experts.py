@@ -9,13 +9,16 @@ Both methods use only sums over a step's tokens, so neither depends on the ranks
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.settings import MoESettings
 from torchtitan_packing.model.transformers import anatomy
@@ -27,6 +30,8 @@ ExpertCounts = tuple[tuple[int, ...], ...]
 """Each router's tokens by expert."""
 
 _BIAS = re.compile(r"e_score_correction_bias|expert_bias|balancing_biases")
+# torch's grouped product takes rows that are a multiple of 16 bytes.
+_ALIGNED_WIDTH = 8
 
 
 def make_biases_buffers(lm: nn.Module) -> None:
@@ -36,6 +41,31 @@ def make_biases_buffers(lm: nn.Module) -> None:
             if _BIAS.fullmatch(name):
                 delattr(module, name)
                 module.register_buffer(name, weight.detach().float())
+
+
+def allow_any_width(lm: nn.Module) -> None:
+    """Where torch's grouped product cannot run, makes stacked experts take transformers' loop over experts."""
+    for module in lm.modules():
+        stacks = [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
+        if stacks and hasattr(module, "has_gate"):
+            is_aligned = not any(width % _ALIGNED_WIDTH for stack in stacks for width in stack.shape[1:])
+            module.forward = partial(_run_experts, module.forward, is_aligned)
+
+
+def _run_experts(forward: Callable[..., Any], is_aligned: bool, /, *args: Any, **kwargs: Any) -> Any:
+    hidden = (*args, *kwargs.values())[0]
+    # The product's rule for the meta device knows only bfloat16.
+    if is_aligned and (not hidden.is_meta or hidden.dtype == torch.bfloat16):
+        return forward(*args, **kwargs)
+    with _LoopOverExperts():
+        return forward(*args, **kwargs)
+
+
+class _LoopOverExperts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if compat.is_grouped_mm(func):
+            return torch.ops.transformers.grouped_mm_fallback(*args[:2], kwargs["offs"])
+        return func(*args, **(kwargs or {}))
 
 
 class Routers:

@@ -108,10 +108,13 @@ def row_split(mesh: Mesh) -> RowSplit:
             if (copies := ranks // math.gcd(ranks, k_BTHD.shape[2])) > 1:
                 k_BTHD, v_BTHD = (x.repeat_interleave(copies, dim=2) for x in (k_BTHD, v_BTHD))
             q, k, v = (exchange(x, split=2, join=1) for x in (q_BTHD, k_BTHD, v_BTHD))
+            if kwargs.get("sinks_H") is not None:
+                kwargs["sinks_H"] = kwargs["sinks_H"].chunk(ranks)[own]
             return exchange(attend(q, k, v, *args, **kwargs), split=1, join=2)
 
         return attend_to_parts
 
     group = mesh.cp_group
     ranks = mesh.cp_size
+    own = mesh.cp_rank
     return RowSplit(ranks, lambda x: cut(x, mesh), over_whole_rows)
