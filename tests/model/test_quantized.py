@@ -9,10 +9,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from tests.model.test_shards import as_rank
 from tests.model.transformers.saved import load, save
 from tests.model.transformers.test_spec import spec_of
 from tests.support.memory import peak_megabytes
@@ -23,6 +21,7 @@ from tests.training.test_any_model import STEP, mean_loss_alone, train_all
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import StoredTensors
+from torchtitan_packing.training.distributed.parallelize import build_model
 
 MXFP4 = {"quant_method": "mxfp4"}
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [8, 16]}
@@ -116,13 +115,10 @@ def test_evaluate_scores_the_unpacked_weights(trained, tmp_path, capsys):
 @contextmanager
 def loader_of_rank_2_of_8(folder):
     """Gives an empty share of the model, and the function that loads it."""
-    torch.distributed.init_process_group("fake", rank=2, world_size=8, store=FakeStore())
-    try:
+    with as_rank(2, 8) as mesh:
         spec = spec_of(pretrained=str(folder))
-        model = fully_shard(spec.build(), mesh=init_device_mesh("cpu", (8,))).to_empty(device="cpu")
+        model = build_model(spec, mesh, mesh.device, seed=0)
         yield model, partial(spec.load_pretrained, model, str(folder))
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize(
@@ -134,7 +130,7 @@ def loader_of_rank_2_of_8(folder):
         ("llama", FP8 | {"weight_block_size": None, "activation_scheme": "static"}),
     ],
 )
-def test_a_rank_gets_its_rows_of_every_weight(tmp_path, model_type, settings):
+def test_a_rank_gets_its_shard_of_every_weight(tmp_path, model_type, settings):
     save(model_type, tmp_path)
     save(model_type, tmp_path / "plain")
     unpacked = quantize(tmp_path, settings)
@@ -142,7 +138,9 @@ def test_a_rank_gets_its_rows_of_every_weight(tmp_path, model_type, settings):
     with loader_of_rank_2_of_8(tmp_path) as (model, load_share):
         load_share()
     for name, right in load(tmp_path / "plain").named_parameters():
-        assert model.lm.get_parameter(name).to_local().equal(right.chunk(8)[2]), name
+        weight = model.lm.get_parameter(name)
+        assert weight.to_local().equal(right.chunk(8, weight.placements[0].dim)[2]), name
+        assert right.ndim < 3 or len(weight.to_local()) == 4  # It has a part of every expert.
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 
 from tests.training.launch import attempt, refusal, train
 from torchtitan_packing.config.sections import Optimizer
-from torchtitan_packing.model.shards import fill
+from torchtitan_packing.model.shards import fill, shard_dim
 from torchtitan_packing.training import muon
 from torchtitan_packing.training.optimizer import build_optimizer
 
 SETTINGS = Optimizer(name="Muon", lr=0.1)
-# Rows that divide among no number of ranks, fewer rows than ranks, and stacks of experts.
-SHAPES = [(7, 12), (13, 5), (2, 9), (8, 8), (6, 3), (3, 5, 8), (1, 8, 5), (7,)]
+# Rows that divide among no number of ranks, fewer rows than ranks, and stacks cut along each dimension.
+SHAPES = [(7, 12), (13, 5), (2, 9), (8, 8), (6, 3), (3, 5, 8), (1, 8, 5), (1, 5, 7), (3, 8), (7,)]
 
 
 def weights(shapes):
@@ -76,6 +77,12 @@ def test_only_the_blocks_linear_maps_get_muon():
     assert [name for name, w in model.named_parameters() if "exp_avg" not in state[w]] == ["1.0.weight"]
 
 
+def sharded(block, mesh):
+    return fully_shard(
+        block, mesh=mesh, shard_placement_fn=lambda w: Shard(shard_dim(w.shape, mesh.shape[-1]))
+    )
+
+
 def compare_shards_with_whole_matrices():
     dist.init_process_group("gloo")
     expected, plain, done = trained(weights(SHAPES)), muon.orthogonalized, torch.zeros(())
@@ -87,7 +94,7 @@ def compare_shards_with_whole_matrices():
     muon.orthogonalized = counting
     for shape, names in [((4,), ("shard",)), ((2, 2), ("replicate", "shard"))]:
         done.zero_()
-        block = fully_shard(weights(SHAPES), mesh=init_device_mesh("cpu", shape, mesh_dim_names=names))
+        block = sharded(weights(SHAPES), init_device_mesh("cpu", shape, mesh_dim_names=names))
         torch.testing.assert_close([weight.full_tensor() for weight in trained(block)], expected)
         assert done > 0
         dist.all_reduce(done)

@@ -1,4 +1,4 @@
-"""Filling a parameter, whole or sharded by rows, without building more of it than this rank holds."""
+"""How a weight is cut into shards, and filling one without building more of it than this rank holds."""
 
 import hashlib
 import math
@@ -6,39 +6,70 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from torchtitan_packing.errors import UserError
 
 # Random weights are drawn in blocks of about this many values, each from a seed of its own.
 _BLOCK = 1 << 20
+# FSDP pads the first dimension to a multiple of the ranks. Up to this share, the padding is accepted.
+_PADDING = 1 / 8
+
+Index = tuple[slice, ...]
+"""A part of a tensor: a start and a stop for each dimension."""
+
+
+def shard_dim(shape: Sequence[int], ranks: int) -> int:
+    """The dimension along which a weight is sharded: the first, unless that is far from even.
+
+    FSDP takes another dimension only if the ranks divide it, and copies the weight once more to gather it.
+    """
+    if -shape[0] % ranks <= _PADDING * shape[0]:
+        return 0
+    return next((dim for dim, size in enumerate(shape) if size % ranks == 0), 0)
 
 
 def shard_numel(shape: Sequence[int], ranks: int) -> int:
     """The elements that the fullest of `ranks` ranks holds of a weight, padding included."""
-    return -(-shape[0] // ranks) * math.prod(shape[1:])
+    sizes = list(shape)
+    dim = shard_dim(shape, ranks)
+    sizes[dim] = -(-sizes[dim] // ranks)
+    return math.prod(sizes)
+
+
+def whole_index(shape: Sequence[int]) -> Index:
+    return tuple(slice(0, size) for size in shape)
+
+
+def local_index(parameter: Tensor) -> Index:
+    """Where this rank's shard lies in the whole `parameter`."""
+    index = list(whole_index(parameter.shape))
+    if isinstance(parameter, DTensor):
+        mesh = parameter.device_mesh
+        for axis, placement in enumerate(parameter.placements):
+            if isinstance(placement, Shard):
+                size = parameter.shape[placement.dim]
+                most = -(-size // mesh.size(axis))
+                first = mesh.get_local_rank(axis) * most
+                index[placement.dim] = slice(min(first, size), min(first + most, size))
+    return tuple(index)
+
+
+def local_shard(parameter: Tensor) -> Tensor:
+    """This rank's part of `parameter`, to be written in place."""
+    with torch.no_grad():
+        return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
 
 
 def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
-    """This rank's rows of `parameter`, to be written in place, and the index of the first."""
-    if not isinstance(parameter, DTensor):
-        return parameter.detach(), 0
-    mesh = parameter.device_mesh
-    first = 0
-    sharded = [axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate()]
-    if sharded:
-        (axis,) = sharded
-        assert parameter.placements[axis].is_shard(0), parameter.placements
-        first = mesh.get_local_rank(axis) * -(-len(parameter) // mesh.size(axis))
-    with torch.no_grad():
-        return parameter.to_local().detach(), min(first, len(parameter))
+    """This rank's part of `parameter`, and the index of its first row."""
+    return local_shard(parameter), local_index(parameter)[0].start if parameter.ndim else 0
 
 
 def fill(tensor: Tensor, whole: Tensor, order: Tensor | None = None) -> None:
-    """Copies this rank's rows of `whole`, or of `whole[order]`, into `tensor`."""
-    local, first = local_rows(tensor)
-    rows = slice(first, first + len(local)) if local.ndim else ...
-    local.copy_(whole[rows if order is None else order[rows]])
+    """Copies this rank's part of `whole`, or of `whole[order]`, into `tensor`."""
+    index = local_index(tensor)
+    local_shard(tensor).copy_(whole[index] if order is None else whole[order[index[0]], *index[1:]])
 
 
 def fitted(stored: Tensor, tensor: Tensor, name: str, new_tokens: range) -> Tensor:
@@ -67,6 +98,7 @@ def fill_normal(matrix: Tensor, std: float, key: str, cutoff: float | None = Non
     local, first = local_rows(matrix)
     if local.is_meta:
         return
+    _, columns = local_index(matrix)
     rows = max(_BLOCK // matrix.shape[1], 1)
     generator = torch.Generator(local.device)
     for top in range(first - first % rows, first + len(local), rows):
@@ -78,4 +110,4 @@ def fill_normal(matrix: Tensor, std: float, key: str, cutoff: float | None = Non
             torch.nn.init.trunc_normal_(block, 0, std, -cutoff * std, cutoff * std, generator=generator)
         start = max(top, first)
         end = min(top + rows, first + len(local))
-        local[start - first : end - first] = block[start - top : end - top]
+        local[start - first : end - first] = block[start - top : end - top, columns]

@@ -1,17 +1,18 @@
-"""Muon for weights that FSDP2 has sharded by rows. Each matrix is orthogonalized once, on one rank.
+"""Muon for weights that FSDP2 has sharded. Each matrix is orthogonalized once, on one rank.
 
 The update is that of `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, which takes neither shards nor
 stacked experts.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
-from torchtitan_packing.model.shards import local_rows
+from torchtitan_packing.model.shards import local_shard
 
 MOMENTUM = 0.95
 _ITERATIONS = 5
@@ -32,24 +33,20 @@ class Muon(torch.optim.AdamW):
     def _update(self, group: dict[str, Any]) -> None:
         weights = [weight for weight in group["params"] if weight.grad is not None]
         for weight in weights:
-            gradient = _local(weight.grad)
-            momentum = _local(self.state[weight]["momentum_buffer"])
+            gradient = local_shard(weight.grad)
+            momentum = local_shard(self.state[weight]["momentum_buffer"])
             gradient.lerp_(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)  # Nesterov's look-ahead
         _orthogonalize_sharded([weight.grad for weight in weights])
         for weight in weights:
             rate = group["lr"] * _ADAMW_RMS * max(weight.shape[-2:]) ** 0.5
-            _local(weight).mul_(1 - group["lr"] * group["weight_decay"]).sub_(_local(weight.grad), alpha=rate)
+            local_shard(weight).mul_(1 - group["lr"] * group["weight_decay"])
+            local_shard(weight).sub_(local_shard(weight.grad), alpha=rate)
             weight.grad = None  # AdamW passes over a weight that has no gradient.
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return local_rows(tensor)[0]
-
-
-def _working_copy(tensor: Tensor) -> Tensor:
-    """This rank's rows on the device that computes: in bfloat16 on a GPU, and in float32 on a CPU."""
-    device = tensor.device_mesh.device_type if isinstance(tensor, DTensor) else tensor.device.type
-    return _local(tensor).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
+def _working_copy(shard: Tensor, device: str) -> Tensor:
+    """A shard on the device that computes: in bfloat16 on a GPU, and in float32 on a CPU."""
+    return shard.to(device, torch.float32 if device == "cpu" else torch.bfloat16)
 
 
 def orthogonalized(matrices: Tensor) -> Tensor:
@@ -65,46 +62,69 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     return x.view(matrices.shape)
 
 
+@dataclass(frozen=True)
+class _SplitMatrix:
+    """A matrix of `height` rows, of which this rank has a view of `rows`."""
+
+    rows: Tensor
+    height: int
+
+    def shard_sizes(self, ranks: int) -> list[int]:
+        most = -(-self.height // ranks)
+        return [min(max(self.height - rank * most, 0), most) * self.rows.shape[1] for rank in range(ranks)]
+
+
+def _split_matrices(update: Tensor) -> list[_SplitMatrix]:
+    """The matrices of `update`, if the shards cut through them. One that is cut by columns is transposed."""
+    if not isinstance(update, DTensor) or update.device_mesh.shape[-1] == 1:
+        return []
+    placement = update.placements[-1]
+    if not isinstance(placement, Shard) or placement.dim < update.ndim - 2:
+        return []
+    shard = local_shard(update).movedim(placement.dim, -2)
+    matrices = shard.unbind() if shard.ndim == 3 else [shard]
+    return [_SplitMatrix(rows, update.shape[placement.dim]) for rows in matrices]
+
+
 def _orthogonalize_sharded(updates: list[Tensor]) -> None:
     """Works in place. HSDP's replicas hold the same updates, so each takes a share and sends it to the others."""
-    mesh = updates[0].device_mesh if updates and isinstance(updates[0], DTensor) else None
-    shards = mesh.size(mesh.ndim - 1) if mesh else 1
+    if not updates:
+        return
+    mesh = updates[0].device_mesh if isinstance(updates[0], DTensor) else None
+    device = mesh.device_type if mesh else updates[0].device.type
     replicas, replica = (mesh.size(0), mesh.get_local_rank(0)) if mesh and mesh.ndim == 2 else (1, 0)
-    updates = sorted(updates, key=Tensor.numel)  # Ranks that work at the same time then finish together.
+    # Ranks that work at the same time get matrices of like size, and finish together.
+    updates = sorted(updates, key=lambda update: update.shape[-2:].numel())
     split = []
     for update in updates[replica::replicas]:
-        if update.ndim == 2 and shards > 1:
-            split.append(update)
-        else:  # Stacked experts are sharded by expert, so this rank holds whole matrices.
-            _local(update).copy_(orthogonalized(_working_copy(update)))
+        if matrices := _split_matrices(update):
+            split += matrices
+        else:
+            shard = local_shard(update)
+            shard.copy_(orthogonalized(_working_copy(shard, device)))
     if mesh is None:
         return
-    for first in range(0, len(split), shards):
-        _orthogonalize_on_owners(split[first : first + shards], mesh.get_group(mesh.ndim - 1))
+    group = mesh.get_group(mesh.ndim - 1)
+    for first in range(0, len(split), group.size()):
+        _orthogonalize_on_owners(split[first : first + group.size()], group, device)
     if replicas > 1:
-        for number, update in enumerate(updates):
-            rows = _working_copy(update)
-            dist.broadcast(rows, group=mesh.get_group(0), group_src=number % replicas)
-            _local(update).copy_(rows)
+        for number, shard in enumerate(map(local_shard, updates)):
+            sent = _working_copy(shard, device)
+            dist.broadcast(sent, group=mesh.get_group(0), group_src=number % replicas)
+            shard.copy_(sent)
 
 
-def _orthogonalize_on_owners(matrices: list[Tensor], group: dist.ProcessGroup) -> None:
+def _orthogonalize_on_owners(matrices: list[_SplitMatrix], group: dist.ProcessGroup, device: str) -> None:
     """Rank `i` of the group gathers matrix `i`, orthogonalizes it, and gives each rank its rows back."""
     rank = group.rank()
     ranks = group.size()
-
-    def shard_sizes(matrix: Tensor) -> list[int]:
-        rows = len(matrix)
-        most = -(-len(matrix) // ranks)
-        return [min(max(rows - other * most, 0), most) * matrix.shape[1] for other in range(ranks)]
-
-    sent = [_local(matrix).numel() for matrix in matrices] + [0] * (ranks - len(matrices))
-    received = shard_sizes(matrices[rank]) if rank < len(matrices) else [0] * ranks
-    parts = torch.cat([_working_copy(matrix).flatten() for matrix in matrices])
+    sent = [matrix.rows.numel() for matrix in matrices] + [0] * (ranks - len(matrices))
+    received = matrices[rank].shard_sizes(ranks) if rank < len(matrices) else [0] * ranks
+    parts = torch.cat([_working_copy(matrix.rows, device).flatten() for matrix in matrices])
     whole = parts.new_empty(sum(received))
     dist.all_to_all_single(whole, parts, received, sent, group)
     if rank < len(matrices):
-        whole = orthogonalized(whole.view(matrices[rank].shape)).flatten()
+        whole = orthogonalized(whole.view(matrices[rank].height, -1)).flatten()
     dist.all_to_all_single(parts, whole, sent, received, group)
     for matrix, part in zip(matrices, parts.split(sent)):
-        _local(matrix).copy_(part.view_as(_local(matrix)))
+        matrix.rows.copy_(part.view_as(matrix.rows))

@@ -18,7 +18,7 @@ from torchtitan_packing.model.attention.backends import (
 from torchtitan_packing.model.decoder.config import AttnType, DecoderConfig
 from torchtitan_packing.model.decoder.hf_weights import load_hf_weights, starting_config, tied_as_stored
 from torchtitan_packing.model.decoder.layers import RMSNorm, RotaryEmbedding, TransformerBlock
-from torchtitan_packing.model.shards import fill_normal, local_rows
+from torchtitan_packing.model.shards import fill_normal, local_shard
 from torchtitan_packing.segments import Mask, mask_from_seq_lens, seq_lens_to
 
 Masks = Mask | Mapping[str, Mask]
@@ -63,7 +63,7 @@ class Decoder(nn.Module):
         for name, weight in self.named_parameters():
             key = f"{seed}/{name}"
             if weight.ndim == 1:
-                local_rows(weight)[0].fill_(0 if name.endswith("bias") else 1)
+                local_shard(weight).fill_(0 if name.endswith("bias") else 1)
             elif name == "output.weight":
                 fill_normal(weight, config.dim**-0.5, key, cutoff=3)
             elif name == "tok_embeddings.weight" and not config.enable_weight_tying:

@@ -7,7 +7,7 @@ example. Neither holds the whole model.
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import StoredTensors, refusing
-from torchtitan_packing.model.shards import fill, fitted, local_rows
+from torchtitan_packing.model.shards import Index, fill, fitted, local_index, local_shard, whole_index
 from torchtitan_packing.model.spec import saved_tensors
 from torchtitan_packing.model.transformers import lora, parts
 
@@ -28,7 +28,7 @@ def draw_weights(lm: Any, build: Callable[[], Any], seed: int) -> None:
     On sharded weights it would depend on the ranks, and fail for state-space layers.
     """
     tensors = dict(lm.named_parameters()) | dict(lm.named_buffers())
-    device = local_rows(next(lm.parameters()))[0].device
+    device = local_shard(next(lm.parameters())).device
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         # Some vectors and buffers get their values only from a constructor.
@@ -76,10 +76,10 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class LazyWeight:
-    """A weight that has to be unpacked or stacked, which a rank does for its own rows alone."""
+    """A weight that has to be unpacked or stacked, which a rank does for its own shard alone."""
 
     shape: torch.Size
-    rows: Callable[[slice], Tensor]
+    part: Callable[[Index], Tensor]
 
 
 @dataclass
@@ -105,21 +105,28 @@ class StoredWeight:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def open(self, plain: Any, stored: StoredTensors) -> Mapping[str, Tensor | LazyWeight]:
-        """As `read`, but puts off the work that can be done by rows."""
+        """As `read`, but puts off the work that can be done by shards."""
         key = max(self.patterns)
         if self.converter is None and key in stored.packed:
-            return {self.name: LazyWeight(stored.on_meta[key].shape, partial(stored.unpack, key))}
+            return {self.name: LazyWeight(stored.on_meta[key].shape, partial(_read_part, stored, key))}
         if self.converter is not None and _stacks_experts(self.converter):
             shape = self.read(plain, stored.on_meta)[self.name].shape
-            return {self.name: LazyWeight(shape, partial(self._read_experts, plain, stored))}
+            return {self.name: LazyWeight(shape, partial(self._read_experts, stored))}
         return self.read(plain, stored)
 
-    def _read_experts(self, plain: Any, stored: StoredTensors, experts: slice) -> Tensor:
-        chosen: dict[str, str] = {}
-        for pattern in dict.fromkeys(self.patterns.values()):
+    def _read_experts(self, stored: StoredTensors, index: Index) -> Tensor:
+        """Each pattern gives a band of rows in every expert, as the gate and the up projection do."""
+        experts, rows, *columns = index
+        bands = []
+        top = 0
+        for pattern in self.converter.source_patterns:
             keys = [key for key, matched in self.patterns.items() if matched == pattern]
-            chosen |= dict.fromkeys(keys[experts], pattern)
-        return replace(self, patterns=chosen).read(plain, stored)[self.name]
+            height = len(stored.on_meta[keys[0]]) if keys else 0
+            own = slice(max(rows.start - top, 0), min(rows.stop - top, height))
+            if own.start < own.stop:
+                bands.append(torch.stack([_read_part(stored, key, (own, *columns)) for key in keys[experts]]))
+            top += height
+        return torch.cat(bands, 1)
 
     def revert(self, plain: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The inverse of `read`."""
@@ -131,6 +138,17 @@ class StoredWeight:
         reverted = revert_weight_conversion(plain, weights)
         prefix = f"{plain.base_model_prefix}."
         return {self.keys[name.removeprefix(prefix)]: value for name, value in reverted.items()}
+
+
+def _read_part(stored: StoredTensors, key: str, index: Index) -> Tensor:
+    if key not in stored.packed:
+        return stored[key][index]
+    rows, *rest = index
+    if len(index) == 2:
+        return stored.unpack(key, rows)[:, *rest]
+    # A shard can have a part of every expert in a stack, and only whole experts can be unpacked.
+    experts = (stored.unpack(key, slice(row, row + 1)) for row in range(rows.start, rows.stop))
+    return torch.cat([expert[:, *rest].clone() for expert in experts])
 
 
 def _stacks_experts(converter: Any) -> bool:
@@ -193,7 +211,7 @@ def read_weights(plain: Any, stored: StoredTensors, path: str) -> Iterator[tuple
 def load_weights(
     lm: Any, weights: Iterable[tuple[str, Tensor | LazyWeight]], path: str, new_tokens: range
 ) -> None:
-    """Copies this rank's rows of `weights` into the sharded `lm`, which may have adapters."""
+    """Copies this rank's part of `weights` into the sharded `lm`, which may have adapters."""
     tensors = {lora.plain_name(name): tensor for name, tensor in lm.state_dict(keep_vars=True).items()}
     token_rows = lora.trainable_rows(lm)
     for name, value in weights:
@@ -203,7 +221,7 @@ def load_weights(
             if name not in token_rows and value.shape == tensors[name].shape:
                 _fill_share(tensors[name], value, f"{name} in {path}")
                 continue
-            value = value.rows(slice(None))
+            value = value.part(whole_index(value.shape))
         if name in tensors:
             value = fitted(value, tensors[name], f"{name} in {path}", new_tokens)
             fill(tensors[name], value)
@@ -213,9 +231,9 @@ def load_weights(
 
 
 def _fill_share(tensor: Tensor, weight: LazyWeight, name: str) -> None:
-    local, first = local_rows(tensor)
-    if len(local):
-        local.copy_(fitted(weight.rows(slice(first, first + len(local))), local, name, new_tokens=range(0)))
+    local = local_shard(tensor)
+    if local.numel():
+        local.copy_(fitted(weight.part(local_index(tensor)), local, name, new_tokens=range(0)))
 
 
 def stored_form(

@@ -13,11 +13,12 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.backends import resolve_attn_type
+from torchtitan_packing.model.shards import shard_dim
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.blocks import wrap_blocks
 from torchtitan_packing.training.distributed.mesh import Mesh, row_split
@@ -108,9 +109,11 @@ def _shard(
     offload: OffloadPolicy,
 ) -> None:
     """Makes an FSDP unit of `weights`, which are gathered when `module` is called."""
+    ranks = mesh.weights.shape[-1]  # HSDP's replicas come first.
     sharded = fully_shard(
         module,
         mesh=mesh.weights,
+        shard_placement_fn=lambda weight: Shard(shard_dim(weight.shape, ranks)),
         mp_policy=precision,
         offload_policy=offload,
         reshard_after_forward=reshard,
