@@ -15,6 +15,7 @@ from torchtitan_packing.model.hf_files import StoredTensors, refusing
 from torchtitan_packing.model.settings import LoRASettings
 from torchtitan_packing.model.spec import AddedTokens
 from torchtitan_packing.model.transformers import parts
+from torchtitan_packing.model.transformers.merged_stacks import merge_again_in_backward
 from torchtitan_packing.model.transformers.token_rows import unlearnt_tokens
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ def add_adapters(lm: Any, settings: Adapters) -> Any:
     for layer in lm.modules():
         if hasattr(layer, "parameter_name"):  # It changes the experts' class at every call.
             layer.forward = torch.compiler.disable(layer.forward)
+    merge_again_in_backward(lm)
     return adapted
 
 
