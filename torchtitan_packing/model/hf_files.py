@@ -124,6 +124,8 @@ class StoredTensors(Mapping[str, Tensor]):
                 self.files[key] = name
                 self.on_meta[key] = tensor.to("meta")
         self._stored_in = dict(self.files)
+        self.exact_dtypes = {key: tensor.dtype for key, tensor in self.on_meta.items()}
+        """For each tensor, a dtype that holds its values without rounding."""
         self.packed: dict[str, quantized.PackedWeight] = {}
         config = read_json(self.folder / CONFIG) if (self.folder / CONFIG).is_file() else {}
         if settings := quantized.quantization_of(config, path):
@@ -140,6 +142,7 @@ class StoredTensors(Mapping[str, Tensor]):
                 self.on_meta[key] = tensor.to(quantized.EXPORTED_AS)
         for key, weight in packed.items():
             self.files[key] = self._stored_in[weight.codes]
+            self.exact_dtypes[key] = weight.dtype
             self.on_meta[key] = torch.empty(weight.shape, dtype=quantized.EXPORTED_AS, device="meta")
 
     def _read(self, name: str, *keys: str) -> list[tuple[str, Tensor]]:

@@ -11,7 +11,7 @@ weight_scale_inv [out / 128, in / 128]
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -54,6 +54,7 @@ def unquantized(config: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Mxfp4Weight:
+    dtype: ClassVar = torch.bfloat16
     codes: str
     scales: str
     shape: tuple[int, ...]
@@ -62,11 +63,12 @@ class Mxfp4Weight:
         """The experts `rows`, in bfloat16, which holds them exactly."""
         from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-        return convert_moe_packed_tensors(codes[rows], scales[rows], dtype=torch.bfloat16)
+        return convert_moe_packed_tensors(codes[rows], scales[rows], dtype=self.dtype)
 
 
 @dataclass(frozen=True)
 class Fp8Weight:
+    dtype: ClassVar = torch.float32
     codes: str
     scales: str
     shape: tuple[int, ...]

@@ -149,10 +149,14 @@ class ModelSpec(ABC):
         """
         return model, set()
 
+    def stored_dtypes(self, model: nn.Module) -> dict[nn.Parameter, torch.dtype]:
+        """The weights whose pretrained values have 16 bits, and their dtypes. Frozen ones can be held so."""
+        return {}
+
     def init_weights(self, model: nn.Module, seed: int) -> None:
         """Fills the sharded model's weights and buffers, with values that do not depend on the ranks.
 
-        By default each rank builds the whole model on the CPU, and keeps its own rows.
+        By default each rank builds the whole model on the CPU, and keeps its own shards.
         """
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)

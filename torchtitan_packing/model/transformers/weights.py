@@ -8,7 +8,7 @@ import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -182,6 +182,15 @@ def sources(plain: Any, keys: Iterable[str]) -> list[StoredWeight]:
             source.patterns[key] = pattern
             source.keys[rename_source_key(key, renamings, [])[0].removeprefix(f"{prefix}.")] = key
     return list(found.values())
+
+
+def exact_dtypes(plain: Any, stored: StoredTensors) -> dict[str, torch.dtype]:
+    """For each `stored` weight of the model `plain`, a dtype that holds its values without rounding."""
+    found: dict[str, torch.dtype] = {}
+    for source in sources(plain, stored):
+        dtype = reduce(torch.promote_types, (stored.exact_dtypes[key] for key in source.patterns))
+        found |= dict.fromkeys(source.read(plain, stored.on_meta), dtype)
+    return found
 
 
 def needless_keys(plain: Any) -> list[str]:

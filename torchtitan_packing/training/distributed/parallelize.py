@@ -42,7 +42,8 @@ def build_model(
     """A sharded, initialised model whose gradients are summed over all ranks.
 
     Weights are stored in `dtype`, computed with in `param_dtype`, and their gradients reduced in
-    `reduce_dtype`. They depend on `seed`, and not on the number of ranks.
+    `reduce_dtype`. They depend on `seed`, and not on the number of ranks. Under mixed precision, a frozen
+    weight that was released in 16 bits stays in those.
     """
     resolve_attn_type(
         spec.attn_type_on(device.type), device.type, param_dtype, training=False, head_size=spec.head_size
@@ -87,8 +88,9 @@ def meta_model(spec: ModelSpec, dtype: torch.dtype, param_dtype: torch.dtype) ->
     with torch.device("meta"):
         model = spec.build()
     _, in_float32 = _float32_weights(spec, model, param_dtype)
+    stored = {} if param_dtype == torch.float32 else spec.stored_dtypes(model)
     for weight in set(model.parameters()) - in_float32:  # Buffers, such as RoPE's, keep their precision too.
-        weight.data = weight.data.to(dtype)
+        weight.data = weight.data.to(dtype if weight.requires_grad else stored.get(weight, dtype))
     return model
 
 
