@@ -34,6 +34,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.cuda.fake_results import maker_of, signature
+
 aten = torch.ops.aten
 MEMORY = 80 << 30
 
@@ -49,6 +51,7 @@ class FakeDevice(TorchDispatchMode):
         self.syncs, self.operators = [], Counter()
         self.live = self.peak = 0
         self._storages = torch.utils.weak.WeakIdKeyDictionary()
+        self._makers = {}
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -60,12 +63,19 @@ class FakeDevice(TorchDispatchMode):
             return NotImplemented  # A DTensor first comes apart into local tensors.
         if op is torch.ops.prim.device.default:
             return args[0].fake_device if isinstance(args[0], FakeTensor) else op(*args)
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return op(*args, **kwargs)  # DTensor works out shapes on whole tensors that never exist.
+        call = signature(op, args, kwargs)
+        if make := self._makers.get(call):
+            self.operators[op.name()] += 1
+            result = make(args)
+            self._count(result.untyped_storage())
+            return result
         to = getattr(kwargs.get("device"), "type", None)
         if to != "cuda" and not any(isinstance(x, FakeTensor) for x in tree_leaves((args, kwargs))):
             return op(*args, **kwargs)
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
-            return op(*args, **kwargs)  # DTensor works out shapes on whole tensors that never exist.
         self.operators[op.name()] += 1
+        syncs = len(self.syncs)
         if op is torch.ops.torch_attn._varlen_attn.default:
             _check_as_flash_attention_does(*args)
         if op is aten.addmm.dtype_out and torch.__version__ < "2.13":
@@ -87,6 +97,8 @@ class FakeDevice(TorchDispatchMode):
         for tensor in tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type == "cuda":
                 self._count(tensor.untyped_storage())
+                if call and len(self.syncs) == syncs:
+                    self._makers[call] = maker_of(result, op, args)
         return result
 
     def _count(self, storage):

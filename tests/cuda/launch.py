@@ -3,6 +3,8 @@
 The patches cannot be undone, and some must come before torch is imported.
 """
 
+import atexit
+import functools
 import importlib.util
 import json
 import os
@@ -46,13 +48,16 @@ def call(stand_in, function, *args):
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
         if stand_in == "fake_device":
-            variables["FAKE_DEVICE_LIBRARY"] = _build_library(folder)
+            variables["FAKE_DEVICE_LIBRARY"] = _library()
         command = [sys.executable, "-m", __name__, stand_in, function, result]
         subprocess.run(command, input=json.dumps(args), text=True, env=os.environ | variables, check=True)
         return json.loads(result.read_text())
 
 
-def _build_library(folder):
+@functools.cache
+def _library():
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
     torch, library = Path(importlib.util.find_spec("torch").origin).parent, f"{folder}/device.so"
     flags = [
         "-std=c++20",

@@ -22,6 +22,7 @@ MISTRAL |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4
 # Phi joins the rotated and the plain part of each head, which leaves q in the order of its heads.
 PHI = MISTRAL | {"model_type": "phi", "sliding_window": None}
 GEMMA2 = MISTRAL | {"model_type": "gemma2", "head_dim": 16}
+MIXTRAL = MISTRAL | {"model_type": "mixtral", "num_local_experts": 4}
 KERNELS = {"varlen": "torch_attn::_varlen_attn_backward", "flex": "flex_attention_backward"}
 
 # The flags, and the backend that must run.
@@ -41,6 +42,7 @@ SOUND = {
     "Phi, one row": (f"{TRANSFORMERS} phi {AS_8B} --training.local_batch_size 1", "varlen"),
     "transformers, flex": (f"{TRANSFORMERS} mistral --model.attn_type flex", "flex"),
     "a soft cap, auto": (f"{TRANSFORMERS} gemma2", "flex"),
+    "experts, auto": (f"{TRANSFORMERS} mixtral", "varlen"),
     "transformers, sdpa and LoRA": (f"{TRANSFORMERS} mistral --model.attn_type sdpa --lora.rank 2", "sdpa"),
 }
 
@@ -63,7 +65,7 @@ def check_step(run, backend):
 @pytest.mark.skipif(bool(obstacle := launch.obstacle("fake_device")), reason=str(obstacle))
 def test_the_trainer_on_cuda(subtests):
     """One process serves all cases, as starting it costs more than any of them."""
-    for config in (MISTRAL, PHI, GEMMA2):
+    for config in (MISTRAL, PHI, GEMMA2, MIXTRAL):
         Path(config["model_type"]).mkdir()
         Path(config["model_type"], "config.json").write_text(json.dumps(config))
     cases = {name: case(flags) for name, (flags, _) in SOUND.items()}
@@ -75,6 +77,7 @@ def test_the_trainer_on_cuda(subtests):
         with subtests.test(name):
             check_step(runs[name], backend)
     assert "aten::addmm.dtype_out" in runs["sdpa"]["steps"][-1]["operators"]  # the LM head's gradient
+    assert "aten::_grouped_mm" in runs["experts, auto"]["steps"][-1]["operators"]
     assert re.search("two (different )?devices", runs["frequencies on the host"].get("error", ""))
     # FSDP moves these to the device itself, and makes the host wait for that.
     assert len(runs["boundaries on the host"]["steps"][-1]["syncs"]) > 2
