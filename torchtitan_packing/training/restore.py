@@ -10,8 +10,12 @@ from torch import Tensor, nn
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.shards import local_rows
 from torchtitan_packing.model.spec import ModelSpec, saved_tensors
-from torchtitan_packing.training.checkpoint.folder import read_metadata
-from torchtitan_packing.training.checkpoint.load import check_weights_fit, load_into, stored_weights
+from torchtitan_packing.training.checkpoint.load import (
+    check_weights_fit,
+    load_into,
+    stored_entries,
+    stored_weights,
+)
 from torchtitan_packing.training.plan.start import ALL_PARTS
 from torchtitan_packing.training.plan.values import Start
 
@@ -33,7 +37,7 @@ def load_tensors(start: Start, spec: ModelSpec, model: nn.Module, optimizer_stat
         copies = {name: torch.empty_like(weights[tied[name]]) for name in tied if name in stored}
         check_weights_fit(start.checkpoint, weights | copies)
         tensors |= weights | copies
-    stored_keys = read_metadata(start.checkpoint).state_dict_metadata
+    stored_keys = stored_entries(start.checkpoint)
     if missing := next((key for key in tensors if key not in stored_keys), None):
         raise UserError(
             f"{start.checkpoint} lacks {missing}. Set optimizer.name as the run did, or start the "

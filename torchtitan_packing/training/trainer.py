@@ -19,6 +19,7 @@ from torchtitan_packing.data.order.state import LoaderState
 from torchtitan_packing.model.rounding import rounded
 from torchtitan_packing.model.shards import local_rows
 from torchtitan_packing.model.spec import saved_tensors
+from torchtitan_packing.training.checkpoint.save import saved_once
 from torchtitan_packing.training.distributed.batch_stats import BatchStats
 from torchtitan_packing.training.distributed.parallelize import clip_gradients, sum_over_replicas
 from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, set_model_timeout
@@ -264,21 +265,24 @@ class Trainer:
         if parts.saver is None or parts.saver.last_step == self.state.step:
             return
         weights, _ = saved_tensors(parts.model)
+        once = saved_once(parts.model)
         if settings.last_save_model_only and self.state.step == self.last_step:
-            weights |= self._parameters_in(getattr(torch, settings.export_dtype))
-            parts.saver.save(weights, replace(self.state, data=None))
+            weights |= self._parameters_in(getattr(torch, settings.export_dtype), but=once)
+            parts.saver.save(weights, replace(self.state, data=None), once)
         else:
             data = parts.batch_source.whole_state(parts.loader, self.data_state)
             tensors = weights | optimizer_tensors(parts.optimizer, parts.model)
-            parts.saver.save(tensors, replace(self.state, data=data))
+            parts.saver.save(tensors, replace(self.state, data=data), once)
 
-    def _parameters_in(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    def _parameters_in(self, dtype: torch.dtype, but: set[str]) -> dict[str, torch.Tensor]:
         """The sharded parameters, rounded as an export rounds them."""
         model = self.parts.model
         computed_in = getattr(torch, self.plan.execution.compute_dtype(self.ranks.device.type))
         _, in_float32 = self.parts.spec.float32_weights(model)
         result = {}
         for name, weight in model.named_parameters():
+            if name in but:
+                continue
             result[name] = weight.detach().to(torch.float32 if weight in in_float32 else dtype)
             if result[name].dtype != weight.dtype:
                 own_rows, _ = local_rows(result[name])

@@ -109,8 +109,8 @@ def test_losing_both_of_our_own_files_is_damage(copy):
 
 def test_a_newer_format_is_refused(copy):
     file = copy / "checkpoint/step-6/state.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 4}))
-    with pytest.raises(UserError, match="format version 4"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 5}))
+    with pytest.raises(UserError, match="format version 5"):
         files.read_state(file.parent)
 
 

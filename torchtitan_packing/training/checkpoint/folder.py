@@ -23,11 +23,13 @@ from torchtitan_packing.storage import UNFINISHED, is_url, names_in
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+INDEX_FILE = ".metadata"
 STATE_FILE = "state.json"
 CHECKSUM_FILE = "SHA256SUMS"
 TOKENIZER_FOLDER = "tokenizer"
 SET_ASIDE = "set-aside"
+FROZEN_FOLDER = r"frozen-[0-9a-f]{8}"
 # A tensor that marks a checkpoint as ours even when both of the files above are lost.
 VERSION_KEY = "train_state.format_version"
 # What PyTorch's `.metadata` and torchtitan's loader state are made of.
@@ -56,6 +58,17 @@ class GenerationDefaults:
 
     base_model: Annotated[dict[str, dict[str, Any]], Field(alias="first_model")] = field(default_factory=dict)
     """The config files of the pretrained model that the run began with, by name."""
+
+
+@dataclass(frozen=True)
+class FrozenWeights:
+    """Names the weights that a checkpoint shares with the others of its run."""
+
+    folder: Annotated[str, Field(pattern=f"^{FROZEN_FOLDER}$")] = field(compare=False)
+    """The name of their folder, which lies beside the checkpoint."""
+
+    digest: str
+    """Their `shards_digest`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +114,8 @@ class RunState:
     """The values that unset keys were given, by dotted key. Formats 1 and 2 have none."""
     steps_follow_data: bool = False
     """Whether `derived` has the steps that the epochs last, and the run ends when the data does."""
+    frozen_weights: FrozenWeights | None = None
+    """None if the checkpoint itself holds all weights."""
     data: dict[str, Any] | None = None
     """The loader's state after `step`. None in a weights-only checkpoint."""
 
@@ -122,8 +137,15 @@ class RunState:
             data=None,
         )
 
+    @property
+    def format_version(self) -> int:
+        """Version 4 adds only `frozen_weights`."""
+        return FORMAT_VERSION if self.frozen_weights else 3
+
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **_RUN_STATE.dump_python(self, by_alias=True)})
+        absent = None if self.frozen_weights else {"frozen_weights"}
+        fields = _RUN_STATE.dump_python(self, by_alias=True, exclude=absent)
+        return json.dumps({"format_version": self.format_version, **fields})
 
 
 _RUN_STATE = TypeAdapter(RunState)
@@ -171,6 +193,23 @@ def read_state(checkpoint: Path) -> RunState | None:
     return _RUN_STATE.validate_python(state)
 
 
+def frozen_folder(checkpoint: Path, frozen: FrozenWeights) -> Path:
+    """It is beside `checkpoint`, or beside what that links to, or where it was before it was set aside."""
+    real = checkpoint.resolve()
+    places = [checkpoint.parent, real.parent]
+    if real.parent.parent.name == SET_ASIDE:
+        places.append(real.parents[2])
+    return next((place for place in places if frozen.folder in names_in(place)), real.parent) / frozen.folder
+
+
+def tensor_folders(checkpoint: Path) -> list[Path]:
+    """The checkpoint, and the folder of its frozen weights if it has one."""
+    state = read_state(checkpoint)
+    if state and state.frozen_weights:
+        return [checkpoint, frozen_folder(checkpoint, state.frozen_weights)]
+    return [checkpoint]
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _HARMLESS.get(module, "").split():
@@ -185,7 +224,7 @@ def unpickle(content: bytes) -> Any:
 
 
 def read_metadata(checkpoint: Path) -> Metadata:
-    return unpickle((checkpoint / ".metadata").read_bytes())
+    return unpickle((checkpoint / INDEX_FILE).read_bytes())
 
 
 def sha256(file: Path) -> str:
@@ -199,35 +238,85 @@ def format_checksums(checksums: dict[str, str]) -> str:
     return "".join(f"{checksums[name]}  {name}\n" for name in names)
 
 
-def read_checksums(checkpoint: Path) -> dict[str, str]:
+def read_checksums(checkpoint: Path, required: str = STATE_FILE) -> dict[str, str]:
     text = (checkpoint / CHECKSUM_FILE).read_bytes().decode(errors="replace")
     checksums = {name: digest for digest, name in re.findall(r"([0-9a-f]{64})  ([\w. /-]+)\n", text)}
-    if STATE_FILE not in checksums or format_checksums(checksums) != text:
+    if required not in checksums or format_checksums(checksums) != text:
         raise ValueError(f"{CHECKSUM_FILE} is cut short or changed")
     return checksums
 
 
-def damage(checkpoint: Path, rank: int = 0, ranks: int = 1) -> str | None:
-    """What is wrong with `rank`'s share of the files, or None if nothing is."""
+def shards_digest(checksums: dict[str, str]) -> str:
+    """Identifies a folder's tensors. It leaves out PyTorch's index, which differs in every save."""
+    shards = {name: digest for name, digest in checksums.items() if name != INDEX_FILE}
+    return hashlib.sha256(format_checksums(shards).encode()).hexdigest()
+
+
+def frozen_checksums(folder: Path, frozen: FrozenWeights) -> dict[str, str]:
+    checksums = read_checksums(folder, INDEX_FILE)
+    if shards_digest(checksums) != frozen.digest:
+        raise ValueError(f"{CHECKSUM_FILE} lists other weights than the run had")
+    return checksums
+
+
+def damage(
+    checkpoint: Path, rank: int = 0, ranks: int = 1, known: dict[tuple[Path, str], str | None] | None = None
+) -> str | None:
+    """What is wrong with `rank`'s share of the files, or None if nothing is.
+
+    Calls that are given the same `known` read frozen weights that their checkpoints share only once.
+    """
+    share = slice(rank, None, ranks)
+    if problem := _problem_in(checkpoint, lambda: _check_own_files(checkpoint, share)):
+        return problem
+    state = read_state(checkpoint)
+    frozen = state.frozen_weights if state else None
+    if frozen is None:
+        return None
+    folder = frozen_folder(checkpoint, frozen)
+    if not names_in(folder):
+        return f"its frozen weights are missing, so copy the run's folder {frozen.folder} to {folder}"
+    known = {} if known is None else known
+    key = folder, frozen.digest
+    if key not in known:
+        known[key] = _problem_in(
+            folder, lambda: _check_files(folder, frozen_checksums(folder, frozen), share)
+        )
+    return known[key] and f"in its frozen weights at {folder}, {known[key]}"
+
+
+def _problem_in(folder: Path, check: Callable[[], None]) -> str | None:
     try:
-        if not (checkpoint / CHECKSUM_FILE).exists() and not (checkpoint / STATE_FILE).exists():
-            return _damage_without_checksums(checkpoint) if rank == 0 else None
-        for name, digest in list(read_checksums(checkpoint).items())[rank::ranks]:
-            if sha256(checkpoint / name) != digest:
-                return f"{name} does not match its checksum"
+        check()
     except FileNotFoundError as error:
         return f"{Path(error.filename or str(error)).name} is missing"
     except OSError as error:
-        if is_url(checkpoint):  # A failed request says nothing about the files.
-            raise UserError(f"Cannot read {checkpoint}: {error}") from None
-        return f"{Path(error.filename or checkpoint).name} cannot be read: {error.strerror}"
+        if is_url(folder):  # A failed request says nothing about the files.
+            raise UserError(f"Cannot read {folder}: {error}") from None
+        return f"{Path(error.filename or folder).name} cannot be read: {error.strerror}"
     except ValueError as error:
         return str(error)
     return None
 
 
+def _check_own_files(checkpoint: Path, share: slice) -> None:
+    if (checkpoint / CHECKSUM_FILE).exists() or (checkpoint / STATE_FILE).exists():
+        checksums = read_checksums(checkpoint)
+        state_file = {STATE_FILE: checksums.pop(STATE_FILE)}
+        _check_files(checkpoint, checksums, share)
+        _check_files(checkpoint, state_file, slice(None))  # Every rank goes on to read it.
+    elif share.start == 0 and (problem := _damage_without_checksums(checkpoint)):
+        raise ValueError(problem)
+
+
+def _check_files(folder: Path, checksums: dict[str, str], share: slice) -> None:
+    for name, digest in list(checksums.items())[share]:
+        if sha256(folder / name) != digest:
+            raise ValueError(f"{name} does not match its checksum")
+
+
 def _damage_without_checksums(checkpoint: Path) -> str | None:
-    content = (checkpoint / ".metadata").read_bytes()
+    content = (checkpoint / INDEX_FILE).read_bytes()
     try:
         metadata = unpickle(content)
         extents = [(part.relative_path, part.offset + part.length) for part in metadata.storage_data.values()]

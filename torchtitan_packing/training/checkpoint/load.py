@@ -18,16 +18,22 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from torchtitan_packing.data.migrate.torchtitan import dataset_states
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.storage import filesystem_of, is_url
-from torchtitan_packing.training.checkpoint.folder import RunState, read_metadata, unpickle
+from torchtitan_packing.training.checkpoint.folder import RunState, read_metadata, tensor_folders, unpickle
 
 _NOT_WEIGHTS = ("optimizer.", "lr_scheduler.", "dataloader.", "train_state.")
+
+
+def stored_entries(checkpoint: Path) -> dict[str, Any]:
+    """PyTorch's index of the checkpoint and of its frozen weights."""
+    indexes = [read_metadata(folder).state_dict_metadata for folder in tensor_folders(checkpoint)]
+    return {name: entry for index in indexes for name, entry in index.items()}
 
 
 def stored_weights(checkpoint: Path) -> dict[str, TensorStorageMetadata]:
     """torchtitan's older releases also stored `freqs_cis`, a table that the model computes for itself."""
     return {
         name: entry
-        for name, entry in read_metadata(checkpoint).state_dict_metadata.items()
+        for name, entry in stored_entries(checkpoint).items()
         if isinstance(entry, TensorStorageMetadata) and not name.startswith((*_NOT_WEIGHTS, "freqs_cis"))
     }
 
@@ -82,14 +88,26 @@ class _Planner(dcp.DefaultLoadPlanner):
             raise UserError(f"{name} is no plain value, and loading it could run code") from None
 
 
-def load_into(checkpoint: Path, values: dict[str, Any], reader: dcp.StorageReader | None = None) -> None:
-    """Fills `values` in place. Each rank reads its own shards, with no collective."""
+def _readers(checkpoint: Path) -> dict[str, _Reader]:
+    """The reader of each value, which is either in the checkpoint or among its frozen weights."""
+    readers = map(_Reader, tensor_folders(checkpoint))
+    return {name: reader for reader in readers for name in reader.metadata.state_dict_metadata}
+
+
+def load_into(checkpoint: Path, tensors: dict[str, Tensor]) -> None:
+    """Fills `tensors` in place. Each rank reads its own shards, with no collective."""
+    readers = _readers(checkpoint)
+    for reader in dict.fromkeys(readers[name] for name in tensors):
+        _read(reader, {name: tensor for name, tensor in tensors.items() if readers[name] is reader})
+
+
+def _read(reader: _Reader, values: dict[str, Any]) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")  # as no_dist asks
-            dcp.load(values, storage_reader=reader or _Reader(checkpoint), planner=_Planner(), no_dist=True)
+            dcp.load(values, storage_reader=reader, planner=_Planner(), no_dist=True)
     except dcp.CheckpointException as error:
-        raise UserError(f"Loading {checkpoint} failed: {root_cause(error)}.") from None
+        raise UserError(f"Loading {reader.checkpoint} failed: {root_cause(error)}.") from None
 
 
 def root_cause(error: dcp.CheckpointException) -> str:
@@ -103,11 +121,11 @@ class SavedWeights(Mapping[str, Tensor]):
     def __init__(self, checkpoint: Path) -> None:
         self.checkpoint = checkpoint
         self.entries = stored_weights(checkpoint)
-        self._reader = _Reader(checkpoint)
+        self._readers = _readers(checkpoint)
 
     def __getitem__(self, name: str) -> Tensor:
         weight = torch.empty(self.entries[name].size, dtype=self.entries[name].properties.dtype)
-        load_into(self.checkpoint, {name: weight}, self._reader)
+        _read(self._readers[name], {name: weight})
         return weight
 
     def __iter__(self) -> Iterator[str]:
@@ -120,7 +138,7 @@ class SavedWeights(Mapping[str, Tensor]):
 def _values(checkpoint: Path, pattern: str) -> dict[str, Any]:
     keys = read_metadata(checkpoint).state_dict_metadata
     values = {key: None for key in keys if re.fullmatch(pattern, key)}
-    load_into(checkpoint, values)
+    _read(_Reader(checkpoint), values)
     return values
 
 

@@ -7,7 +7,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
@@ -35,20 +35,37 @@ from torchtitan_packing.storage import (
 )
 from torchtitan_packing.training.checkpoint.folder import (
     CHECKSUM_FILE,
-    FORMAT_VERSION,
+    FROZEN_FOLDER,
+    INDEX_FILE,
     SET_ASIDE,
     STATE_FILE,
     TOKENIZER_FOLDER,
     VERSION_KEY,
+    FrozenWeights,
     RunState,
     format_checksums,
+    frozen_checksums,
     read_checksums,
+    read_metadata,
+    sha256,
+    shards_digest,
     step_folders,
 )
 from torchtitan_packing.training.checkpoint.load import root_cause
 from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, new_cpu_group
 
 logger = logging.getLogger(__name__)
+
+
+def saved_once(model: nn.Module) -> set[str]:
+    """The names of the parameters that a run saves once. Each checkpoint has the model's other tensors.
+
+    These are the frozen ones, if they are most of the model. Otherwise a checkpoint that stands alone is
+    worth more than the space.
+    """
+    sizes = {name: weight.numel() for name, weight in model.named_parameters() if not weight.requires_grad}
+    total = sum(weight.numel() for weight in model.parameters())
+    return set(sizes) if 2 * sum(sizes.values()) > total else set()
 
 
 class _Hashed(io.RawIOBase):
@@ -77,6 +94,11 @@ class _NewFiles(FileSystem):
         with create(self.checkpoint / name) as stream:
             yield (hashed := _Hashed(stream))
         self.checksums[name] = hashed.digest.hexdigest()
+
+    def write_manifest(self) -> None:
+        with create(self.checkpoint / CHECKSUM_FILE) as manifest:
+            manifest.write(format_checksums(self.checksums).encode())
+        self.checkpoint.with_name(self.checkpoint.name + UNFINISHED).unlink()
 
     def exists(self, path: Any) -> bool:
         return False
@@ -116,26 +138,30 @@ class Saver:
         self.upload_metrics = upload_metrics
         self.ranks = replace(ranks, group=new_cpu_group())
         self.last_step = step
+        self._frozen: FrozenWeights | None = None
+        """The frozen weights that this job has saved."""
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._stager: DefaultStager | None = None
         self._staged: Any = None
         """Held until the next save, so that this thread, which has the rank's GPU, is the one to unpin it."""
 
-    def save(self, tensors: dict[str, Tensor], state: RunState) -> None:
+    def save(self, tensors: dict[str, Tensor], state: RunState, once: Set[str] = frozenset()) -> None:
+        """`once` names the frozen ones of `tensors`. `state` names the frozen weights that the job loaded."""
         self.wait()
         previous = self.last_step
         self.last_step = state.step
-        contents: Any = {name: tensor.detach() for name, tensor in tensors.items()} | {
-            VERSION_KEY: torch.tensor(FORMAT_VERSION),
-            "train_state.step": torch.tensor(state.step),
-            "train_state.ntokens_seen": torch.tensor(state.tokens_seen),
-        }
-        if self.settings.async_mode == "disabled":
-            self._write(contents, state, previous)
+        contents = {name: tensor.detach() for name, tensor in tensors.items()}
+        frozen = {name: contents.pop(name) for name in tensors if name in once}
+        state = replace(state, frozen_weights=(self._frozen or state.frozen_weights) if frozen else None)
+        if frozen and self.ranks.from_first(lambda: self._holds(state.frozen_weights, once)):
+            frozen = {}
+        # Frozen weights are written at once, since staging them would take the whole model's size on the host.
+        if frozen or self.settings.async_mode == "disabled":
+            self._write(contents, frozen, state, previous)
         else:
             self._stage(contents)
-            self._writing = self._thread.submit(self._write, self._staged, state, previous)
+            self._writing = self._thread.submit(self._write, self._staged, {}, state, previous)
 
     def wait(self) -> None:
         """Waits for the save in the background, and raises its error."""
@@ -153,6 +179,19 @@ class Saver:
         if self._stager is not None:
             self._stager.close()
 
+    def _holds(self, frozen: FrozenWeights | None, names: Set[str]) -> bool:
+        """Whether this run's folder still has every file of `frozen`, and those have exactly these tensors."""
+        if frozen is None:
+            return False
+        folder = self.folder / frozen.folder
+        try:
+            checksums = frozen_checksums(folder, frozen)
+            if checksums.keys() - names_in(folder) or sha256(folder / INDEX_FILE) != checksums[INDEX_FILE]:
+                return False
+            return read_metadata(folder).state_dict_metadata.keys() == names
+        except (OSError, ValueError):
+            return False
+
     def _stage(self, contents: dict[str, Any]) -> None:
         """Copies the tensors to the host, into the memory of the last save where torch can."""
         self._staged = None
@@ -168,24 +207,28 @@ class Saver:
             )
         self._staged = self._stager.stage(contents)
 
-    def _write(self, contents: dict[str, Any], state: RunState, previous: int) -> None:
+    def _write(
+        self, contents: dict[str, Tensor], frozen: dict[str, Tensor], state: RunState, previous: int
+    ) -> None:
         ranks = self.ranks
         final = self.folder / f"step-{state.step}"
         started = time.monotonic()
-        files = _NewFiles(final)
-        # Copying ahead takes a CUDA stream. In a new thread that is GPU 0's, and would cost every rank a
-        # context there. Staged tensors are on the host already.
-        options: dict[str, Any] = {} if self._stager is None else {"per_thread_copy_ahead": 0}
+        frozen_files = None
         try:
             ranks.from_first(lambda: self._begin(final, previous))
-            with ranks.together():
-                try:
-                    dcp.save(contents, storage_writer=_Writer(files, **options), process_group=ranks.group)
-                except dcp.CheckpointException as error:
-                    raise UserError(root_cause(error)) from None
-            for checksums in ranks.gather(files.checksums):
-                files.checksums |= checksums
-            ranks.from_first(lambda: self._publish(files, state, previous))
+            if frozen:
+                frozen_files = self._write_tensors(self.folder / ranks.from_first(self._begin_frozen), frozen)
+                self._frozen = FrozenWeights(
+                    frozen_files.checkpoint.name, shards_digest(frozen_files.checksums)
+                )
+                state = replace(state, frozen_weights=self._frozen)
+            scalars = {
+                VERSION_KEY: torch.tensor(state.format_version),
+                "train_state.step": torch.tensor(state.step),
+                "train_state.ntokens_seen": torch.tensor(state.tokens_seen),
+            }
+            files = self._write_tensors(final, contents | scalars)
+            ranks.from_first(lambda: self._publish(files, frozen_files, state, previous))
         except SharedError as error:
             if ranks.rank == 0:
                 with suppress(OSError, UserError):
@@ -199,6 +242,22 @@ class Saver:
         if ranks.rank == 0 and state.data is not None:
             self._delete_oldest(state.kept_steps)
 
+    def _write_tensors(self, folder: Path, tensors: dict[str, Any]) -> _NewFiles:
+        """Returns the files of all ranks."""
+        ranks = self.ranks
+        files = _NewFiles(folder)
+        # Copying ahead takes a CUDA stream. In a new thread that is GPU 0's, and would cost every rank a
+        # context there. Staged tensors are on the host already.
+        options: dict[str, Any] = {} if self._stager is None else {"per_thread_copy_ahead": 0}
+        with ranks.together():
+            try:
+                dcp.save(tensors, storage_writer=_Writer(files, **options), process_group=ranks.group)
+            except dcp.CheckpointException as error:
+                raise UserError(root_cause(error)) from None
+        for checksums in ranks.gather(files.checksums):
+            files.checksums |= checksums
+        return files
+
     def _clear_leftovers(self) -> dict[int, Path]:
         """Deletes what interrupted saves and deletions have left, and returns the checkpoints."""
         found, leftovers = step_folders(self.folder)
@@ -210,6 +269,12 @@ class Saver:
                 remove(self.folder / name)
             elif re.fullmatch(rf"step-\d+\{UNFINISHED}", name):
                 (self.folder / name).unlink()
+            elif re.fullmatch(rf"{FROZEN_FOLDER}\{UNFINISHED}", name):
+                # Frozen weights with a manifest are never deleted, as a checkpoint anywhere may need them.
+                frozen = self.folder / name.removesuffix(UNFINISHED)
+                if CHECKSUM_FILE not in names_in(frozen):
+                    remove(frozen)
+                (self.folder / name).unlink()
         return found
 
     def _begin(self, final: Path, previous: int) -> None:
@@ -217,7 +282,12 @@ class Saver:
             self._set_aside([final], previous)
         mark(final)
 
-    def _publish(self, files: _NewFiles, state: RunState, previous: int) -> None:
+    def _begin_frozen(self) -> str:
+        name = f"frozen-{uuid.uuid4().hex[:8]}"
+        mark(self.folder / name)
+        return name
+
+    def _publish(self, files: _NewFiles, frozen: _NewFiles | None, state: RunState, previous: int) -> None:
         final = files.checkpoint
         if unseen := files.checksums.keys() - names_in(final):
             raise UserError(f"rank 0 cannot see {min(unseen)}; all ranks must share the checkpoint folder")
@@ -228,11 +298,11 @@ class Saver:
         self.upload_metrics()  # A resume must find the metrics of every step up to its checkpoint.
         found, _ = step_folders(self.folder)
         check_claim(self.folder)
+        if frozen:
+            frozen.write_manifest()
         # Checkpoints beyond the one that this run came from would otherwise win the next resume.
         self._set_aside([path for step, path in found.items() if step > previous], previous)
-        with create(final / CHECKSUM_FILE) as manifest:
-            manifest.write(format_checksums(files.checksums).encode())
-        (self.folder / (final.name + UNFINISHED)).unlink()
+        files.write_manifest()
 
     def _set_aside(self, later: list[Path], step: int) -> None:
         if later:

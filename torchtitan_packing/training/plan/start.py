@@ -1,6 +1,7 @@
 """Finds where a run starts: at its own checkpoint, at `checkpoint.initial_load_path`, or with fresh weights."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -81,11 +82,16 @@ def weights_start(config: JobConfig, step: int | None, ranks: Ranks, or_initial:
     return start
 
 
-def _damage(ranks: Ranks, checkpoint: Path) -> str | None:
-    """What is wrong with the checkpoint. Each rank checks a share of the files."""
-    with ranks.together():
-        own = files.damage(checkpoint, ranks.rank, ranks.size)
-    return next(filter(None, ranks.gather(own)), None)
+def _checker(ranks: Ranks) -> Callable[[Path], str | None]:
+    """Returns a function that says what is wrong with a checkpoint. Each rank checks a share of the files."""
+    own_damage = partial(files.damage, rank=ranks.rank, ranks=ranks.size, known={})
+
+    def damage(checkpoint: Path) -> str | None:
+        with ranks.together():
+            own = own_damage(checkpoint)
+        return next(filter(None, ranks.gather(own)), None)
+
+    return damage
 
 
 def find_checkpoint(folder: Path, step: int | None, ranks: Ranks, or_initial: bool = False) -> Path | None:
@@ -93,7 +99,7 @@ def find_checkpoint(folder: Path, step: int | None, ranks: Ranks, or_initial: bo
     found = ranks.from_first(lambda: files.checkpoints(folder))
     if or_initial and step == 0 and 0 not in found:
         return None
-    return files.choose_checkpoint(found, step, partial(_damage, ranks))
+    return files.choose_checkpoint(found, step, _checker(ranks))
 
 
 def _own_checkpoint(config: JobConfig, ranks: Ranks) -> Path | None:
@@ -152,11 +158,11 @@ def _initial_start(config: JobConfig, ranks: Ranks) -> Start:
         return Start()
     initial = as_path(settings.initial_load_path)
     ranks.from_first(lambda: _require_checkpoint(initial))
-    return _start_from(files.require_whole(initial, partial(_damage, ranks)), config, is_own=False)
+    return _start_from(files.require_whole(initial, _checker(ranks)), config, is_own=False)
 
 
 def _require_checkpoint(path: Path) -> None:
-    if not (path / ".metadata").exists() and not any(path.glob("*.distcp")):
+    if not (path / files.INDEX_FILE).exists() and not any(path.glob("*.distcp")):
         inside = files.checkpoints(path)
         example = f", such as {inside[max(inside)]}," if inside else ""
         raise UserError(
@@ -188,6 +194,8 @@ def _start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
             "or start those parts afresh with --checkpoint.exclude_from_loading "
             f"{','.join(sorted(absent | excluded))}."
         )
+    if "model" in excluded:
+        state = replace(state, frozen_weights=None)
     if "train_state" in excluded:
         state = replace(state, step=0, tokens_seen=0, skipped=())
     if "lr_scheduler" in excluded:
