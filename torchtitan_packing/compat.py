@@ -111,3 +111,28 @@ def record_cuda_memory(entries: int) -> None:
 
 def dump_cuda_memory(file: str) -> None:
     torch.cuda.memory._dump_snapshot(file)
+
+
+def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to each value of `kind` in nested tuples, lists and dicts."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(kind, function, tree)
+
+
+def intercepting(run: Callable[..., Any]) -> Any:
+    """A context in which `run(operator, *args, **kwargs)` replaces every operator, also in backward passes."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Intercepting(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return run(op, *args, **kwargs or {})
+
+    return Intercepting()
+
+
+def reads_on_host(op: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the operator hands the values of its first argument to the host."""
+    aten = torch.ops.aten
+    is_copy = op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu")
+    return is_copy or op is aten._local_scalar_dense.default

@@ -8,6 +8,7 @@ from torchtitan_packing.model.settings import BACKENDS
 COMMANDS = {
     "train": "start the trainer's ranks on this machine",
     "inspect": "show what the model will get from the data, or got at one step",
+    "estimate": "say how much memory, time and disk a run needs on GPUs",
     "tokenize": "write the data once as a token store",
     "verify": "check isolation, positions, targets and resuming on this device",
     "evaluate": "score a checkpoint or a pretrained model on the validation sets",
@@ -42,6 +43,12 @@ def _inspect(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             *_spellings(flag), type=_positive, default=default, metavar="N", help=f"{meaning} ({default:,})"
         )
+
+
+def _estimate(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Say what a run needs on 80 GB GPUs. It takes no GPU and reads no weights."
+    parser.add_argument("--ranks", type=_positive, default=1, metavar="N", help="the run's GPUs (1)")
+    parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
 
 
 def _tokenize(parser: argparse.ArgumentParser) -> None:
@@ -90,6 +97,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 _ADD_FLAGS = {
     "inspect": _inspect,
+    "estimate": _estimate,
     "tokenize": _tokenize,
     "verify": _verify,
     "evaluate": _evaluate,

@@ -30,6 +30,7 @@ from torchtitan_packing.training.plan import Inputs, Plan
 from torchtitan_packing.training.plan.checks import attention_backend
 from torchtitan_packing.training.plan.values import Execution
 from torchtitan_packing.training.probe import probe_isolation
+from torchtitan_packing.training.rehearsal import rehearse
 from torchtitan_packing.training.reporting.console import keep_log
 from torchtitan_packing.training.reporting.metric_files import open_sinks, record_start
 from torchtitan_packing.training.reporting.metrics import Reporter
@@ -112,6 +113,8 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
         logger.info("Probe: a packed document gives its own logits (relative error %.1e).", error)
         if not data.packing.mask_documents:
             logger.info("packing.mask_documents is off, so the documents in a row attend to each other.")
+    loss_of = make_loss(model, mesh, plan.execution.compiler_of("loss"), plan.step.z_loss)
+    rehearse(plan, spec, model, loss_of, ranks)
 
     saver = None
     if plan.checkpoint.enable and not plan.checkpoint.load_only:
@@ -132,7 +135,7 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
         batch_source=batch_source,
         spec=spec,
         model=model,
-        loss_of=make_loss(model, mesh, plan.execution.compiler_of("loss"), plan.step.z_loss),
+        loss_of=loss_of,
         balancer=balancer,
         optimizer=optimizer,
         validator=validator,

@@ -25,6 +25,17 @@ def longest_of_first_chats(data: OpenData, source: Source) -> int:
     ).corpus.longest_conversation()
 
 
+def first_lengths(data: OpenData, source: Source) -> list[int]:
+    """The input tokens of the first documents, which are cut to the length of a row."""
+    records = first_records(source.shards, _FIRST_RECORDS)
+    lengths = Block.of(source, records, data.encoder(source).encode(records)).lengths
+    pieces = []
+    for length in lengths.tolist():
+        whole_rows, rest = divmod(length - 1, data.seq_len)
+        pieces += [data.seq_len] * whole_rows + [rest]
+    return [length for length in pieces if length]
+
+
 def estimate_epoch(data: OpenData, source: Source) -> tuple[float, float] | None:
     """The rows and the input tokens of one pass, scaled up from a few files. None if the size is unknown."""
     if source.size is None or (isinstance(source.shards[0], LoaderShard) and not source.size):

@@ -3,7 +3,7 @@
 1. Find the start: the run's checkpoint, or the weights that it begins with.
 2. Make every check that is cheap. That includes listing the data.
 3. Measure the data, which may take hours.
-4. Derive the unset keys.
+4. Derive the unset keys. On a GPU, two of them follow from an estimate of the memory.
 5. Claim the dump folder. The trainer then builds what the plan says.
 
 A `Plan` is plain data. The tokenizer, the model's spec and the open sources come beside it, as `Inputs`.
@@ -16,6 +16,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
+
+import torch
 
 from torchtitan_packing.config.sections import JobConfig
 from torchtitan_packing.data.dataset import tokenizer_of_stores
@@ -30,10 +32,12 @@ from torchtitan_packing.training.plan import checks, finished, table
 from torchtitan_packing.training.plan.assemble import assemble, execution_of
 from torchtitan_packing.training.plan.data import TrainingData, open_data, open_sets_alone
 from torchtitan_packing.training.plan.defaults import ModelFacts, derive, with_job_defaults
+from torchtitan_packing.training.plan.fit import fitted_if_possible
 from torchtitan_packing.training.plan.forecast import DataFacts
 from torchtitan_packing.training.plan.kept import with_kept_values
 from torchtitan_packing.training.plan.measure import Derive, measure_data
 from torchtitan_packing.training.plan.model import ChosenModel, choose_model
+from torchtitan_packing.training.plan.peak import Footprint
 from torchtitan_packing.training.plan.start import preview_start, training_start, weights_start
 from torchtitan_packing.training.plan.tokenizer import check_exported_ids
 from torchtitan_packing.training.plan.values import Plan, StagePlan, Start
@@ -55,6 +59,8 @@ class Inputs:
     """None if there is nothing to train or to validate, and for a plan of the weights alone."""
 
     validation: dict[str, OpenData] = field(default_factory=dict)
+    footprint: Footprint | None = None
+    """What the plan's estimate of a GPU's memory came from, if it has one."""
 
     def listed(self, stage: StagePlan) -> OpenData:
         """A stage's data with all its files, as if no stage had come before."""
@@ -85,9 +91,17 @@ def plan_training(config: JobConfig, ranks: Ranks) -> Iterator[tuple[Plan, Input
 
 
 def plan_preview(
-    config: JobConfig, dp_size: int = 1, *, step: int | None = None, reading: Reading = "all"
+    config: JobConfig,
+    dp_size: int = 1,
+    *,
+    step: int | None = None,
+    reading: Reading = "all",
+    card_bytes: int | None = None,
 ) -> tuple[Plan, Inputs]:
-    """The trainer's plan from the run's beginning, or from the last checkpoint before `step`."""
+    """The trainer's plan from the run's beginning, or from the last checkpoint before `step`.
+
+    `card_bytes` is the memory of the GPU that the run is planned for.
+    """
     config = with_job_defaults(config)
     start = preview_start(config, step)
     config, kept = with_kept_values(config, start.state)
@@ -95,7 +109,7 @@ def plan_preview(
         kept = replace(kept, step=0)
     model = choose_model(config, start)
     derive_from = partial(derive, config, kept, _facts_of(model), dp_size=dp_size)
-    plan, inputs = _plan_data(config, start, model, derive_from, ALONE, reading, is_preview=True)
+    plan, inputs = _plan_data(config, start, model, derive_from, ALONE, reading, card_bytes, is_preview=True)
     table.log_run(plan, model.spec, model.tokenizer.vocab_size, config.given)
     return plan, inputs
 
@@ -147,7 +161,7 @@ def _plan_training(config: JobConfig, ranks: Ranks) -> tuple[Plan, Inputs]:
         plan = assemble(start, model, draft, {}, is_finished=True)
         inputs = Inputs(model.tokenizer, model.spec)
     else:
-        plan, inputs = _plan_data(config, start, model, derive_from, ranks, "all")
+        plan, inputs = _plan_data(config, start, model, derive_from, ranks, "all", _smallest_card(ranks))
     table.log_run(plan, model.spec, model.tokenizer.vocab_size, config.given)
     if plan.is_finished:
         ranks.from_first(lambda: finished.report_finished(plan, config.given))
@@ -165,6 +179,7 @@ def _plan_data(
     derive_from: Derive,
     ranks: Ranks,
     reading: Reading,
+    card_bytes: int | None = None,
     is_preview: bool = False,
 ) -> tuple[Plan, Inputs]:
     """Steps 2 to 4. Each `together` block ends before the next begins, so no rank waits for one that failed."""
@@ -190,8 +205,17 @@ def _plan_data(
         if not is_preview:
             checks.check_lanes(derived)
         is_finished = not is_preview and finished.is_complete(config, start, data, derived)
+    footprint = None
+    if card_bytes and not is_finished:  # Every rank comes to the same result, in the same time.
+        derived, footprint = fitted_if_possible(derived, spec, card_bytes)
     plan = assemble(start, model, derived, sets, is_finished)
-    return plan, _inputs(plan, model, data, sets)
+    return plan, replace(_inputs(plan, model, data, sets), footprint=footprint)
+
+
+def _smallest_card(ranks: Ranks) -> int | None:
+    if ranks.device.type != "cuda":
+        return None
+    return min(ranks.gather(torch.cuda.get_device_properties(ranks.device).total_memory))
 
 
 def _facts_of(model: ChosenModel) -> ModelFacts:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchtitan_packing.config.schema import settings
 from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.training.plan.fit import FITTED_KEYS
 from torchtitan_packing.training.plan.values import Plan, SourceForecast, StagePlan
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,8 @@ def _stage_lines(stage: StagePlan) -> Iterator[Line]:
     if batch.empty_rows:
         shape += f", with {batch.empty_rows} empty rows"
     yield "batch", f"{batch.global_rows} rows of {stage.data.seq_len:,} tokens: {shape}"
+    if stage.peak_bytes:
+        yield "memory", f"about {stage.peak_bytes / 2**30:.1f} GiB of tensors on each GPU"
 
 
 def _source_text(source: SourceForecast, is_mixed: bool) -> str:
@@ -85,7 +88,10 @@ def _source_text(source: SourceForecast, is_mixed: bool) -> str:
 
 def _derived_values(plan: Plan, given: frozenset[str]) -> list[str]:
     """The unset keys that do not have the config reference's default."""
-    values = plan.state.derived or {}
+    values = dict(plan.state.derived or {})
+    for key in FITTED_KEYS:
+        section, name = key.split(".")
+        values[key] = plan.record[section][name]
     keys = [key for key in values if key in settings() and key not in given]
     if not plan.validation.sets:
         keys = [key for key in keys if not key.startswith("validation.")]

@@ -74,6 +74,8 @@ class StagePlan:
     data: DataSettings
     batch: BatchShape
     sources: tuple[SourceForecast, ...]
+    peak_bytes: int | None = None
+    """The estimate of one rank's live tensors, if the plan is for a GPU."""
 
     @property
     def steps(self) -> int:

@@ -1,0 +1,54 @@
+"""Runs the largest micro-batch before step 1, so that memory runs out then, and not at a late stage."""
+
+import logging
+
+import torch
+from torch import nn
+
+from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.training.distributed.ranks import Ranks
+from torchtitan_packing.training.forward import LossFunction
+from torchtitan_packing.training.memory import explaining_memory
+from torchtitan_packing.training.plan import Plan, StagePlan
+
+logger = logging.getLogger(__name__)
+
+
+def rehearse(plan: Plan, spec: ModelSpec, model: nn.Module, loss_of: LossFunction, ranks: Ranks) -> None:
+    """Leaves the weights, the buffers and the gradients as they were. Each step seeds its own dropout."""
+    for stage in _largest(plan):
+        # On a CPU, the first step shows soon enough whether its own stage fits.
+        if ranks.device.type == "cpu" and stage is plan.stages[0]:
+            continue
+        buffers = {buffer: buffer.clone() for buffer in model.buffers()}
+        with explaining_memory(plan, stage, spec.attn_type):
+            _run(stage, spec, model, loss_of)
+        model.zero_grad()
+        for buffer, value in buffers.items():
+            buffer.copy_(value)
+        logger.info("A micro-batch of %d x %d tokens fits.", stage.batch.rows, stage.data.seq_len)
+
+
+def _largest(plan: Plan) -> list[StagePlan]:
+    """The stage with the most tokens in a micro-batch, and the one with the longest rows if that is another."""
+    stages = [stage for stage in plan.stages if stage.steps]
+    if plan.is_finished or not stages:
+        return []
+
+    def size(stage: StagePlan) -> tuple[int, int, bool]:
+        return stage.batch.rows * stage.data.seq_len, stage.data.seq_len, stage.batch.micro_batches > 1
+
+    fullest = max(stages, key=size)
+    longest = max(stages, key=lambda stage: (stage.data.seq_len, size(stage)))
+    return [fullest] if longest is fullest else [fullest, longest]
+
+
+def _run(stage: StagePlan, spec: ModelSpec, model: nn.Module, loss_of: LossFunction) -> None:
+    """Each row is one document whose tokens are all targets."""
+    if stage.batch.micro_batches > 1:  # The gradients of an earlier micro-batch are then in memory too.
+        for weight in model.parameters():
+            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+    shape = stage.batch.rows, stage.data.seq_len
+    tokens_BT = torch.randint(spec.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    batch = {"input": tokens_BT, "seq_lens": torch.full((shape[0], 1), shape[1])}
+    loss_of(batch, tokens_BT).total.backward()
