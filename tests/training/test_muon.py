@@ -13,8 +13,7 @@ from torch.distributed.tensor import Shard
 from tests.training.launch import attempt, refusal, train
 from torchtitan_packing.config.sections import Optimizer
 from torchtitan_packing.model.shards import fill, shard_dim
-from torchtitan_packing.training import muon
-from torchtitan_packing.training.optimizer import build_optimizer
+from torchtitan_packing.training.optimizer import build_optimizer, muon
 
 SETTINGS = Optimizer(name="Muon", lr=0.1)
 # Rows that divide among no number of ranks, fewer rows than ranks, and stacks cut along each dimension.

@@ -5,9 +5,9 @@ import torch
 
 pytest.importorskip("transformers")
 
-from tests.support.tiny_models import tiny_config  # noqa: E402
-from torchtitan_packing.model.transformers.spec import TransformersSpec  # noqa: E402
-from torchtitan_packing.segments import positions_from_seq_lens, seq_lens_to  # noqa: E402
+from tests.support.tiny_models import tiny_config
+from torchtitan_packing.model.transformers.spec import TransformersSpec
+from torchtitan_packing.segments import positions_from_seq_lens, seq_lens_to
 
 LENGTH = 4096
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchtitan_packing.config.sections import Optimizer
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.training.muon import Muon
+from torchtitan_packing.training.optimizer.muon import Muon
 
 
 def _kinds(model: nn.Module) -> dict[nn.Parameter, str]:
