@@ -1,4 +1,4 @@
-"""`estimate`, on models of the users' size. tests/cuda/test_fake_device.py holds its peak against the trainer's."""
+"""`estimate`, on models of the users' size. The tests of the fake device hold its peak against the trainer's."""
 
 import json
 from pathlib import Path

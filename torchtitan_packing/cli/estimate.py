@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -133,9 +134,13 @@ def _without_more_ranks(workload: Workload) -> Iterator[tuple[str, Any, Workload
 
 
 def _at_a_cost(workload: Workload, spec: ModelSpec) -> Iterator[tuple[list[str], Workload]]:
-    """Rows that are split over ranks, then the same on twice the ranks and so on, and last the host's memory."""
+    """Replicas, then rows that are split over ranks, the same on twice the ranks and so on, and last the host's memory."""
     context = workload.execution.parallelism.context_parallel_degree
     own_ranks = workload.batch.dp_size * context
+    # FSDP2 must pad a weight of which the ranks divide no dimension, and most sizes are multiples of 2 alone.
+    replicas = workload.batch.dp_size // math.gcd(workload.batch.dp_size, _MOST_RANKS)
+    replicated = _with_parallelism(workload, data_parallel_replicate_degree=replicas)
+    yield [f"parallelism.data_parallel_replicate_degree = {replicas}"], replicated
     degrees = [context, *_larger_splits(spec, workload.seq_len, context)]
     ranks = own_ranks
     while ranks <= _MOST_RANKS:
