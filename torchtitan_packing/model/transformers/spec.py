@@ -22,13 +22,12 @@ from torchtitan_packing.model.spec import AddedTokens, ModelSettings, RowSplit
 from torchtitan_packing.model.transformers import anatomy, export, lora, parts
 from torchtitan_packing.model.transformers.adapters import check_adapter
 from torchtitan_packing.model.transformers.config import (
-    language_model,
     on_meta,
     overridden,
     parse,
     read_files,
 )
-from torchtitan_packing.model.transformers.described import Described
+from torchtitan_packing.model.transformers.described import Described, declared_dtypes
 from torchtitan_packing.model.transformers.isolate import isolate
 from torchtitan_packing.model.transformers.module import PackedLM, measure_head, router_loss_weight
 from torchtitan_packing.model.transformers.weights import (
@@ -50,6 +49,7 @@ class TransformersSpec(Described):
         processors: dict[str, Any] | None = None,
         pretrained: str | None = None,
         lora: lora.Adapters | None = None,
+        frozen_dtypes: dict[str, str] | None = None,
         attn_type: str = "auto",
         one_document_a_row: bool = False,
     ) -> None:
@@ -57,6 +57,7 @@ class TransformersSpec(Described):
         self.processors = processors or {}
         self.pretrained = pretrained
         self.lora = lora
+        self.frozen_dtypes = frozen_dtypes or {}
         self.attn_type = attn_type
         self.one_document_a_row = one_document_a_row
         self.config = parse(fields)
@@ -99,6 +100,7 @@ class TransformersSpec(Described):
             processors=start["processors"],
             pretrained=start["pretrained"],
             lora=adapters,
+            frozen_dtypes=start.get("frozen_dtypes"),
             attn_type=attn_type,
             one_document_a_row=settings.one_document_a_row,
         )
@@ -119,6 +121,7 @@ class TransformersSpec(Described):
             spec.config = parse(spec.fields)
         if values and self.lora:
             spec.lora = lora.with_token_rows(self.lora, values, added, self.vocab_size)
+        spec.frozen_dtypes = spec.read_frozen_dtypes(path)
         return spec
 
     @classmethod
@@ -166,10 +169,7 @@ class TransformersSpec(Described):
         unheeded.log_unused(stored, (key for source in sources(wanted, stored) for key in source.patterns))
         new_tokens = range(len(plain.get_input_embeddings().weight), self.vocab_size)
         load_weights(model.lm, read_weights(plain, stored, path), path, new_tokens)
-        if self.lora and self.lora.peft:
-            with torch.device("meta"):
-                adapted = lora.add_adapters(language_model(self.config), replace(self.lora, tokens=()))
-            load_weights(model.lm, lora.read_adapter(adapted, path), path, new_tokens)
+        load_weights(model.lm, self.adapter(path), path, new_tokens)
 
     @cached_property
     def _cost(self) -> Any:
@@ -252,4 +252,10 @@ def _describe_start(settings: ModelSettings) -> dict[str, Any]:
         tables = [key for key in text if key.startswith("vocab_size") and text[key] == text["vocab_size"]]
         fields = overridden(fields, dict.fromkeys(tables, settings.vocab_size))
     adapters = lora.adapters_for(settings.lora, peft)
-    return {"config": fields, "processors": files, "pretrained": base, "lora": adapters and asdict(adapters)}
+    return {
+        "config": fields,
+        "processors": files,
+        "pretrained": base,
+        "lora": adapters and asdict(adapters),
+        "frozen_dtypes": declared_dtypes(base) if base else {},
+    }
