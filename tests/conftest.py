@@ -1,13 +1,17 @@
 import logging
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+# The GPU report runs its tests on machines that lack hypothesis.
+if find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 # The suite runs one worker a core.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -44,21 +44,33 @@ def test_the_report_keeps_every_part_whatever_becomes_of_it(gpu, tmp_path, monke
     monkeypatch.setattr(report, "GRACE_SECONDS", 1000)  # so that each part has one second
     scripts = {"Good": "echo '# fine'", "Bad": "echo broke >&2; exit 3", "Slow": "echo begun; sleep 99"}
     parts = [report.Part(title, 1, ["sh", "-c", script]) for title, script in scripts.items()]
+    parts.append(report.Part("Lacking", 1, ["true"], needs=("torch", "an_absent_package")))
+    assert not report.write_report("A card", parts[-1:], 60, tmp_path / "lacking.md")
     assert report.write_report("A card", parts[:1], 60, file := tmp_path / "report.md")
     assert not report.write_report("A card", parts, 60, file)
     lines = file.read_text().splitlines()
-    assert [line.split(" | ")[1] for line in lines[4:7]] == ["pass", "FAIL", "out of time"]
+    results = [line.split(" | ")[1] for line in lines[4:8]]
+    assert results == ["pass", "FAIL", "out of time", "not run, as it needs an_absent_package"]
     assert {"    # fine", "    broke", "    begun"} <= set(lines)
 
 
-@pytest.mark.parametrize(("gpus", "flavor"), [(1, "1B"), (8, "8B")])
-def test_the_commands_of_the_report_are_valid(gpu, tmp_path, monkeypatch, gpus, flavor):
+@pytest.mark.parametrize(("gpus", "flavor", "compiles"), [(1, "1B", True), (8, "8B", True), (1, "1B", False)])
+def test_the_commands_of_the_report_are_valid(gpu, tmp_path, monkeypatch, gpus, flavor, compiles):
+    report = __import__("gpu_report")
+    monkeypatch.setattr(report, "has_c_compiler", lambda: compiles)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 << 30))
     args = gpu.parser(None).parse_args(["--shared", "absent"], SimpleNamespace(cpu=False))
-    _, trainer, _, benchmark = __import__("gpu_report").parts(args, tmp_path)
-    config = parse_config(trainer.command[trainer.command.index("train") + 1 :])
-    assert config.model.flavor == flavor and config.compile.enable and not config.checkpoint.enable
-    monkeypatch.setattr(sys, "argv", benchmark.command[1:])
-    assert gpu.parse_arguments().seq_len == list(gpu.GOALS)
+    parts = report.parts(args, tmp_path)
+    assert list(parts) == report.NAMES
+    trainer = parts["trainer"].command
+    config = parse_config(trainer[trainer.index("train") + 1 :])
+    assert config.model.flavor == flavor and not config.checkpoint.enable
+    assert config.compile.enable == compiles
+    monkeypatch.setattr(sys, "argv", parts["step"].command[1:])
+    step = gpu.parse_arguments()
+    assert step.seq_len == list(gpu.GOALS) and ("flex" in step.only) == compiles
+    # With no files, pytest would collect the whole suite.
+    files = [[word for word in parts[name].command if word.endswith(".py")] for name in report.TESTS]
+    assert all(files) and len(set().union(*files)) == sum(map(len, files))
