@@ -160,11 +160,16 @@ def write_job(run: Run, folder: Path, layers: int | None) -> list[str]:
 
 
 def measure(flags: list[str], ranks: int, folder: Path) -> list[str]:
-    """The table's cells for the peak, the operators and the syncs. The folder gets the details."""
+    """Runs the job, and returns its `figures`. The folder gets the log and each step's details."""
     result = launch.call("fake_device", "tests.cuda.fake_runs:train_in_haste", flags, ranks)
     (folder / "train.log").write_text(result["log"], encoding="utf-8")
     write_json(folder / "steps.json", {"steps": result["steps"]})
-    _, long, short = result["steps"]
+    return figures(result["steps"])
+
+
+def figures(steps: list[dict[str, Any]]) -> list[str]:
+    """The table's cells for the peak, the operators and the syncs."""
+    _, long, short = steps
     assert long["documents"] == [1] * MICRO_BATCHES, long["documents"]
     assert short["documents"] == [SEQ_LEN // SHORT_DOCUMENT] * MICRO_BATCHES, short["documents"]
     return [

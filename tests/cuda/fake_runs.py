@@ -90,12 +90,12 @@ def train_in_haste(flags, ranks):
         return train(flags, ranks)
 
 
-def train_each(cases):
-    """`train` for each of `cases`, or the traceback with which it ended."""
+def train_each(cases, in_haste=()):
+    """`train` for each of `cases`, or the traceback with which it ended. Those named `in_haste` hurry."""
     results = {}
     for name, case in cases.items():
         try:
-            results[name] = train(*case)
+            results[name] = (train_in_haste if name in in_haste else train)(*case)
         except Exception:
             results[name] = {"error": traceback.format_exc()}
     return results

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts.bench import real_size
 from tests.cuda import launch
 
 JOB = """--training.steps 2 --training.seq_len 64 --training.local_batch_size 2 --packing.window_rows 8
@@ -62,6 +63,15 @@ def check_step(run, backend):
     assert step["graphs"] == 0 and step["peak"] == pytest.approx(run["steps"][0]["peak"], rel=0.1)
 
 
+def check_benchmark(hasty, whole):
+    """What the benchmark leaves out changes none of its figures."""
+    assert "error" not in hasty | whole, (hasty | whole)["error"]
+    assert real_size.figures(hasty["steps"]) == real_size.figures(whole["steps"])
+    parameters = int(re.search(r"Model: ([\d,]+)", hasty["log"])[1].replace(",", ""))
+    # Each of 4 ranks holds its share of the weights, the gradients and AdamW's two moments, in float32.
+    assert hasty["steps"][-1]["peak"] > parameters / 4 * 16
+
+
 @pytest.mark.skipif(bool(obstacle := launch.obstacle("fake_device")), reason=str(obstacle))
 def test_the_trainer_on_cuda(subtests):
     """One process serves all cases, as starting it costs more than any of them."""
@@ -72,7 +82,11 @@ def test_the_trainer_on_cuda(subtests):
     cases |= {
         fault: case(ONE_LAYER, fault) for fault in ("frequencies on the host", "boundaries on the host")
     }
-    runs = launch.call("fake_device", "tests.cuda.fake_runs:train_each", cases)
+    job = real_size.write_job(real_size.Run("Gemma-3-1B", "dense", 4), Path("job").resolve(), layers=1)
+    cases |= dict.fromkeys(["in haste", "at leisure"], (job, 4))
+    runs = launch.call("fake_device", "tests.cuda.fake_runs:train_each", cases, ["in haste"])
+    with subtests.test("the benchmark at real size"):
+        check_benchmark(runs["in haste"], runs["at leisure"])
     for name, (_, backend) in SOUND.items():
         with subtests.test(name):
             check_step(runs[name], backend)
