@@ -134,7 +134,7 @@ def _without_more_ranks(workload: Workload) -> Iterator[tuple[str, Any, Workload
 
 
 def _at_a_cost(workload: Workload, spec: ModelSpec) -> Iterator[tuple[list[str], Workload]]:
-    """Replicas, then rows that are split over ranks, the same on twice the ranks and so on, and last the host's memory."""
+    """Tries replicas, then rows that are split over ever more ranks, and last the host's memory."""
     context = workload.execution.parallelism.context_parallel_degree
     own_ranks = workload.batch.dp_size * context
     # FSDP2 must pad a weight of which the ranks divide no dimension, and most sizes are multiples of 2 alone.
