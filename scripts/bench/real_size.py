@@ -5,6 +5,7 @@ accumulate, and each is one row of 8,192 tokens. Each pair of figures is for doc
 for one document that fills the row.
 
   peak       the live tensors, without the CUDA context, NCCL's buffers or fragmentation
+  estimate   what `torchtitan-packing estimate` says of that peak, and the seconds that the command takes
   operators  those that reach the device. FlexAttention and the varlen kernel are one each, as on a GPU.
   syncs      how often the host waits for the device
 
@@ -39,7 +40,7 @@ from torchtitan_packing.model.transformers.config import on_meta, parse
 SEQ_LEN = 8192
 SHORT_DOCUMENT = 512
 MICRO_BATCHES = 2
-LORA_RANK = 16
+LORA_RANK = 8
 TOKENIZER = HuggingFaceTokenizer("builtin")
 # Linux refuses to map a file that is larger than the memory, even a sparse one.
 FILE_BYTES = 2 << 30
@@ -167,6 +168,23 @@ def measure(flags: list[str], ranks: int, folder: Path) -> list[str]:
     return figures(result["steps"])
 
 
+def estimated(flags: list[str], ranks: int) -> list[str]:
+    """The table's cells for the recomputed blocks and for the estimate."""
+    command = [
+        sys.executable,
+        "-m",
+        "torchtitan_packing",
+        "estimate",
+        "--json",
+        "--ranks",
+        str(ranks),
+        *flags,
+    ]
+    started = time.monotonic()
+    stage = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["stages"][0]
+    return [stage["activation_checkpoint"], f"{stage['peak_gib']:.1f} in {time.monotonic() - started:.0f} s"]
+
+
 def figures(steps: list[dict[str, Any]]) -> list[str]:
     """The table's cells for the peak, the operators and the syncs."""
     _, long, short = steps
@@ -196,7 +214,7 @@ def main(argv: list[str]) -> int:
     runs = [run for run in RUNS if re.search(args.only, run.name)]
     if not runs:
         parser.error(f"--only matches none of: {'; '.join(run.name for run in RUNS)}.")
-    titles = ["model", "kind", "ranks", "peak in GiB", "operators", "host syncs"]
+    titles = ["model", "kind", "ranks", "recomputing", "estimate", "peak in GiB", "operators", "host syncs"]
     print_row(*titles)
     print("|---" * len(titles) + "|")
     failures = 0
@@ -208,10 +226,11 @@ def main(argv: list[str]) -> int:
             if args.keep:
                 print(f"{run.name} on {run.ranks} rank(s): {shlex.join(flags)}", file=sys.stderr)
             try:
-                cells = measure(flags, run.ranks, folder)
-            except subprocess.CalledProcessError:  # Its traceback has been printed.
+                cells = [*estimated(flags, run.ranks), *measure(flags, run.ranks, folder)]
+            except subprocess.CalledProcessError as error:
+                print((error.stderr or b"").decode(), file=sys.stderr)
                 failures += 1
-                cells = ["FAILS", "", ""]
+                cells = ["FAILS", "", "", "", ""]
         print_row(run.name, run.kind, run.ranks, *cells)
         print(f"{run.name} took {time.monotonic() - started:.0f} s.", file=sys.stderr)
     return 1 if failures else 0

@@ -1,6 +1,7 @@
 """The real trainer on the fake device. Call it through `launch.call("fake_device", ...)`."""
 
 import contextlib
+import gc
 import io
 import tempfile
 import traceback
@@ -36,13 +37,16 @@ def train(flags, ranks=1, fault=None):
     """The log, and for each step its host syncs, operators, new graphs, peak of live bytes and documents."""
     steps, log = [], io.StringIO()
     advance, probe = trainer.Trainer._advance, job.probe_isolation
+    gc.collect()
+    left_by_earlier_runs = DEVICE.live
 
     def watched(self, step, data, *rest):
         DEVICE.syncs.clear()
         DEVICE.operators.clear()
         DEVICE.peak, graphs = DEVICE.live, counters["stats"]["unique_graphs"]
         advance(self, step, data, *rest)
-        books = {"syncs": [*DEVICE.syncs], "operators": {**DEVICE.operators}, "peak": DEVICE.peak}
+        books = {"syncs": [*DEVICE.syncs], "operators": {**DEVICE.operators}}
+        books["peak"] = DEVICE.peak - left_by_earlier_runs
         books["documents"] = [int(inputs["seq_lens"].count_nonzero()) for inputs, _ in data.batches]
         steps.append(books | {"graphs": counters["stats"]["unique_graphs"] - graphs})
 
@@ -71,7 +75,7 @@ def train(flags, ranks=1, fault=None):
 def train_in_haste(flags, ranks):
     """`train`, without the work that changes no figure of the steps after the first.
 
-    No weight is drawn or read, the probe does not run, and the first step has one micro-batch.
+    No weight is drawn or read, the probe and the rehearsal do not run, and the first step has one micro-batch.
     """
     train_step = trainer.Trainer._train_step
 
@@ -84,7 +88,7 @@ def train_in_haste(flags, ranks):
     with (
         patch.multiple(DecoderSpec, init_weights=skip, load_pretrained=skip),
         patch.multiple(TransformersSpec, init_weights=skip, load_pretrained=skip),
-        patch.object(job, "probe_isolation", skip),
+        patch.multiple(job, probe_isolation=skip, rehearse=skip),
         patch.object(trainer.Trainer, "_train_step", shortened),
     ):
         return train(flags, ranks)

@@ -48,6 +48,20 @@ SOUND = {
 }
 
 
+LARGE = """--model.flavor 8B --model.hf_assets_path builtin --model.n_layers 3 --training.steps 2
+    --training.seq_len 4096"""
+# The flags, and the ranks.
+ESTIMATED = {
+    "one rank": ("--training.local_batch_size 1 --activation_checkpoint.mode none", 1),
+    "replicas that split rows": (
+        "--parallelism.data_parallel_replicate_degree 2 --parallelism.context_parallel_degree 2 "
+        "--parallelism.fsdp_reshard_after_forward never --activation_checkpoint.selective_ac_option op",
+        8,
+    ),
+    "too large for the defaults": ("--model.n_layers 12", 1),
+}
+
+
 def case(flags, fault=None):
     return f"{JOB} {flags}".split(), 4, fault
 
@@ -61,6 +75,12 @@ def check_step(run, backend):
     # The gradient's norm and the losses, however many micro-batches there are.
     assert len(step["syncs"]) == 2, step["syncs"]
     assert step["graphs"] == 0 and step["peak"] == pytest.approx(run["steps"][0]["peak"], rel=0.1)
+
+
+def check_estimate(run):
+    assert "error" not in run, run["error"]
+    planned_gib = float(re.search(r"about ([\d.]+) GiB of tensors", run["log"])[1])
+    assert planned_gib == pytest.approx(run["steps"][-1]["peak"] / 2**30, rel=0.15)
 
 
 def check_benchmark(hasty, whole):
@@ -84,7 +104,15 @@ def test_the_trainer_on_cuda(subtests):
     }
     job = real_size.write_job(real_size.Run("Gemma-3-1B", "dense", 4), Path("job").resolve(), layers=1)
     cases |= dict.fromkeys(["in haste", "at leisure"], (job, 4))
-    runs = launch.call("fake_device", "tests.cuda.fake_runs:train_each", cases, ["in haste"])
+    cases |= {name: (f"{LARGE} {flags}".split(), ranks) for name, (flags, ranks) in ESTIMATED.items()}
+    runs = launch.call("fake_device", "tests.cuda.fake_runs:train_each", cases, ["in haste", *ESTIMATED])
+    for name in "in haste", *ESTIMATED:
+        with subtests.test(f"the estimate: {name}"):
+            check_estimate(runs[name])
+    with subtests.test("the plan fits the card"):
+        assert "activation_checkpoint.mode = full" in runs["too large for the defaults"]["log"]
+        assert runs["too large for the defaults"]["steps"][-1]["peak"] < 0.9 * (80 << 30)
+        assert "A micro-batch of 1 x 8192 tokens fits" in runs["at leisure"]["log"]
     with subtests.test("the benchmark at real size"):
         check_benchmark(runs["in haste"], runs["at leisure"])
     for name, (_, backend) in SOUND.items():
