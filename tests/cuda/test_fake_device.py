@@ -58,7 +58,7 @@ ESTIMATED = {
         "--parallelism.fsdp_reshard_after_forward never --activation_checkpoint.selective_ac_option op",
         8,
     ),
-    "too large for the defaults": ("--model.n_layers 12", 1),
+    "too large for the defaults": ("--model.n_layers 14", 1),
 }
 
 
