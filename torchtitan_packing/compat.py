@@ -3,6 +3,7 @@
 Each is looked up when it is used, so a release of torch that drops one breaks that feature, not the import.
 """
 
+import inspect
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
@@ -69,7 +70,15 @@ def after_backward(function: Callable[[], None]) -> None:
 
 
 def is_compiled(function: Any) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable")
+    """Whether `torch.compile` made it, or a function that it wraps."""
+    marker = "_torchdynamo_orig_callable"
+    function = inspect.unwrap(function, stop=lambda wrapper: hasattr(wrapper, marker))
+    return hasattr(function, marker) and not is_eager(function)
+
+
+def is_eager(function: Any) -> bool:
+    """Whether `torch.compiler.disable` made it."""
+    return getattr(function, "_torchdynamo_disable", False)
 
 
 def all_to_all(tensor: Tensor, group: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """One step of a transformers model as our trainer takes it, from stored weights to an export, on one rank."""
 
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo.utils import counters
 from torch.nn.utils import get_total_norm
 
+from torchtitan_packing.model.settings import LoRASettings
 from torchtitan_packing.model.spec import ModelSettings, saved_tensors
 from torchtitan_packing.model.transformers.attention import own_attention
 from torchtitan_packing.model.transformers.spec import TransformersSpec
@@ -17,6 +20,9 @@ from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.parallelize import build_model
 from torchtitan_packing.training.forward import make_loss
 from torchtitan_packing.training.probe import probe_isolation
+
+# Rows of one length. The compiler treats a size of 1 apart, so one document and one token are among them.
+COMPILED_LAYOUTS = [[9, 20, 3, 16], [48], [1, 47], [5, 2, 7, 17, 4, 4, 9]]
 
 
 def summed_loss(model: Any, documents: list[Tensor]) -> Tensor:
@@ -66,3 +72,43 @@ def as_trained(original: Any, documents: list[Tensor], dtype: torch.dtype) -> bo
     if dtype == torch.float32:
         return all(torch.allclose(a, b, rtol=1e-4) for a, b in [*pairs, (norm, right_norm)])
     return bool(norm.isfinite()) and all(torch.allclose(a, b, rtol=0.05) for a, b in pairs)
+
+
+def compilations() -> int:
+    """The count rises with each graph, and with each function that is traced but gives none."""
+    return counters["stats"]["unique_graphs"] + counters["frames"]["total"]
+
+
+def as_compiled(original: Any, lora: LoRASettings | None = None, **checkpointing: Any) -> bool:
+    """Whether compiled steps give the loss and the gradients of eager ones. A later step must compile nothing."""
+    length = sum(COMPILED_LAYOUTS[0])
+    tokens, labels = torch.randint(5, 200, (2, len(COMPILED_LAYOUTS), 1, length))
+    mesh = build_mesh("cpu")
+
+    def results(folder: str, backend: str | None) -> Iterator[Tensor]:
+        settings = ModelSettings(flavor="", vocab_size=0, pretrained=folder, lora=lora)
+        spec = TransformersSpec.from_settings(settings)
+        model = build_model(spec, mesh, mesh.device, seed=0, compile_backend=backend, **checkpointing)
+        spec.load_pretrained(model, folder)
+        if backend:
+            probe_isolation(spec, model, mesh, length)
+        for step, layout in enumerate(COMPILED_LAYOUTS):
+            before = compilations()
+            torch.manual_seed(step)
+            model.zero_grad()
+            batch = {"input": tokens[step], "seq_lens": torch.tensor([layout])}
+            loss = make_loss(model, mesh)(batch, labels[step]).total
+            loss.backward()
+            if step and compilations() > before:
+                raise AssertionError(f"The documents {layout} compiled again.")
+            yield loss.detach()
+            yield torch.cat(
+                [w.grad.full_tensor().flatten() for w in model.parameters() if w.grad is not None]
+            )
+
+    torch.compiler.reset()
+    with tempfile.TemporaryDirectory() as folder:
+        original.save_pretrained(folder)
+        eager = list(results(folder, None))
+        compiled = list(results(folder, "aot_eager"))
+    return all((found - right).norm() <= 1e-4 * right.norm() for found, right in zip(compiled, eager))

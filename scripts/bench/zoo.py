@@ -3,6 +3,7 @@
 Each type runs in a process of its own, with limits on time and memory. Its result, with any message, is kept in
 --results, and it runs again only if it is named. The task `causal` compares three ways to pack, and --write puts
 its table in docs/models.md. `trainer` takes each type through our trainer, from stored weights to an export.
+`compiled` compares its compiled steps with eager ones, in full and with LoRA, and lets only the first compile.
 `masked` tries the encoders' collator, and `left` tries derive_positions_from_mask.
 """
 
@@ -23,7 +24,7 @@ import transformers
 from tokenizers import Tokenizer, models
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from trained import as_trained
+from trained import as_compiled, as_trained
 from transformers.models.auto import modeling_auto
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
@@ -32,6 +33,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # for the helpers 
 from tests.support.tiny_models import BOS, EOS, PAD, tiny_model
 from torchtitan_packing import hf
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.model.settings import LoRASettings
 from torchtitan_packing.training.distributed.ranks import connect
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "models.md"
@@ -41,7 +43,7 @@ TABLE_HEADING = "## Every type\n"
 THRESHOLD, LAYOUTS = 144, [[31, 177, 4, 44], [153, 11, 66]]
 WORDS = 200
 TOLERANCE = 1e-3  # of any one token's logits, and of the gradient
-CPU_SECONDS, BYTES = 120, 8 << 30
+CPU_SECONDS, BYTES = 240, 8 << 30
 NO_BACKWARD = "reformer"  # in eval() mode
 
 
@@ -151,14 +153,26 @@ def trainer(model: Any, documents: list[Tensor]) -> dict[str, str]:
         }
 
 
-TASKS = {"causal": causal, "trainer": trainer, "masked": masked, "left": left}
+def compiled(model: Any, documents: list[Tensor]) -> dict[str, str]:
+    with connect(torch.device("cpu"), 60):
+        return {
+            "full": verdict(partial(as_compiled, model, ac_mode="full")),
+            "LoRA": verdict(
+                partial(as_compiled, model, LoRASettings(rank=2), ac_mode="selective", ac_option="op")
+            ),
+        }
+
+
+TASKS = {"causal": causal, "trainer": trainer, "compiled": compiled, "masked": masked, "left": left}
 
 
 def run_type(task: str, model_type: str, file: Path) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
     try:
-        model = tiny_model(model_type, THRESHOLD, causal=task != "masked", whole=task == "trainer")
+        model = tiny_model(
+            model_type, THRESHOLD, causal=task != "masked", whole=task in ("trainer", "compiled")
+        )
         documents = random_documents()
         with torch.no_grad():
             logits_alone(model, [min(documents, key=len)])
@@ -242,6 +256,7 @@ def main() -> int:
     folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     causal(tiny_model("llama"), random_documents())  # so that the forks find every lazy import done
 
     files = [folder / f"{name}.json" for name in args.types or getattr(modeling_auto, names)]

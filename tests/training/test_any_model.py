@@ -33,15 +33,17 @@ STEP = (
     "--training.global_batch_size 4 --training.local_batch_size 1 --training.max_norm inf --checkpoint.enable"
 )
 STEP += " --lr_scheduler.total_steps 4 --lr_scheduler.warmup_steps 1"
+CONTEXT = "--parallelism.context_parallel_degree=2"
 # What is saved, and the flags that the run adds. Those of [parallelism] are for its two ranks.
 CASES = {
     "qwen3_moe": (partial(save, "qwen3_moe", router_aux_loss_coef=0.0), "--activation_checkpoint.mode full"),
     "qwen3_5": (partial(save_multimodal, "qwen3_5"), ""),
-    "gemma2": (partial(save, "gemma2", final_logit_softcapping=2.0, attn_logit_softcapping=1.0), ""),
+    "gemma2": (partial(save, "gemma2", final_logit_softcapping=2.0, attn_logit_softcapping=1.0), CONTEXT),
+    "sinks": (partial(save, "gpt_oss", router_aux_loss_coef=0.0, num_key_value_heads=1), CONTEXT),
     "gemma3": (partial(save_multimodal, "gemma3"), ""),
     "cohere2": (partial(save, "cohere2"), "--parallelism.data_parallel_replicate_degree=2"),
     "lfm2": (partial(save, "lfm2"), "--activation_checkpoint.mode full"),
-    "context": (partial(save, "qwen3"), "--parallelism.context_parallel_degree=2"),
+    "context": (partial(save, "qwen3"), CONTEXT),
     "bloom": (partial(save, "bloom"), ""),
     "unpacked": (partial(save, "bloom"), "--packing.strategy none"),
     "lora": (partial(save, "llama"), "--lora.rank 4 --lora.targets q_proj,mlp.up_proj"),

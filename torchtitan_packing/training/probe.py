@@ -33,7 +33,7 @@ def probe_isolation(
     attn_type = default_attn_type(
         spec.attn_type_on(mesh.device.type), mesh.device.type, computing_dtype(model), spec.head_size
     )
-    compiled = attn_type == "flex" or any(compat.is_compiled(block.forward) for block in spec.blocks(model))
+    compiled = attn_type == "flex" or any(compat.is_compiled(module.forward) for module in model.modules())
     # A graph compiled without gradients, or for another shape, would be of no use to training.
     with_graph = compiled and not (attn_type == "flex" and mesh.device.type == "cpu")
     width = seq_len if compiled or mesh.cp_size > 1 else None

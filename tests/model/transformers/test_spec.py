@@ -342,14 +342,14 @@ def test_a_head_that_does_more_than_scale_and_cap_is_refused(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("model_type", "cause"), [("lfm2", "Lfm2ShortConv layers"), ("gemma2", "attn_logit_softcapping = 50")]
+    ("model_type", "attn_type", "cause"),
+    [
+        ("lfm2", "auto", "Lfm2ShortConv layers"),
+        ("gemma2", "sdpa", "attn_logit_softcapping = 50.* Use 'auto'"),
+    ],
 )
-def test_compiling_and_context_parallelism_are_refused_beyond_plain_attention(
-    tmp_path, mesh, model_type, cause
-):
-    spec = fresh(model_type, tmp_path)
-    with pytest.raises(UserError, match=f"compile.components .* has {cause}"):
-        build_model(spec, mesh, mesh.device, seed=0, compile_backend="aot_eager")
+def test_context_parallelism_is_refused_beyond_our_attention(tmp_path, model_type, attn_type, cause):
+    spec = fresh(model_type, tmp_path, overrides={"attn_type": attn_type})
     with pytest.raises(UserError, match=f"context_parallel_degree is 2, .* has {cause}"):
         spec.split_rows(spec.build(), RowSplit(2, None, None))
 
@@ -385,3 +385,13 @@ def test_a_miniature_keeps_every_kind_of_layer(tmp_path):
     kinds = ["conv", "conv", "full_attention"] * 3
     small = fresh("lfm2", tmp_path, {"num_hidden_layers": 9, "layer_types": kinds}).miniature("sdpa")
     assert (small.config.layer_types, small.attn_type) == (kinds[:3], "sdpa")
+
+
+@pytest.mark.parametrize("compile_backend", [None, "aot_eager"])
+def test_experts_of_any_width_train(tmp_path, mesh, compile_backend):
+    reference = save("qwen3_moe", tmp_path, moe_intermediate_size=30, num_hidden_layers=1)
+    reference.set_experts_implementation("eager")
+    check_step(loaded(tmp_path, mesh, compile_backend=compile_backend), reference, mesh, *rows())
+    model = loaded(tmp_path, mesh, param_dtype=torch.bfloat16, compile_backend=compile_backend)
+    make_loss(model, mesh)(*rows()).total.backward()
+    assert all(gradient.isfinite().all() for gradient in gradients(model).values())

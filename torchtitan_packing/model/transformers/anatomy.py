@@ -25,6 +25,7 @@ _KERNELS = {
     "mamba2_chunk_scan": "mamba_ssm",
     "mamba_selective_scan": None,
 }
+_VALUE_READERS = ("nonzero", "tolist", "item", "unique", "bincount", "masked_select")
 
 
 def stack_of(model: Any) -> Any:
@@ -146,29 +147,56 @@ def takes_boundaries(stack: Any) -> bool:
 
 def beyond_plain_attention(stack: Any) -> str | None:
     """What mixes tokens in this stack besides causal softmax attention, in words."""
+    return beyond_our_attention(stack) or changes_scores(stack)
+
+
+def beyond_our_attention(stack: Any) -> str | None:
+    """What mixes tokens in this stack in a way that none of our backends can, in words."""
     if not takes_boundaries(stack):
         return "layers that take no document boundaries"
     for module in (*mixers(stack), *filter(is_sparse, stack.modules())):
         return f"{type(module).__name__} layers"
-    if _has_sinks(stack):
+    return _attention_field(stack, "drop")
+
+
+def changes_scores(stack: Any) -> str | None:
+    """The sinks or the soft cap of its attention, in words."""
+    if any(getattr(module, "sinks", None) is not None for module in stack.modules()):
         return "attention sinks"
+    return _attention_field(stack, "softcap")
+
+
+def _attention_field(stack: Any, word: str) -> str | None:
     for name, value in stack.config.get_text_config().to_dict().items():
-        if value and re.fullmatch(r"(attn|attention)_\w*(drop|softcap)\w*", name):
+        if value and re.fullmatch(rf"(attn|attention)_\w*{word}\w*", name):
             return f"{name} = {value}"
     return None
 
 
-def changes_scores(stack: Any) -> bool:
-    """Whether its attention has sinks or a soft cap."""
-    fields = stack.config.get_text_config().to_dict()
-    is_capped = any(
-        value and re.fullmatch(r"(attn|attention)_\w*softcap\w*", key) for key, value in fields.items()
-    )
-    return is_capped or _has_sinks(stack)
+def overlays_mask(stack: Any) -> bool:
+    """Whether it may ask for more than a causal mask, so that its own attention runs on each document."""
+    sees_ahead = getattr(stack.config, "use_bidirectional_attention", None)
+    return bool(sees_ahead) or "allow_is_causal_skip" in inspect.getsource(type(stack).forward)
 
 
-def _has_sinks(stack: nn.Module) -> bool:
-    return any(getattr(module, "sinks", None) is not None for module in stack.modules())
+def sizes_by_values(module: nn.Module) -> bool:
+    """Whether the shapes of its work depend on the values of tensors, as in a loop over experts."""
+    if hasattr(module, "has_gate"):  # transformers' stacked experts, whose own code runs only as "eager"
+        return module.config._experts_implementation in (None, "eager")  # type: ignore[union-attr]
+    # JetMoE's attention holds on to what the router inside its experts has counted.
+    routers = filter(is_router, module.modules() if is_attention(module) else module.children())
+    names = {name for owner in (module, *routers) for name in _names_in(owner)}
+    return not names.isdisjoint(_VALUE_READERS)
+
+
+def weight_clampers(module: nn.Module) -> list[str]:
+    """The methods that clamp a weight in place, unseen by autograd, as Gemma 3n's do."""
+    methods = [(name, value) for name, value in vars(type(module)).items() if inspect.isfunction(value)]
+    return [name for name, method in methods if {"data", "clamp_"}.issubset(method.__code__.co_names)]
+
+
+def is_router(module: nn.Module) -> bool:
+    return bool(re.search(r"(Router|Gating)$", type(module).__name__))
 
 
 def thresholds(config: Any) -> dict[str, int]:

@@ -11,7 +11,7 @@ import torch
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import CONFIG, model_folder, read_json, refusing, write_json
 from torchtitan_packing.model.quantized import quantization_of, unquantized
-from torchtitan_packing.model.transformers.experts import make_biases_buffers
+from torchtitan_packing.model.transformers.experts import allow_any_width, make_biases_buffers
 
 _PROCESSORS = "*processor_config.json"
 # Arguments of every config, which none has as attributes.
@@ -149,9 +149,9 @@ def language_model(config: Any) -> Any:
     if config._attn_implementation is None and caps_scores:
         options["attn_implementation"] = "eager"  # The default, sdpa, leaves the cap out.
     with refusing(f"transformers cannot build the model of {name}"):
-        return auto.from_config(
-            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False, **options
-        )
+        lm = auto.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False, **options)
+    allow_any_width(lm)
+    return lm
 
 
 def on_meta(config: Any) -> Any:

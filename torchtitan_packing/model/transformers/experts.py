@@ -9,9 +9,9 @@ Both methods use only sums over a step's tokens, so neither depends on the ranks
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -49,16 +49,20 @@ def allow_any_width(lm: nn.Module) -> None:
         stacks = [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
         if stacks and hasattr(module, "has_gate"):
             is_aligned = not any(width % _ALIGNED_WIDTH for stack in stacks for width in stack.shape[1:])
-            module.forward = partial(_run_experts, module.forward, is_aligned)
+            # Layers share a compiled graph if each has a method of one function, and not if each has a partial.
+            module.forward = MethodType(_run_grouped if is_aligned else _run_in_a_loop, module)
 
 
-def _run_experts(forward: Callable[..., Any], is_aligned: bool, /, *args: Any, **kwargs: Any) -> Any:
-    hidden = (*args, *kwargs.values())[0]
-    # The product's rule for the meta device knows only bfloat16.
-    if is_aligned and (not hidden.is_meta or hidden.dtype == torch.bfloat16):
-        return forward(*args, **kwargs)
+def _run_grouped(experts: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if hidden_states.is_meta and hidden_states.dtype != torch.bfloat16:
+        return _run_in_a_loop(experts, hidden_states, *args, **kwargs)  # There, it knows only bfloat16.
+    return type(experts).forward(experts, hidden_states, *args, **kwargs)
+
+
+@torch.compiler.disable
+def _run_in_a_loop(experts: nn.Module, *args: Any, **kwargs: Any) -> Any:
     with _LoopOverExperts():
-        return forward(*args, **kwargs)
+        return type(experts).forward(experts, *args, **kwargs)
 
 
 class _LoopOverExperts(TorchFunctionMode):
@@ -77,7 +81,7 @@ class Routers:
         self._stack = anatomy.stack_of(lm)
         self.loss_weight = loss_weight
         modules = list(self._stack.modules())
-        found = [module for module in modules if re.search(r"(Router|Gating)$", type(module).__name__)]
+        found = list(filter(anatomy.is_router, modules))
         found = found or [m.gate for m in modules if hasattr(m, "experts") and hasattr(m, "gate")]
         self.learned = [m for m in found if all(buffer.is_floating_point() for buffer in m.buffers())]
         """The routers that choose by score. The others look their experts up in a table."""

@@ -125,7 +125,7 @@ class Isolation:
             use_stand_in(self._stack.config, False)
 
     @property
-    def _keeps_attention(self) -> bool:
+    def keeps_attention(self) -> bool:
         """Whether the model's own attention reads `cu_seq_lens`, so that ours is not needed."""
         return self._is_sparse or "flash" in self._stack.config._attn_implementation
 
@@ -149,7 +149,7 @@ class Isolation:
         call = {name: value for name, value in given.items() if name not in replaced} | {"use_cache": False}
         if not self.whole_model_per_segment:
             call["position_ids"] = layout.segments.positions() if positions is None else positions
-        if not self.whole_model_per_segment and not self._keeps_attention:
+        if not self.whole_model_per_segment and not self.keeps_attention:
             # The user, or another model with this config, may have reset the attention since the last call.
             use_stand_in(self._stack.config, True)
             if call.get("attention_mask") is None:
@@ -170,7 +170,7 @@ class Isolation:
         if layout is not None and self.whole_model_per_segment:
             _refuse_sharded_blocks(self._stack)
             output = once_a_segment(forward, layout, *args, **unmasked)
-        elif layout is not None and self._keeps_attention:
+        elif layout is not None and self.keeps_attention:
             output = as_one_row(forward, layout, *args, **unmasked)
         else:
             output = forward(*args, **kwargs)

@@ -166,7 +166,9 @@ def _join(parts: Sequence[Any], lengths: list[int], rows: tuple[int, int]) -> An
         return tuple(_join(items, lengths, rows) for items in zip(*parts))
     shapes = [getattr(part, "shape", ()) for part in parts]
     if all(shape[:2] == (1, n) and shape[2:] == shapes[0][2:] for shape, n in zip(shapes, lengths)):
-        return (torch.cat(list(parts), dim=1) if len(parts) > 1 else first)[0].unflatten(0, rows)
+        # Compiled code would take a lone segment's own strides for a reason to compile again.
+        joined = torch.cat(list(parts), dim=1) if len(parts) > 1 else first
+        return joined[0].unflatten(0, rows).contiguous()
     if all(shape[:1] == (n,) for shape, n in zip(shapes, lengths)):  # a router's logits
         return torch.cat(list(parts))
     return None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.hf_files import refusing
 from torchtitan_packing.model.transformers import anatomy
-from torchtitan_packing.model.transformers.experts import Routers, allow_any_width
+from torchtitan_packing.model.transformers.experts import Routers
 from torchtitan_packing.model.transformers.isolate import Isolation
 from torchtitan_packing.segments import IGNORE_INDEX
 from torchtitan_packing.segments.lengths import Segments
@@ -123,7 +123,6 @@ class PackedLM(nn.Module):
         self.lm = lm
         self.isolation = isolation
         self.logits = logits
-        allow_any_width(lm)
         self.routers = Routers(lm, router_weight)
         self.cut: Callable[[Tensor], Tensor] = lambda x_BT: x_BT
         """This rank's part of each row."""

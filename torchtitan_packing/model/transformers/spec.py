@@ -19,7 +19,7 @@ from torchtitan_packing.model import hf_files, unheeded
 from torchtitan_packing.model.attention.backends import for_changed_scores
 from torchtitan_packing.model.hf_files import CONFIG
 from torchtitan_packing.model.spec import AddedTokens, ModelSettings, RowSplit
-from torchtitan_packing.model.transformers import anatomy, export, lora, parts
+from torchtitan_packing.model.transformers import anatomy, compiling, export, lora, parts
 from torchtitan_packing.model.transformers.adapters import check_adapter
 from torchtitan_packing.model.transformers.config import (
     on_meta,
@@ -134,7 +134,9 @@ class TransformersSpec(Described):
         lm, _ = self.adapted()
         # Padding cannot reach the document before it, unless its positions change RoPE's frequencies.
         alone = self.one_document_a_row and not any(map(anatomy.follows_longest_position, lm.modules()))
-        return PackedLM(lm, None if alone else isolate(lm, self.attn_type), self.head, self.router_weight)
+        model = PackedLM(lm, None if alone else isolate(lm, self.attn_type), self.head, self.router_weight)
+        compiling.keep_eager(lm, model.isolation)
+        return model
 
     def blocks(self, model: Any) -> list[nn.Module]:
         return parts.blocks(model.lm)
@@ -182,26 +184,25 @@ class TransformersSpec(Described):
         return model.rope_positions
 
     def compiles_whole(self, model: Any) -> bool:
-        self._require_plain_attention(model, "compile.components has 'model'")
-        # The hooks that record a router's choices break the graph, and so do peft's adapters of experts.
-        adapts_experts = any(hasattr(module, "parameter_name") for module in model.modules())
-        return not (model.routers.learned or adapts_experts)
+        return not compiling.has_graph_breaks(model)
 
     def split_rows(self, model: Any, split: RowSplit) -> None:
         setting = f"parallelism.context_parallel_degree is {split.ranks}"
-        self._require_plain_attention(model, setting)
+        name = type(model.lm).__name__
+        stack = anatomy.stack_of(model.lm)
+        if more := anatomy.beyond_our_attention(stack):
+            raise UserError(f"{setting}, which works only with softmax attention, but {name} has {more}.")
+        if not compiling.attends_in_one_call(self.attn_type, stack):
+            raise UserError(
+                f"{setting}, and {name} has {self._changes_scores}, which model.attn_type = "
+                f"{self.attn_type!r} cannot split over ranks. Use 'auto'."
+            )
         heads = self.config.get_text_config().num_attention_heads
         if heads % split.ranks:
             raise UserError(f"{setting}, which must divide the model's {heads} attention heads.")
         model.isolation = model.isolation or isolate(model.lm, self.attn_type)
         model.cut = split.cut
         model.isolation.attend = split.over_whole_rows(model.isolation.attend)
-
-    def _require_plain_attention(self, model: Any, setting: str) -> None:
-        if more := anatomy.beyond_plain_attention(anatomy.stack_of(model.lm)):
-            raise UserError(
-                f"{setting}, which works only with plain attention, but {type(model.lm).__name__} has {more}."
-            )
 
     def miniature(self, attn_type: str) -> Self:
         """The fewest first layers that include every kind of layer."""

@@ -1,7 +1,9 @@
 """Activation checkpointing and compiling, which are applied to a model's blocks from outside."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from torch.utils.checkpoint import (
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
 
 
 def wrap_blocks(
@@ -50,6 +54,7 @@ def apply_activation_checkpointing(blocks: list[nn.Module], mode: str, option: s
 
 
 def _checkpointed(forward: Callable[..., Any], per_op: bool) -> Callable[..., Any]:
+    @wraps(forward, assigned=(), updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         # The generators' state is kept, so that dropout draws the same again.
         options: dict[str, Any] = {"context_fn": _per_op_contexts} if per_op else {}
@@ -80,7 +85,13 @@ def check_compile_backend(backend: str) -> None:
 
 
 def compile_blocks(blocks: list[nn.Module], backend: str, fullgraph: bool = True) -> None:
-    """Compiles each block. Shapes are static, bar the number of segments."""
+    """Compiles each block, or the parts of one that is marked as eager. Shapes are static, bar the segments."""
     check_compile_backend(backend)
-    for block in blocks:
-        block.forward = compat.compile_for_each_shape(block.forward, backend=backend, fullgraph=fullgraph)
+    parts = [
+        part for block in blocks for part in (block.children() if compat.is_eager(block.forward) else [block])
+    ]
+    traceable = [part for part in parts if not compat.is_eager(part.forward)]
+    if not traceable:
+        logger.info("The model's blocks stay uncompiled, as their shapes change from batch to batch.")
+    for part in traceable:
+        part.forward = compat.compile_for_each_shape(part.forward, backend=backend, fullgraph=fullgraph)
