@@ -138,7 +138,7 @@ def test_a_mask_follows_its_layer_to_another_device():
         lambda _, __, kwargs: masks.append(kwargs["attention_mask"].to("meta")), with_kwargs=True
     )
     packed(model)
-    assert masks[0].ours.shape == (2, 1, 37, 37) and masks[0].ours.is_meta
+    assert masks[0].ours.shape == (2, 37) and masks[0].ours.cu_seq_q.is_meta
 
 
 def test_what_is_not_plain_is_named():

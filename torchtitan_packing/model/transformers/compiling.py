@@ -29,8 +29,10 @@ def _untraceable(block: nn.Module, isolation: Isolation | None) -> Iterator[nn.M
     if (isolation and isolation.whole_model_per_segment) or anatomy.sizes_by_values(block):
         yield from (block, *block.children())
     if isolation and isolation.keeps_attention:
-        # The boundaries pass through the block to its attention, in arguments whose sizes change.
-        yield from (module for module in block.modules() if any(map(anatomy.is_attention, module.modules())))
+        # The boundaries pass through the block to its attention and mixers, in arguments whose sizes change.
+        takers = {*anatomy.mixers(block), *filter(anatomy.is_attention, block.modules())}
+        yield block
+        yield from (child for child in block.children() if not takers.isdisjoint(child.modules()))
     yield from anatomy.mixers(block)
     yield from filter(anatomy.sizes_by_values, block.modules())
 
