@@ -24,6 +24,13 @@ MISTRAL |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4
 PHI = MISTRAL | {"model_type": "phi", "sliding_window": None}
 GEMMA2 = MISTRAL | {"model_type": "gemma2", "head_dim": 16}
 MIXTRAL = MISTRAL | {"model_type": "mixtral", "num_local_experts": 4}
+GPT_OSS = GEMMA2 | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}
+ODD = MISTRAL | {
+    "model_type": "qwen3_moe",
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 30,
+}
 KERNELS = {"varlen": "torch_attn::_varlen_attn_backward", "flex": "flex_attention_backward"}
 
 # The flags, and the backend that must run.
@@ -43,6 +50,8 @@ SOUND = {
     "Phi, one row": (f"{TRANSFORMERS} phi {AS_8B} --training.local_batch_size 1", "varlen"),
     "transformers, flex": (f"{TRANSFORMERS} mistral --model.attn_type flex", "flex"),
     "a soft cap, auto": (f"{TRANSFORMERS} gemma2", "flex"),
+    "sinks, compiled": (f"{TRANSFORMERS} gpt_oss {AS_8B} --parallelism.context_parallel_degree 2", "flex"),
+    "experts of an odd width": (f"{TRANSFORMERS} qwen3_moe", "varlen"),
     "experts, auto": (f"{TRANSFORMERS} mixtral", "varlen"),
     "transformers, sdpa and LoRA": (f"{TRANSFORMERS} mistral --model.attn_type sdpa --lora.rank 2", "sdpa"),
 }
@@ -95,7 +104,7 @@ def check_benchmark(hasty, whole):
 @pytest.mark.skipif(bool(obstacle := launch.obstacle("fake_device")), reason=str(obstacle))
 def test_the_trainer_on_cuda(subtests):
     """One process serves all cases, as starting it costs more than any of them."""
-    for config in (MISTRAL, PHI, GEMMA2, MIXTRAL):
+    for config in (MISTRAL, PHI, GEMMA2, MIXTRAL, GPT_OSS, ODD):
         Path(config["model_type"]).mkdir()
         Path(config["model_type"], "config.json").write_text(json.dumps(config))
     cases = {name: case(flags) for name, (flags, _) in SOUND.items()}

@@ -14,6 +14,7 @@ from tests.model.transformers.saved import assert_same_gradients, loss_alone, sa
 from tests.support.memory import peak_megabytes
 from tests.support.tiny_models import tiny_config
 from tests.training.one_rank import gradients, one_rank, whole
+from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.settings import LoRASettings
 from torchtitan_packing.model.spec import ModelSettings, RowSplit
@@ -352,6 +353,17 @@ def test_context_parallelism_is_refused_beyond_our_attention(tmp_path, model_typ
     spec = fresh(model_type, tmp_path, overrides={"attn_type": attn_type})
     with pytest.raises(UserError, match=f"context_parallel_degree is 2, .* has {cause}"):
         spec.split_rows(spec.build(), RowSplit(2, None, None))
+
+
+def test_split_rows_are_refused_where_a_model_lays_its_own_mask_over_ours(tmp_path):
+    spec = fresh("falcon", tmp_path)
+    with torch.device("meta"):
+        model = spec.build()
+    with pytest.raises(UserError, match="context_parallel_degree"):
+        spec.split_rows(model, RowSplit(2, lambda x: x.chunk(2, 1)[0], partial))
+        batch, _ = rows()
+        inputs, _, extra_inputs, extra_kwargs = post_dataloading_process(batch, None, model)
+        model(inputs, **extra_inputs, **extra_kwargs, head=None)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "granite_swa"])

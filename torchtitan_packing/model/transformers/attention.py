@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.backends import (
     can_change_scores,
     prepare_mask,
@@ -91,6 +92,11 @@ def _attention(
     mask = attention_mask.ours
     if mask is not None and (attend := _backend_for(layout, mask, query, kwargs)):
         return _plain(attend, mask, kwargs.get("scaling"), *qkv_BTHD), None
+    if query.shape[0] * query.shape[2] < sum(layout.lengths):
+        raise UserError(
+            f"parallelism.context_parallel_degree must be 1, because {type(module).__name__} needs more than a "
+            "causal mask, and runs once for each whole document."
+        )
 
     def attend_alone(q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
         return own(module, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, **options)[0]
