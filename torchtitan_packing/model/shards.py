@@ -69,7 +69,8 @@ def local_rows(parameter: Tensor) -> tuple[Tensor, int]:
 def fill(tensor: Tensor, whole: Tensor, order: Tensor | None = None) -> None:
     """Copies this rank's part of `whole`, or of `whole[order]`, into `tensor`."""
     index = local_index(tensor)
-    local_shard(tensor).copy_(whole[index] if order is None else whole[order[index[0]], *index[1:]])
+    part = whole[index] if order is None else whole[order[index[0]]][:, *index[1:]]
+    local_shard(tensor).copy_(part)
 
 
 def fitted(stored: Tensor, tensor: Tensor, name: str, new_tokens: range) -> Tensor:

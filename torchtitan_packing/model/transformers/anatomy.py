@@ -179,10 +179,10 @@ def overlays_mask(stack: Any) -> bool:
     return bool(sees_ahead) or "allow_is_causal_skip" in inspect.getsource(type(stack).forward)
 
 
-def sizes_by_values(module: nn.Module) -> bool:
+def sizes_by_values(module: Any) -> bool:
     """Whether the shapes of its work depend on the values of tensors, as in a loop over experts."""
     if hasattr(module, "has_gate"):  # transformers' stacked experts, whose own code runs only as "eager"
-        return module.config._experts_implementation in (None, "eager")  # type: ignore[union-attr]
+        return module.config._experts_implementation in (None, "eager")
     # JetMoE's attention holds on to what the router inside its experts has counted.
     routers = filter(is_router, module.modules() if is_attention(module) else module.children())
     names = {name for owner in (module, *routers) for name in _names_in(owner)}

@@ -154,7 +154,8 @@ class Saver:
         contents = {name: tensor.detach() for name, tensor in tensors.items()}
         frozen = {name: contents.pop(name) for name in tensors if name in once}
         state = replace(state, frozen_weights=(self._frozen or state.frozen_weights) if frozen else None)
-        if frozen and self.ranks.from_first(lambda: self._holds(state.frozen_weights, once)):
+        is_saved = bool(frozen) and self.ranks.from_first(lambda: self._holds(state.frozen_weights, once))
+        if is_saved:
             frozen = {}
         # Frozen weights are written at once, since staging them would take the whole model's size on the host.
         if frozen or self.settings.async_mode == "disabled":

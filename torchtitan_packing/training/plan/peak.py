@@ -129,7 +129,7 @@ class Footprint:
         # The foreach implementation of Adam takes the root of all second moments at once.
         yield all_gradients * (2 if self._optimizer.implementation == "foreach" else 1)
 
-    def _unit(self, weights: Iterable[Tensor], workload: Workload) -> _Unit:
+    def _unit(self, weights: Iterable[nn.Parameter], workload: Workload) -> _Unit:
         ranks = workload.shard_ranks
         sizes = [(weight, shard_numel(weight.shape, ranks)) for weight in weights]
         trained = [(weight, numel) for weight, numel in sizes if weight.requires_grad]

@@ -72,7 +72,7 @@ def _autocast(device_type: str, *args: Any, **kwargs: Any) -> Any:
     return torch.amp.autocast("cpu" if device_type == "meta" else device_type, *args, **kwargs)
 
 
-def _kind_of(block: nn.Module) -> Hashable:
+def _kind_of(block: nn.Module) -> tuple[Any, ...]:
     """What decides a block's memory: its modules, their switches, its weights, and whether it is recomputed."""
     modules = [
         (type(module), *(value for value in vars(module).values() if isinstance(value, bool | str)))
