@@ -18,13 +18,14 @@ from torchtitan_packing.training.distributed.mesh import check_row_length, shard
 from torchtitan_packing.training.plan import Inputs, StagePlan, plan_preview
 from torchtitan_packing.training.plan.checks import attention_backend
 from torchtitan_packing.training.plan.defaults import batch_shape
-from torchtitan_packing.training.plan.fit import USABLE_SHARE, with_fewer_rows
+from torchtitan_packing.training.plan.fit import with_fewer_rows
 from torchtitan_packing.training.plan.peak import Footprint, Workload
 
 GIB = 1 << 30
 # An H100 SXM: the memory that CUDA reports of its 80 GB, and its dense bfloat16 peak.
 CARD_BYTES = int(79.2 * GIB)
 CARD_FLOPS = 989e12
+MOST_BYTES = 80e9  # Of live tensors. That leaves the card 4.7 GiB for CUDA, NCCL and fragmentation.
 MFU = 0.4
 _SAMPLED_SOURCES = 8
 _MOST_RANKS = 4096
@@ -101,7 +102,7 @@ def _to_fit(workload: Workload, footprint: Footprint, spec: ModelSpec) -> list[s
     """The settings that make a stage fit the card. It is empty if the stage fits, and None if none were found."""
 
     def fits(workload: Workload) -> bool:
-        return footprint.peak(workload) <= USABLE_SHARE * CARD_BYTES
+        return footprint.peak(workload) <= MOST_BYTES
 
     if fits(workload):
         return []
