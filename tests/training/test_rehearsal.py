@@ -64,3 +64,20 @@ def test_the_run_is_the_same_without_it(monkeypatch):
     monkeypatch.setattr(job, "rehearse", lambda *_: None)
     assert train(flags, "--job.dump_folder without") == 0
     assert differing(*(tensors(Path(run, "checkpoint/step-4")) for run in ("with", "without"))) == []
+
+
+def test_a_buffer_that_the_model_replaces_keeps_its_value(monkeypatch):
+    build, forward = Decoder.__init__, Decoder.forward
+
+    def with_counter(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        self.register_buffer("calls", torch.zeros(1))
+
+    def counting(self, *args, **kwargs):
+        self.calls = self.calls + 1 if torch.is_grad_enabled() else torch.zeros(1)
+        return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(Decoder, "__init__", with_counter)
+    monkeypatch.setattr(Decoder, "forward", counting)
+    assert train(SHORT_ROWS, STEPS, LONGER, "--training.local_batch_size 4") == 0
+    assert tensors(Path("outputs/checkpoint/step-4"))["calls"] == 1 + 1 + 4 + 4

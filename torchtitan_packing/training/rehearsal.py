@@ -1,6 +1,8 @@
 """Runs the largest micro-batch before step 1, so that memory runs out then, and not at a late stage."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -20,13 +22,26 @@ def rehearse(plan: Plan, spec: ModelSpec, model: nn.Module, loss_of: LossFunctio
         # On a CPU, the first step shows soon enough whether its own stage fits.
         if ranks.device.type == "cpu" and stage is plan.stages[0]:
             continue
-        buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-        with explaining_memory(plan, stage, spec.attn_type):
+        with _keeping_buffers(model), explaining_memory(plan, stage, spec.attn_type):
             _run(stage, spec, model, loss_of)
         model.zero_grad()
-        for buffer, value in buffers.items():
-            buffer.copy_(value)
         logger.info("A micro-batch of %d x %d tokens fits.", stage.batch.rows, stage.data.seq_len)
+
+
+@contextmanager
+def _keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Undoes changes in place, and puts back the saved buffers that the model replaces.
+
+    One that is replaced and not saved is a cache, such as dynamic RoPE's, which the model keeps track of.
+    """
+    buffers = {name: (buffer, buffer.clone()) for name, buffer in model.named_buffers(remove_duplicate=False)}
+    yield
+    saved = model.state_dict().keys()
+    for name, (buffer, value) in buffers.items():
+        buffer.detach().copy_(value)
+        if name in saved:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer)
 
 
 def _largest(plan: Plan) -> list[StagePlan]:
