@@ -157,6 +157,11 @@ def attend(
     With `soft_cap`, a score `s` becomes `soft_cap * tanh(s / soft_cap)`. A head's sink is the score of one more
     key, whose value is zero. Both need a mask that `can_change_scores`.
     """
+    if isinstance(mask, BlockMask) and q_BTHD.is_meta:
+        # FlexAttention refuses this device, on which only sizes matter. Our operator keeps the same tensors.
+        q, k, v = (x.flatten(0, 1) for x in (q_BTHD, k_BTHD, v_BTHD))
+        out, _ = varlen_cpu(q, k, v, q.new_empty(2, dtype=torch.int32), True, None, soft_cap, sinks_H)
+        return out.view_as(q_BTHD)
     if isinstance(mask, BlockMask):
         return _flex(q_BTHD, k_BTHD, v_BTHD, mask, soft_cap, sinks_H)
     if isinstance(mask, VarlenMetadata):

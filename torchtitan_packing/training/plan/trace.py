@@ -59,6 +59,9 @@ def trace(model: nn.Module, blocks: list[nn.Module], rows: int, seq_len: int) ->
         for block in blocks:
             call = partial(tracer.call, block, _kind_of(block), block.forward)
             stack.enter_context(replacing_forward(block, call))
+        # A compiled function that meets the interception would stay uncompiled for the rest of the process.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(patch.object(Tensor, "data_ptr", _data_ptr))
         stack.enter_context(compat.intercepting(tracer.memory.run))
         stack.enter_context(patch.object(torch, "autocast", _autocast))
         stack.callback(model.zero_grad)
@@ -70,6 +73,13 @@ def trace(model: nn.Module, blocks: list[nn.Module], rows: int, seq_len: int) ->
 def _autocast(device_type: str, *args: Any, **kwargs: Any) -> Any:
     """peft and some models switch autocast off for their tensors' device, which torch refuses for this one."""
     return torch.amp.autocast("cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+
+def _data_ptr(tensor: Tensor) -> int:
+    """Triton would launch its kernel on a meta tensor's null pointer, after which every call of CUDA fails."""
+    if tensor.is_meta:
+        raise RuntimeError("It takes a tensor's address, as a Triton kernel does.")
+    return super(Tensor, tensor).data_ptr()
 
 
 def _kind_of(block: nn.Module) -> tuple[Any, ...]:
