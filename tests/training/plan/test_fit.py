@@ -1,10 +1,13 @@
 """Fitting a run to its card runs the model's own code, which must leave no trace."""
 
+import pytest
 import torch
 
+from tests.support.tiny_models import tiny_config
 from tests.training.plan.jobs import SHORT_ROWS, words
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.model.decoder.layers import RMSNorm
+from torchtitan_packing.model.transformers import anatomy
 from torchtitan_packing.training.plan import plan_preview
 
 
@@ -39,3 +42,18 @@ def test_flex_attention_is_counted_as_the_fused_kernel_that_it_is():
         planned_peak("--training.seq_len 2048 --model.attn_type", backend) for backend in ("flex", "varlen")
     )
     assert flex and abs(flex / varlen - 1) < 0.05
+
+
+@pytest.mark.parametrize(("model_type", "package"), [("mamba", "mamba_ssm"), ("qwen3_next", "fla")])
+def test_a_model_whose_fused_scan_is_installed_keeps_its_settings(model_type, package, monkeypatch):
+    """The meta device runs the plain scan, which needs many times the memory."""
+    tiny_config(model_type, vocab_size=1000).save_pretrained("base")
+    flags = "--model.name transformers --model.hf_assets_path base --training.seq_len 8 --training.steps 2"
+
+    def rows_on_a_tiny_card():
+        plan, _ = plan_preview(parse_config(words([flags])), card_bytes=1)
+        return plan.stages[0].batch.rows
+
+    assert rows_on_a_tiny_card() == 1
+    monkeypatch.setattr(anatomy, "find_spec", lambda name: name == package or None)
+    assert rows_on_a_tiny_card() == 8

@@ -113,6 +113,14 @@ def has_fused_kernels(mixer: nn.Module, device_type: str) -> bool:
     return not is_attention(mixer) and all(name and _runs_on(name, device_type) for name in packages)
 
 
+def fused_scan_package(stack: nn.Module) -> str | None:
+    """The installed package whose kernel runs this stack's recurrent layers on CUDA, if there is one."""
+    files = set(map(_file_of, mixers(stack)))
+    packages = _KERNELS | {"causal_conv1d_fn": None, "mamba_selective_scan": "mamba_ssm"}
+    used = (name for kernel, name in packages.items() if any(hasattr(file, kernel) for file in files))
+    return next((name for name in used if name and _runs_on(name, "cuda")), None)
+
+
 def scan_chunk_size(mixer: Any) -> int | None:
     """Mamba 2's scan counts its chunks from the start of the row. The other kernels restart them."""
     return mixer.chunk_size if hasattr(_file_of(mixer), "mamba2_chunk_scan") else None

@@ -7,8 +7,12 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
+from torch import nn
+
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.model.transformers import anatomy
+from torchtitan_packing.model.transformers.module import PackedLM
 from torchtitan_packing.training.plan.assemble import execution_of
 from torchtitan_packing.training.plan.defaults import Derived, batch_shape
 from torchtitan_packing.training.plan.peak import Footprint, Workload
@@ -56,10 +60,16 @@ def fitted_if_possible(
     """A model of the user's own may not run on the meta device, and can be trained all the same."""
     try:
         footprint = Footprint(spec, execution_of(derived.config), derived.config.optimizer)
+        _check_counts_what_runs(footprint.model)
         return fitted(derived, footprint, card_bytes), footprint
     except UserError as error:
         logger.info("The memory settings keep their defaults. %s", error)
         return derived, None
+
+
+def _check_counts_what_runs(model: nn.Module) -> None:
+    if isinstance(model, PackedLM) and (package := anatomy.fused_scan_package(anatomy.stack_of(model.lm))):
+        raise UserError(f"The kernels of {package} need less memory than the meta device can count.")
 
 
 def with_fewer_rows(batch: BatchShape) -> Iterator[BatchShape]:
