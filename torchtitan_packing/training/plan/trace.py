@@ -22,6 +22,9 @@ from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.model.loss import chunked_cross_entropy
 from torchtitan_packing.model.transformers.module import replacing_forward
 
+MOST_OPERATORS = 100_000
+"""This bounds the time of a trace. A block of attention and experts has fewer than 2,000."""
+
 
 @dataclass
 class BlockCall:
@@ -98,12 +101,19 @@ class _Memory:
     def __init__(self, model: nn.Module) -> None:
         self.live = 0
         self._peak = 0
+        self._operators = 0
         self._seen = WeakIdKeyDictionary()
         for tensor in chain(model.parameters(), model.buffers()):  # A view of one is no activation.
             self._seen[tensor.untyped_storage()] = True
 
     def run(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs an operator, and counts its results. Where the host reads a tensor, it gets zeros."""
+        self._operators += 1
+        if self._operators > MOST_OPERATORS:
+            raise RuntimeError(
+                f"its blocks run over {MOST_OPERATORS:,} operators on a row of this length, as a recurrent "
+                "layer does that steps through its tokens. Try shorter rows."
+            )
         if compat.reads_on_host(op, kwargs) and args[0].is_meta:
             args = torch.zeros_like(args[0], device="cpu"), *args[1:]
         result = op(*args, **kwargs)
