@@ -23,7 +23,7 @@ from torchtitan_packing.model.loss import chunked_cross_entropy
 from torchtitan_packing.model.transformers.module import replacing_forward
 
 MOST_OPERATORS = 100_000
-"""This bounds the time of a trace. A block of attention and experts has fewer than 2,000."""
+"""This bounds the time of a trace. Blocks of attention and experts need a few thousand."""
 
 
 @dataclass
