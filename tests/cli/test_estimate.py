@@ -96,9 +96,9 @@ def test_models_that_read_their_tensors_or_share_them_between_blocks_are_counted
 def test_a_scan_over_too_many_tokens_is_refused_early(monkeypatch):
     monkeypatch.setattr("torchtitan_packing.training.plan.trace.MOST_OPERATORS", 5000)
     tiny_config("mamba", vocab_size=1000).save_pretrained("base")
-    flags = f"--checkpoint.initial_load_path base {OWN} --training.steps 1 --training.seq_len"
-    assert report("estimate", flags, "4")["stages"][0]["peak_gib"] > 0
-    assert "over 5,000 operators" in refusal("estimate", flags, "8192", command=main)
+    flags = f"--checkpoint.initial_load_path base {OWN} --training.steps 1 --training.local_batch_size 1"
+    assert report("estimate", flags, "--training.seq_len 4")["stages"][0]["peak_gib"] > 0
+    assert "over 5,000 operators" in refusal("estimate", flags, "--training.seq_len 8192", command=main)
 
 
 def test_what_the_trainer_would_refuse_is_refused():

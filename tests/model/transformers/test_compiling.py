@@ -23,6 +23,7 @@ CASES = {
     "sinks": ("gpt_oss", {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}, LORA),
     "Mamba 2 and experts": ("nemotron_h", {"layers_block_type": ["linear_attention", "moe"]}, FULL),
     "a soft cap": ("gemma2", {"num_hidden_layers": 1, "layer_types": ["full_attention"]}, FULL),
+    "attention with dropout": ("gpt2", {"n_layer": 1}, FULL),
     "experts in a loop": ("jetmoe", {"num_hidden_layers": 1}, {}),
     "whole for each document": ("bloom", {"n_layer": 1}, FULL),
 }

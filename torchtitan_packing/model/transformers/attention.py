@@ -92,7 +92,7 @@ def _attention(
     mask = attention_mask.ours
     if mask is not None and (attend := _backend_for(layout, mask, query, kwargs)):
         return _plain(attend, mask, kwargs.get("scaling"), *qkv_BTHD), None
-    if query.shape[0] * query.shape[2] < sum(layout.lengths):
+    if not layout.rows_of(qkv_BTHD[0]):
         raise UserError(
             f"parallelism.context_parallel_degree must be 1, because {type(module).__name__} needs more than a "
             "causal mask, and runs once for each whole document."
