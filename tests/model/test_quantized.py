@@ -82,16 +82,18 @@ def test_a_run_starts_from_the_unpacked_weights_and_exports_bfloat16(trained, mo
     start = dequantized(root / model_type / "start")
     assert first == pytest.approx(mean_loss_alone(start, flags, 1).item(), rel=1e-5)
 
-    assert (
-        main(["export", "--output", "out", "--step", "1", "--job.dump_folder", str(root / model_type)]) == 0
-    )
+    export = ["export", "--step", "1", "--job.dump_folder", str(root / model_type)]
+    assert main([*export, "--output", "out"]) == 0
     assert "quant" not in Path("out/config.json").read_text()
     exported = load_file("out/model.safetensors")
     assert exported.keys() == unpacked[model_type].keys()
     assert {tensor.dtype for tensor in exported.values()} == {torch.bfloat16}
     if model_type == "deepseek_v3":
         torch.testing.assert_close(exported[MULTI_TOKEN], unpacked[model_type][MULTI_TOKEN].bfloat16())
-    assert second == pytest.approx(mean_loss_alone(load("out").float(), flags, 2).item(), rel=2e-3)
+    assert main([*export, "--output", "exact", "--checkpoint.export_dtype", "float32"]) == 0
+    exact = load("exact")
+    assert second == pytest.approx(mean_loss_alone(exact, flags, 2).item(), rel=1e-4)
+    torch.testing.assert_close(load("out").float().state_dict(), exact.state_dict(), rtol=2**-7, atol=0)
 
 
 def test_evaluate_scores_the_unpacked_weights(trained, tmp_path, capsys):

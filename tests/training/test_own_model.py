@@ -19,7 +19,7 @@ class Noisy(Spec):
 
     def build(self):
         model = super().build()
-        model.positions.requires_grad_(False)
+        model.gain = nn.Parameter(torch.ones(1, 32), requires_grad=False)
         model.register_buffer("calls", torch.zeros(()))
         model.register_buffer("scale", torch.full((32,), 2.0), persistent=False)
         model.unused = nn.Parameter(torch.ones(2))
@@ -30,7 +30,7 @@ class Noisy(Spec):
         def noisy(*args, head, **inputs):
             model.calls = model.calls + model.training
             aux = model.unused.square().sum()
-            return forward(*args, head=lambda x, weight: head(x * model.scale, weight, aux_loss=aux), **inputs)
+            return forward(*args, head=lambda x, weight: head(x * model.scale * model.gain, weight, aux_loss=aux), **inputs)
 
         model.forward = noisy
         return model
@@ -103,8 +103,7 @@ def test_dropout_buffers_frozen_weights_and_an_auxiliary_loss(tmp_path):
     # Neither recomputing, validating nor resuming changes what dropout draws.
     assert differing(last, plain.tensors(6)) == []
     assert last["calls"] == 6 and "scale" not in last
-    assert torch.equal(first["positions.weight"], last["positions.weight"])
-    assert [name for name in last if "positions" in name] == ["positions.weight"]
+    assert last["gain"].eq(1).all() and [name for name in last if "gain" in name] == ["gain"]
     assert run.column("aux_loss")[0] == pytest.approx(2)
     # Adam's first update is the rate itself: the warm-up reaches this group too, and no decay does.
     assert first["unused"].tolist() == pytest.approx([1 - 3e-3 / 6] * 2, abs=1e-6)
