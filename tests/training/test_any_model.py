@@ -218,7 +218,8 @@ def test_gpt2_learns_a_sentence_with_and_without_lora_and_its_exports_say_it(tmp
         "--training.dataset",
         data,
     ]
-    short = "--training.seq_len 16 --training.global_batch_size 1 --training.steps 6 --lr_scheduler.warmup_steps 1"
+    short = "--training.seq_len 16 --training.global_batch_size 1 --training.steps 6"
+    short += " --lr_scheduler.warmup_steps 1"
     saving = "--lr_scheduler.decay_ratio 0 --checkpoint.enable --checkpoint.last_save_model_only"
     ways = {"full": "--optimizer.lr 2e-4", "lora": "--optimizer.lr 5e-3 --lora.rank 8"}
     train_all(

@@ -30,7 +30,8 @@ class Noisy(Spec):
         def noisy(*args, head, **inputs):
             model.calls = model.calls + model.training
             aux = model.unused.square().sum()
-            return forward(*args, head=lambda x, weight: head(x * model.scale * model.gain, weight, aux_loss=aux), **inputs)
+            scale = model.scale * model.gain
+            return forward(*args, head=lambda x, weight: head(x * scale, weight, aux_loss=aux), **inputs)
 
         model.forward = noisy
         return model
