@@ -170,6 +170,10 @@ def _with_parallelism(workload: Workload, **changes: Any) -> Workload:
     return replace(workload, execution=replace(workload.execution, parallelism=parallelism))
 
 
+def _shown(figure: float) -> str:
+    return f"{figure:,.1f}" if figure >= 1 else f"{figure:.2g}"
+
+
 def _print_tables(figures: dict[str, Any], ranks: int) -> None:
     gpu_hours = figures["flops"] / (MFU * CARD_FLOPS) / 3600
     lines = [
@@ -177,9 +181,9 @@ def _print_tables(figures: dict[str, Any], ranks: int) -> None:
         ("of which are trained", f"{figures['trained_parameters']:,}"),
         ("tokens", f"{figures['tokens']:,}"),
         ("FLOPs", f"{figures['flops']:.3g}"),
-        (f"H100 hours at {MFU:.0%} MFU", f"{gpu_hours:,.1f}"),
-        (f"hours on {ranks} of them", f"{gpu_hours / ranks:,.1f}"),
-        ("one checkpoint", f"{figures['checkpoint_gib']:,.1f} GiB"),
+        (f"H100 hours at {MFU:.0%} MFU", _shown(gpu_hours)),
+        (f"hours on {ranks} of them", _shown(gpu_hours / ranks)),
+        ("one checkpoint", f"{_shown(figures['checkpoint_gib'])} GiB"),
     ]
     header = ["from step", "row length", "rows at a time", "recomputing", "peak GiB", "fits 80 GB"]
     stages = [
@@ -188,7 +192,7 @@ def _print_tables(figures: dict[str, Any], ranks: int) -> None:
             f"{stage['seq_len']:,}",
             stage["local_batch_size"],
             stage["activation_checkpoint"],
-            f"{stage['peak_gib']:,.1f}",
+            _shown(stage["peak_gib"]),
             "yes" if stage["to_fit"] == [] else "no",
         )
         for stage in figures["stages"]
