@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.model.shards import local_rows
+from torchtitan_packing.model.shards import local_shard
 from torchtitan_packing.model.spec import ModelSpec, saved_tensors
 from torchtitan_packing.training.checkpoint.load import (
     check_weights_fit,
@@ -45,7 +45,7 @@ def load_tensors(start: Start, spec: ModelSpec, model: nn.Module, optimizer_stat
         )
     load_into(start.checkpoint, tensors)
     for name, copy in copies.items():
-        if not local_rows(copy)[0].equal(local_rows(weights[tied[name]])[0]):
+        if not local_shard(copy).equal(local_shard(weights[tied[name]])):
             raise UserError(
                 f"In {start.checkpoint}, {name} differs from {tied[name]}, to which the model ties it. "
                 "Switch model.enable_weight_tying off."

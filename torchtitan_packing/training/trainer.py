@@ -17,7 +17,7 @@ import torch
 from torchtitan_packing.data.loader import Step
 from torchtitan_packing.data.order.state import LoaderState
 from torchtitan_packing.model.rounding import rounded
-from torchtitan_packing.model.shards import local_rows
+from torchtitan_packing.model.shards import local_shard
 from torchtitan_packing.model.spec import saved_tensors
 from torchtitan_packing.training.checkpoint.save import saved_once
 from torchtitan_packing.training.distributed.batch_stats import BatchStats
@@ -285,8 +285,8 @@ class Trainer:
                 continue
             result[name] = weight.detach().to(torch.float32 if weight in in_float32 else dtype)
             if result[name].dtype != weight.dtype:
-                own_rows, _ = local_rows(result[name])
-                own_rows.copy_(rounded(local_rows(weight)[0], result[name].dtype, computed_in))
+                own_part = rounded(local_shard(weight), result[name].dtype, computed_in)
+                local_shard(result[name]).copy_(own_part)
         return result
 
     def _set_timeouts(self, seconds: int) -> None:

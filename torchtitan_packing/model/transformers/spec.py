@@ -112,9 +112,9 @@ class TransformersSpec(Described):
     def matched_to(self, path: str, added: AddedTokens) -> Self:
         """Unties an LM head that is stored with values of its own. Under LoRA, finds the untrained tokens."""
         spec = copy(self)
-        plain, _ = self.base_model()
         values = self.stored_tables()
         if len(values) == 2 and parts.is_tied(on_meta(self.config)) and not values[0].equal(values[1]):
+            plain, _ = self.base_model()
             if not parts.is_tied(plain):
                 raise UserError(f"{path} has an LM head of its own, so tie_word_embeddings must be false.")
             spec.fields = overridden(self.fields, {"tie_word_embeddings": False})
