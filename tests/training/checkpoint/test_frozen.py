@@ -156,6 +156,7 @@ def test_in_a_bucket_a_failed_upload_leaves_nothing_and_a_resume_uploads_no_froz
     assert run(1) == 1 and storage.names_in(saved) == {".lock"}
     s3.refuses = lambda method, path: False
     assert run(1) == 0
+    assert sum(name.startswith("frozen-") for name in storage.names_in(saved)) == 1
     s3.refuses = lambda method, path: method == "PUT" and "frozen-" in path
     assert run(2) == 0
     assert main(["export", "--job.dump_folder", f"{s3.url}/run", "--output", "out"]) == 0
