@@ -185,15 +185,6 @@ def test_weights_are_shares_of_tokens_in_any_1000_rows(tmp_path, strategy, order
         assert np.abs(taken / taken.sum() - np.array(weights) / sum(weights)).max() < 0.01
 
 
-def test_uneven_lanes_are_reported(tmp_path, caplog):
-    write_files(tmp_path, documents([8] * 30, first=1000), 3)
-    rows(streamed(tmp_path, lanes=2, infinite=True), 1)
-    assert not caplog.text
-    write_ids(tmp_path / "part-0.jsonl", documents([8] * 90))
-    rows(streamed(tmp_path, lanes=2, infinite=True), 1)
-    assert "smallest lane" in caplog.text
-
-
 def test_a_finite_mix_gives_each_source_its_epochs(tmp_path):
     a, b = documents([3] * 5), documents([11] * 20, first=500)
     mix = [

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from torchtitan_packing.data.order.feeds import epoch_cursor
+from torchtitan_packing.data.order.dealing import epoch_cursor
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.start import describe, start_state
 from torchtitan_packing.data.order.state import FeedState, LoaderState

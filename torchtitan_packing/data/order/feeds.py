@@ -13,6 +13,7 @@ from typing import NamedTuple
 from torchtitan_packing.data.documents.blocks import Block, BlockReader
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.transforms import CONVERSATION_RULES, may_give_other_tokens
+from torchtitan_packing.data.order.dealing import epoch_cursor
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import (
     BlockState,
@@ -24,7 +25,7 @@ from torchtitan_packing.data.order.state import (
 )
 from torchtitan_packing.data.packing.layout import Layout
 from torchtitan_packing.data.packing.permutation import Permutation
-from torchtitan_packing.data.sources.reading import Cursor, lane_share, read_ahead, shuffled_files
+from torchtitan_packing.data.sources.reading import Cursor, read_ahead
 from torchtitan_packing.data.sources.records import Counts
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.data.store.cache import whole_corpus
@@ -196,8 +197,6 @@ class StreamFeed:
         self._packing_pool = None if is_light else pools[0]
         self._tokenizing_pool = None if is_light else pools[1]
         self._last_counts = Counts()
-        if lane == 0 and stage.lanes > 1 and stage.epochs is None:
-            _report_uneven_lanes(self._source, stage)
         self._open: list[OpenBlock] = []
         self._ahead: Iterator[tuple[OpenBlock, FeedState]] | None = None
 
@@ -302,35 +301,6 @@ def reread(
             raise data_changed(source.name)
         note_other_tokens(source.notes)
     return block, reader
-
-
-def epoch_cursor(
-    stage: Stage, source: Source, epoch: int, lane: int | None, groups: slice = slice(None)
-) -> Cursor:
-    """The start of an epoch of one lane's files, or with `lane=None` of all files."""
-    lane, lanes = (0, 1) if lane is None else (lane, stage.packing.lanes)
-    # A lane with short records ends its epochs sooner. They would come more often if it kept the same ones.
-    # Files that joined the run together are split together, so that later ones move no file to another lane.
-    files = [
-        file for group in source.file_groups[groups] for file in lane_share(group, lane, lanes, turn=epoch)
-    ]
-    if not stage.packing.shuffle:
-        return Cursor(epoch, tuple(files))
-    return Cursor(epoch, tuple(shuffled_files(files, stage.seed, epoch, lane)), stage.packing.shuffle_files)
-
-
-def _report_uneven_lanes(source: Source, stage: Stage) -> None:
-    shares = (lane_share(range(len(source.shards)), lane, stage.lanes) for lane in range(stage.lanes))
-    sizes = [
-        sum(source.shards[file].size * (high - low) / period for file, (low, high, period), _ in own)
-        for own in shares
-    ]
-    if min(sizes) >= 0 and max(sizes) > 1.25 * min(sizes):
-        source.notes.warn(
-            "lanes",
-            f"The smallest lane of {source.name} has {min(sizes) / max(sizes):.0%} of the data of the largest, "
-            "so its data repeats sooner. Use files of similar size, or fewer packing.lanes.",
-        )
 
 
 def _no_documents(source: Source, counts: Counts) -> UserError:

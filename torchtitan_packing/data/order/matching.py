@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from torchtitan_packing.data.documents.transforms import identify
-from torchtitan_packing.data.order.feeds import epoch_cursor, reread
+from torchtitan_packing.data.order.dealing import epoch_cursor
+from torchtitan_packing.data.order.feeds import reread
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import FeedState, LoaderState, SourceState
 from torchtitan_packing.data.sources.files import FileChecksum, FilesByContent

@@ -6,9 +6,9 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from torchtitan_packing.data.order.dealing import epoch_cursor
 from torchtitan_packing.data.order.differences import check_fixed_settings, differences, other_tokens
 from torchtitan_packing.data.order.engine import RowEngine
-from torchtitan_packing.data.order.feeds import epoch_cursor
 from torchtitan_packing.data.order.matching import SavedSources, as_it_was, match_sources
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.start import choose_order, describe, start_state
