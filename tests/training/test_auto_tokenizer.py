@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.data.streams import dataset, plain, rows, segments
 from tests.training.launch import planned_rows
@@ -272,6 +272,45 @@ def test_a_store_keeps_its_ids_and_the_export_follows(base_and_its_file):
     assert rows(dataset("store", tok=HuggingFaceTokenizer("base")))
     train("--training.dataset store")
     assert exported_ids({"text": TEXT}, export()) == ids_of_the_file()
+
+
+QWEN2 = "--model.name transformers --model.hf_assets_path model --lr_scheduler.total_steps 2"
+
+
+@pytest.fixture
+def store_for_another_model():
+    """Its ids have a token for `19`, which the class that `qwen2` imposes never gives."""
+    byte_level("model")
+    write_data([{"text": TEXT}] * 12)
+    flags = "--model.hf_assets_path model --training.dataset data.jsonl"
+    assert main(["tokenize", "--output", "store", *flags.split()]) == 0
+    write("model/config.json", SIZES | {"model_type": "qwen2", "vocab_size": 270})
+
+
+def test_a_store_whose_ids_the_export_would_not_give_is_refused(store_for_another_model, capsys):
+    assert attempt(QWEN2, "--training.dataset store", start=None) == 1
+    assert "Qwen2Tokenizer" in capsys.readouterr().err and not Path("run/checkpoint").exists()
+
+    assert main(["tokenize", "--output", "again", *words([QWEN2], None)]) == 0
+    ids = trained_ids(QWEN2, "--training.dataset again", start=None)
+    train(QWEN2, "--training.dataset again", start=None)
+    assert ids == exported_ids({"text": TEXT}, export())
+
+    assert (
+        attempt(QWEN2, "--training.dataset store --training.steps 2 --training.data_stage 2", start=None) == 1
+    )
+    assert "Qwen2Tokenizer" in capsys.readouterr().err and not Path("run/checkpoint/step-2").exists()
+
+
+def test_a_run_that_began_on_such_a_store_resumes_and_exports(store_for_another_model, monkeypatch, capsys):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("torchtitan_packing.training.plan.check_exported_ids", lambda *_: None)
+        train(QWEN2, "--training.dataset store", start=None)
+    train(QWEN2, "--training.dataset store --training.steps 2", start=None)
+    generic = PreTrainedTokenizerFast.from_pretrained(export())
+    assert generic(TEXT).input_ids == [0, *Tokenizer.from_file("model/tokenizer.json").encode(TEXT).ids]
+    printed = capsys.readouterr()
+    assert "PreTrainedTokenizerFast" in printed.out + printed.err
 
 
 # The context length

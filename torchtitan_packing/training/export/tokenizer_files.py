@@ -73,7 +73,10 @@ def extend_max_length(folder: Path, base_config: dict[str, Any], length: int) ->
 
 
 def warn_of_other_ids(folder: Path, tokenizer: HuggingFaceTokenizer) -> None:
-    """A model type can impose its tokenizer class on a run that began without it, as from a token store."""
+    """A model type can impose its tokenizer class on weights that were trained without it.
+
+    The plan refuses to begin such a run, but an earlier release or another version of transformers may have.
+    """
     if is_plain(folder / "tokenizer.json") or not has_transformers():
         return
     if difference := first_difference(auto_tokenizer(folder), tokenizer, HARD_STRINGS, None):

@@ -191,8 +191,10 @@ def _plan_data(
         checks.check_row_lengths(draft, spec)
         data, sets = open_data(config, draft, start, model.tokenizer, spec.vocab_size, ranks.from_first)
         data = replace(data, is_preview=is_preview)
+        # A token store that joins a run can bring another reading of the tokenizer's files.
+        keeps_saved_ids = start.checkpoint and data.tokenizer.identity == model.tokenizer.identity
         model = model.with_tokenizer(data.tokenizer)
-    if not (is_preview or start.checkpoint):
+    if not (is_preview or keeps_saved_ids):
         ranks.from_first(lambda: check_exported_ids(data.tokenizer, spec, data.sources.values()))
     if reading != "listing":
         with ranks.together():

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -15,6 +15,7 @@ from torchtitan_packing.data.documents.auto_tokenizer import (
     imposed_pipeline,
     is_plain,
 )
+from torchtitan_packing.data.documents.engine import HARD_STRINGS
 from torchtitan_packing.data.documents.template import template_text
 from torchtitan_packing.data.documents.tokenizer import PIPELINE_FILE, HuggingFaceTokenizer
 from torchtitan_packing.data.documents.tokenizer_export import first_difference, save_generic, tokenizes_alike
@@ -83,8 +84,11 @@ def beside_model(tokenizer: HuggingFaceTokenizer, spec: ModelSpec) -> HuggingFac
     return imposed
 
 
-def check_exported_ids(tokenizer: HuggingFaceTokenizer, spec: ModelSpec, sources: Iterable[Source]) -> None:
-    """Refuses a run if its export's `AutoTokenizer` would give other ids for the first records."""
+def check_exported_ids(tokenizer: HuggingFaceTokenizer, spec: ModelSpec, sources: Collection[Source]) -> None:
+    """Refuses a run if its export's `AutoTokenizer` would give other ids for the first records.
+
+    A token store has no text, so texts on which tokenizers are known to disagree stand in for its records.
+    """
     model_type = _model_type(spec)
     if not has_transformers() or (model_type in PLAIN_MODEL_TYPES and is_plain(tokenizer.file)):
         return
@@ -95,6 +99,13 @@ def check_exported_ids(tokenizer: HuggingFaceTokenizer, spec: ModelSpec, sources
         with tempfile.TemporaryDirectory(prefix="tokenizer-") as scratch:
             save_generic(Path(scratch), tokenizer, adds_prefix=True)
             theirs = auto_tokenizer(Path(scratch), model_type, name=tokenizer.folder)
+    store = next((source for source in sources if source.tokenizer_digest), None)
+    if store and (difference := first_difference(theirs, tokenizer, HARD_STRINGS, None)):
+        raise UserError(
+            f"An export of this run would not read text as the token store {store.name} was tokenized: for "
+            f"this model, transformers' {difference}. Train on the store's text, or make the store again by "
+            "running `torchtitan-packing tokenize` on that text with this run's [model] settings."
+        )
     for source in islice((source for source in sources if not source.stored), _SOURCES):
         texts = list(islice(_first_texts(source), _TEXTS_OF_A_SOURCE))
         template = template_text(source.config.chat_template, tokenizer)
