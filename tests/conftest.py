@@ -78,7 +78,7 @@ def s3():
     """An S3 server on loopback. See `tests.bucket.Server` for what it can do and count."""
     from tests.bucket import s3_server
 
-    with s3_server() as server:
+    with s3_server(retry_seconds=0.5) as server:
         yield server
 
 

@@ -76,11 +76,12 @@ def test_a_run_in_a_bucket_outlasts_a_failed_upload_and_damage(s3):
     s3.refuses = lambda method, path: False
     storage.mark(run / "checkpoint/step-8")  # as a kill in mid-upload leaves it
     (run / "checkpoint/step-8/__0_0.distcp").write_bytes(b"half")
-    run.fs.call_s3("create_multipart_upload", Bucket=s3.url[5:], Key="run/checkpoint/step-8/__1_0.distcp")
+    client, _ = storage.filesystem_of(run)
+    client.call_s3("create_multipart_upload", Bucket=s3.url[5:], Key="run/checkpoint/step-8/__1_0.distcp")
     (run / "checkpoint/step-4/state.json").write_text("{}")  # with no mark, this is damage
     assert train(run, 6, "--checkpoint.keep_latest_k 1 --checkpoint.async_mode async") == expected
     assert names_in(run / "checkpoint") == {".lock", "set-aside", "step-6"}
-    assert not run.fs.list_multipart_uploads(s3.url[5:]) and files.damage(run / "checkpoint/step-6") is None
+    assert not client.list_multipart_uploads(s3.url[5:]) and files.damage(run / "checkpoint/step-6") is None
     log = (run / "train.log").read_text()
     assert log.count("Results go to") == 2 and log.count("damaged") == 1 and "complete at step 6" in log
 

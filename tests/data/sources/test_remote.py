@@ -12,13 +12,13 @@ from tests.data.server import Files, Hub, serve
 from tests.data.sources.test_formats import FORMS, TEXTS, jsonl
 from tests.data.streams import dataset, rows
 from torchtitan_packing import UserError
-from torchtitan_packing.data.sources import remote
+from torchtitan_packing.storage import reading, retries, stat
 
 
 @pytest.fixture
 def waits(monkeypatch):
     seconds = []
-    monkeypatch.setattr(remote, "_sleep", lambda wait: seconds.append(wait) or True)
+    monkeypatch.setattr(retries, "_sleep", lambda wait: seconds.append(wait) or True)
     return seconds
 
 
@@ -46,7 +46,7 @@ def test_a_missing_file_fails_at_once_and_a_failing_server_in_the_end(waits):
         server.faults += [503] * 20
         with pytest.raises(UserError, match=r"a\.jsonl: .*503"):
             dataset(f"{server.url}/a.jsonl")
-        assert waits == list(remote.BACKOFF_SECONDS)
+        assert waits[:3] == [0.5, 1.0, 2.0] and 180 <= sum(waits) < 200
 
 
 def test_retry_after_may_be_a_date_too_long_or_nonsense(waits):
@@ -57,7 +57,7 @@ def test_retry_after_may_be_a_date_too_long_or_nonsense(waits):
             self.reply(503, b"", {"Retry-After": answers.pop(0)}) if answers else self.reply(200, b"ok")
 
     with serve({}, Busy) as server:
-        assert remote.http_state(f"{server.url}/a").size == 2
+        assert stat(f"{server.url}/a").size == 2
     assert waits == [pytest.approx(95, abs=5), 600.0, 2.0]
 
 
@@ -67,7 +67,7 @@ def test_a_server_that_hangs_up_at_first_contact_gets_three_tries(waits, caplog)
             pass
 
     with serve({}, Mute) as server, pytest.raises(UserError, match="Cannot read") as error:
-        remote.http_state(f"{server.url}/a?key=secret")
+        stat(f"{server.url}/a?key=secret")
     assert len(server.requests) == 3 and "secret" not in caplog.text + str(error.value)
 
 
@@ -152,7 +152,7 @@ import json, pickle
 from tests.data.streams import *
 from torchtitan_packing import SourceConfig
 from torchtitan_packing.data.open import DataSettings, SourceOpener
-from torchtitan_packing.data.sources import remote
+from torchtitan_packing.storage import retries
 
 def rows_of_rank(run_once):
     source = SourceConfig(dataset="me/data", config="en")
@@ -161,7 +161,7 @@ def rows_of_rank(run_once):
     return rows(HuggingFaceTextDataset.of(settings.with_sources(sources, tokenizer(), None)))
 
 told, waits = [], []
-remote._sleep = lambda wait: waits.append(wait) or True
+retries._sleep = lambda wait: waits.append(wait) or True
 expected = rows_of_rank(lambda action: told.append(pickle.dumps(found := action())) or found)
 print(flush=True), input()
 print(json.dumps([rows_of_rank(lambda action: pickle.loads(told.pop())) == expected != [], waits]))
@@ -191,7 +191,7 @@ def test_a_token_follows_a_redirect_only_on_its_own_host():
 
     with serve({}, Forwarding) as store, serve({"/a": "/b", "/b": f"{store.url}/c"}, Forwarding) as hub:
         hub.tokens, store.tokens = [], []
-        assert remote._get(f"{hub.url}/a", 0, {"authorization": "made up"})[0].read() == b"ok"
+        assert reading._get(f"{hub.url}/a", 0, {"authorization": "made up"})[0].read() == b"ok"
     assert (hub.tokens, store.tokens) == (["made up", "made up"], [None])
 
 
@@ -207,14 +207,14 @@ def test_a_file_that_changes_on_its_server_is_named(new):
 def test_a_thread_that_waits_to_retry_does_not_hold_up_the_exit():
     program = """
 from concurrent.futures import ThreadPoolExecutor
-from torchtitan_packing.data.sources import remote
+from torchtitan_packing.storage import retries
 
 def fail():
     raise ConnectionError
 
-remote.BACKOFF_SECONDS = (600.0,)
+retries._waits = lambda: iter([600.0])
 pool = ThreadPoolExecutor(1)
-pool.submit(remote.with_retries, fail, "a.jsonl")
+pool.submit(retries.with_retries, fail, "a.jsonl")
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=40)
     assert done.returncode == 0 and "trying again in 600.0 s" in done.stderr

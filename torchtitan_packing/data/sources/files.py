@@ -17,10 +17,10 @@ from pathlib import PurePosixPath
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torchtitan_packing.data.sources.raw_file import RawFile, local_state
-from torchtitan_packing.data.sources.remote import FileStat, discard
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.quoting import shown
-from torchtitan_packing.storage import is_url
+from torchtitan_packing.storage import FileStat, is_url
+from torchtitan_packing.storage.reading import discard
 
 if sys.version_info >= (3, 14):
     from compression import zstd

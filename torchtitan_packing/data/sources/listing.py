@@ -14,11 +14,12 @@ from fsspec.utils import glob_translate
 from torchtitan_packing.data.sources import folders
 from torchtitan_packing.data.sources.files import FORMATS, MANIFEST, STORE_SOURCE, DataFile, local_file
 from torchtitan_packing.data.sources.folders import HUB_LIBRARIES, Folder, first_few
-from torchtitan_packing.data.sources.remote import FileStat, http_state, is_http, seen_in, with_retries
 from torchtitan_packing.data.sources.settings import HUB_ID, ReadOptions
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.quoting import shown
-from torchtitan_packing.storage import is_url
+from torchtitan_packing.storage import FileStat, is_http, is_url, with_retries
+from torchtitan_packing.storage.locations import stat_in
+from torchtitan_packing.storage.reading import stat_of
 
 _MOST_BYTES_OF_NOTES = 1 << 20
 
@@ -41,7 +42,7 @@ class Listing:
 def list_files(location: str, options: ReadOptions, commit: str | None, every_file: bool = False) -> Listing:
     """A given `commit` is used as it is. With `every_file`, a folder also gives what `datasets` leaves out."""
     if is_http(location):
-        return Listing([DataFile(location, *http_state(location))])
+        return Listing([DataFile(location, *stat_of(location))])
     if is_url(location):
         listing = with_retries(
             lambda: _list_path(location, options, every_file), location, first_contact=True
@@ -169,13 +170,13 @@ def _sized(urls: list[str]) -> list[DataFile]:
         if not is_url(url):
             files.append(local_file(url))
         elif is_http(url):
-            files.append(DataFile(url, *http_state(url)))
+            files.append(DataFile(url, *stat_of(url)))
         else:
             folder = dirname(url)
             if folder not in folders:
                 filesystem, path = fsspec.url_to_fs(folder)
                 entries = filesystem.ls(path, detail=True)
-                folders[folder] = {basename(e["name"]): seen_in(e, e["size"]) for e in entries}
+                folders[folder] = {basename(e["name"]): stat_in(e, e["size"]) for e in entries}
             files.append(DataFile(url, *folders[folder][basename(url)]))
     return files
 

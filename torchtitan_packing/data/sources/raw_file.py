@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from torchtitan_packing.data.sources.remote import FileStat, connect, with_retries
-from torchtitan_packing.storage import is_url
+from torchtitan_packing.storage import FileStat, is_url, with_retries
+from torchtitan_packing.storage.reading import connect
 
 MAX_OPEN = 128
 

@@ -16,7 +16,6 @@ from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.sources.files import MANIFEST, STORE_SOURCE, DataFile, FileChecksum
 from torchtitan_packing.data.sources.listing import natural_order
 from torchtitan_packing.data.sources.records import ALL_RECORDS, FIRST_RECORD, Part, Record, RecordPosition
-from torchtitan_packing.data.sources.remote import is_http, with_retries
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.data.store.corpus import stored_records
 from torchtitan_packing.data.store.sharing import json_bytes, read_json
@@ -33,7 +32,7 @@ from torchtitan_packing.data.store.store import (
 )
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.progress import progress_bar
-from torchtitan_packing.storage import filesystem_of, is_url
+from torchtitan_packing.storage import filesystem_of, is_http, is_url, with_retries
 
 _Fetched = tuple[range, dict[str, np.ndarray]]
 """A chunk: the numbers of its records in their shard, and its slice of each array."""

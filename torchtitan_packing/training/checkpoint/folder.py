@@ -19,7 +19,7 @@ from pydantic import Field, TypeAdapter
 from torch.distributed.checkpoint import Metadata
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.storage import UNFINISHED, is_url, names_in
+from torchtitan_packing.storage import UNFINISHED, StorageError, is_url, names_in
 
 logger = logging.getLogger(__name__)
 
@@ -165,7 +165,11 @@ def step_folders(folder: Path) -> tuple[dict[int, Path], list[Path]]:
             if name in marked:
                 read_checksums(folder / name)
             found[int(name[5:])] = folder / name
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError:
+            leftovers.append(folder / name)
+        except StorageError:  # A failed request says nothing about the files.
+            raise
+        except ValueError:
             leftovers.append(folder / name)
     return dict(sorted(found.items())), leftovers
 
