@@ -18,6 +18,12 @@ source scripts/env.sh
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-570}
 
+partition=$(scontrol show partition "${SLURM_JOB_PARTITION:-}" || true)
+if [[ $partition == *GraceTime=0[[:space:]]* && $partition =~ PreemptMode=[A-Z,]*(REQUEUE|CANCEL) ]]; then
+    echo "Warning: This partition's GraceTime is 0. Unless your QOS has one, a preempted job is killed after" \
+        "KillWait (30 s by default). If a save takes longer, ask for a GraceTime or lower checkpoint.interval." >&2
+fi
+
 out_of_time= status=0
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 trap : TERM  # A preemption may signal this script too, which must outlive the save.

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -92,6 +93,7 @@ SLURM = {
     "scontrol": """case "$1 $2" in
         "show hostnames") echo localhost; echo other;;
         "show job") echo "PreemptEligibleTime=2026-01-01T00:00:00 PreemptTime=$PREEMPTED";;
+        "show partition") echo "PartitionName=gpu $PARTITION State=UP";;
         "requeue 7") touch "$JOB/requeued";;
     esac""",
 }
@@ -142,6 +144,40 @@ def test_a_preemption_that_signals_the_batch_script_too_waits_for_the_save(tmp_p
     process.terminate()
     assert ended(tmp_path, (process, log)).statuses == [0]
     assert (tmp_path / "saved").exists() and (tmp_path / "requeued").exists()
+
+
+OLD_TORCHRUN = """
+import sys
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import PContext
+from torch.distributed.launcher import LaunchConfig
+from torchtitan_packing.training import launch
+
+del LaunchConfig.shutdown_timeout
+LocalElasticAgent._shutdown = lambda self, signal=None, **_: self._pcontext.close(signal)
+PContext.close.__defaults__ = (None, 0)  # in place of 30 seconds
+sys.exit(launch.main(sys.argv[1:]))
+"""
+
+
+def test_ranks_have_time_to_save_though_torchrun_has_no_setting_for_it(tmp_path):
+    rank = f"trap 'sleep 0.5; touch {tmp_path}/saved; exit' TERM; sleep 0.5; kill $PPID; sleep 60 & wait"
+    command = [sys.executable, "-c", OLD_TORCHRUN, "--standalone", "--no-python", "sh", "-c", rank]
+    run = ended(tmp_path, (spawn(command, tmp_path / "log"), tmp_path / "log"))
+    assert run.statuses == [128 + signal.SIGTERM] and (tmp_path / "saved").exists(), run.output
+
+
+@pytest.mark.parametrize(
+    ("partition", "is_told"),
+    [
+        ("GraceTime=0 PreemptMode=REQUEUE", True),
+        ("GraceTime=120 PreemptMode=REQUEUE", False),
+        ("GraceTime=0 PreemptMode=OFF", False),
+    ],
+)
+def test_a_slurm_job_says_when_a_preemption_would_leave_no_time_to_save(tmp_path, partition, is_told):
+    run = ended(tmp_path, submit(tmp_path, STEP="true", PARTITION=partition, SLURM_JOB_PARTITION="gpu"))
+    assert run.statuses == [0] and ("GraceTime" in run.output) == is_told
 
 
 @pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])

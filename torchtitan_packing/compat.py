@@ -4,6 +4,7 @@ Each is looked up when it is used, so a release of torch that drops one breaks t
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
@@ -112,6 +113,22 @@ def sharded_compute_dtype(model: nn.Module) -> torch.dtype | None:
 def stagers_are_reusable() -> bool:
     """Older releases close a checkpoint's stager after one use, and crash on the next."""
     return torch.__version__ >= "2.13"
+
+
+def set_torchrun_shutdown_timeout(seconds: int) -> None:
+    """Older releases of torchrun have no such setting, and kill the ranks 30 seconds after a signal."""
+    from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
+    from torch.distributed.launcher import LaunchConfig
+
+    close = PContext.close
+
+    def patient_close(self: PContext, death_sig: Any = None, **options: Any) -> None:
+        if isinstance(sys.exception(), SignalException):
+            options["timeout"] = seconds
+        close(self, death_sig, **options)
+
+    if not hasattr(LaunchConfig, "shutdown_timeout"):
+        PContext.close = patient_close  # type: ignore[method-assign, assignment]
 
 
 def record_cuda_memory(entries: int) -> None:

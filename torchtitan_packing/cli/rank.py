@@ -23,6 +23,11 @@ def main(argv: list[str]) -> int:
     stop = StopRequest()
     stop.listen()
     set_up_logging()
+    with stop.at_once():
+        return _run(argv, stop)
+
+
+def _run(argv: list[str], stop: StopRequest) -> int:
     mistake = None
     try:
         config = parse_config(argv)
@@ -39,7 +44,7 @@ def main(argv: list[str]) -> int:
             try:
                 ranks.raise_first(mistake)
                 with plan_training(config, ranks) as (plan, inputs):
-                    train(plan, inputs, ranks, stop)
+                    is_complete = train(plan, inputs, ranks, stop)
             except SharedError as error:
                 if local_rank() == 0:
                     print_error(error)
@@ -47,7 +52,7 @@ def main(argv: list[str]) -> int:
                 return 1
         # After the ranks have parted, so that none has to wait for a large model.
         exports = plan.checkpoint.enable and plan.checkpoint.last_save_in_hf
-        if exports and ranks.rank == 0 and not stop.is_set():
+        if exports and is_complete and ranks.rank == 0 and not stop.is_set():
             export_last(*plan_weights(config, step=None))
     except (UserError, OSError) as error:
         print_error(error)

@@ -82,6 +82,8 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
     validator = None
     if inputs.validation:
         validator = Validator(plan.validation, inputs.validation, batch_source, counted_ranks=mesh.dp_size)
+        with ranks.together():
+            validator.prepare()
     state = state_in_stage(plan.state, plan, stage, data, spec, ranks)
     if plan.base_model and plan.reads_base_model:
         added = AddedTokens()

@@ -9,6 +9,8 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from torchtitan_packing import compat
+from torchtitan_packing.training.distributed.ranks import allow_many_sockets
 from torchtitan_packing.training.distributed.stopping import stopping_signals
 
 _KILLED = (
@@ -19,7 +21,9 @@ _KILLED = (
 
 def main(argv: list[str]) -> int:
     # torchrun kills the workers this many seconds after a signal. Its own 30 are too few for a save.
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
+    seconds = os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
+    compat.set_torchrun_shutdown_timeout(int(seconds))
+    allow_many_sockets()  # The first machine's torchrun has one for each rank of the job.
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # the older name of the same setting
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # less fragmentation
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import timedelta
 from itertools import count, repeat
 from typing import Any
 
@@ -16,38 +17,44 @@ import torch
 
 from torchtitan_packing.data.loader import Step
 from torchtitan_packing.data.order.state import LoaderState
-from torchtitan_packing.model.rounding import rounded
-from torchtitan_packing.model.shards import local_shard
-from torchtitan_packing.model.spec import saved_tensors
-from torchtitan_packing.training.checkpoint.save import saved_once
+from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.distributed.batch_stats import BatchStats
 from torchtitan_packing.training.distributed.parallelize import clip_gradients, sum_over_replicas
-from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, set_model_timeout
+from torchtitan_packing.training.distributed.ranks import (
+    PATIENCE,
+    PATIENCE_AT_START,
+    Ranks,
+    SharedError,
+    set_model_timeout,
+)
 from torchtitan_packing.training.distributed.stopping import StopRequest
 from torchtitan_packing.training.forward import LossSums
 from torchtitan_packing.training.job import Parts, set_up
 from torchtitan_packing.training.memory import explaining_memory
-from torchtitan_packing.training.optimizer import optimizer_tensors
 from torchtitan_packing.training.plan import Inputs, Plan, StagePlan
 from torchtitan_packing.training.plan.data import TrainingData
 from torchtitan_packing.training.reporting.metric_files import is_validated
 from torchtitan_packing.training.reporting.profiling import profiling
+from torchtitan_packing.training.saving import Progress, save, save_after
 from torchtitan_packing.training.stages import open_stage, state_in_stage
 from torchtitan_packing.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
 
-def train(plan: Plan, inputs: Inputs, ranks: Ranks, stop: StopRequest) -> None:
+def train(plan: Plan, inputs: Inputs, ranks: Ranks, stop: StopRequest) -> bool:
+    """Returns whether the run is complete, which it is not if any rank was told to stop."""
     if inputs.data is None:  # The run is complete, and its last step is validated.
         _log_weights(plan, plan.state.step)
-        return
+        return True
     with ExitStack() as stack:
         with explaining_memory(plan, plan.stages[0], inputs.spec.attn_type):
             parts = set_up(plan, inputs, ranks, stack)
+        stop.defer()
         trainer = Trainer(plan, inputs.data, ranks, parts, stop)
         stack.callback(lambda: trainer.parts.loader.close())  # Each stage has a loader of its own.
         trainer.run()
+    return not trainer.was_stopped
 
 
 def _log_weights(plan: Plan, step: int) -> None:
@@ -73,17 +80,34 @@ class Trainer:
         self.parts = parts
         self.stop = stop
         self.state = replace(parts.state, computed_in=plan.execution.compute_dtype(ranks.device.type))
-        # The loader's own state is one step ahead by the time the ranks learn that they must stop.
-        self.data_state = parts.loader.state_dict()
+        """What the next step builds on. At a stage's start it is that stage's already."""
+
+        self.progress = Progress(self.state, parts.loader, parts.loader.state_dict())
+        self.was_stopped = False
         self.last_step = plan.step_limit
         """The step with which the run is complete, once that is certain."""
 
         self._unreported: dict[str, Any] | None = None
         """The last step's figures, unless they have been reported."""
 
+        self._is_updating = False
+        """Whether the weights have begun to change, and `progress` does not describe them yet."""
+
     def run(self) -> None:
+        try:
+            self._run()
+        except BaseException as error:
+            if not self._is_updating:
+                save_after(error, self.parts, self.progress, self._is_at_last_step())
+            raise
+
+    def _run(self) -> None:
         plan = self.plan
         stage, *later = plan.stages
+        validator = self.parts.validator
+        if validator and plan.start.is_own and validator.is_due(self.state.step):
+            with explaining_memory(plan, stage, self.parts.spec.attn_type):
+                self._validate_once()  # The last job may have ended in the middle of it.
         with profiling(plan.profiling, plan.dump.local, self.ranks, self.state.step) as after_step:
             ending = self._run_stage(stage, later[0].start_step if later else None, after_step)
             while ending is None:
@@ -93,7 +117,8 @@ class Trainer:
         parts = self.parts
         self._report_step()
         with explaining_memory(plan, stage, parts.spec.attn_type):
-            self._validate_last_step()
+            if not self.was_stopped:
+                self._validate_once()
             self._save()
         if parts.saver:
             parts.saver.wait()
@@ -127,7 +152,7 @@ class Trainer:
                     return ending
                 after_step(step)
                 if step == first:
-                    self._set_timeouts(self.plan.comm.train_timeout_seconds)
+                    self._set_timeouts(self.plan.comm.train_timeout_seconds, PATIENCE)
         return f"Training is complete at step {self.state.step}."
 
     def _take_step(self, step: int) -> str | None:
@@ -139,6 +164,7 @@ class Trainer:
             parts.loader, len(parts.reporter.sources), self.stop.is_set(), error
         )
         if stats.stop:
+            self.was_stopped = True
             return f"Told to stop after step {step - 1}."
         if stats.filled_rows:
             self._advance(step, data, stats, started)
@@ -146,9 +172,8 @@ class Trainer:
             return None
         if self.state.steps_follow_data:
             self.last_step = step - 1
-            self.state = replace(
-                self.state, derived=(self.state.derived or {}) | {"training.steps": step - 1}
-            )
+            derived = (self.state.derived or {}) | {"training.steps": step - 1}
+            self.progress = replace(self.progress, state=replace(self.progress.state, derived=derived))
         if self.plan.step_limit is None:
             return f"Training is complete at step {step - 1}."
         return f"The data ended after step {step - 1}."
@@ -161,11 +186,12 @@ class Trainer:
         ranks = self.ranks
         self._report_step()
         parts.reporter.report_data(parts.batch_source.counts(parts.loader))
-        on_first_rank = parts.batch_source.whole_state(parts.loader, self.data_state)
-        self.data_state = ranks.from_first(lambda: on_first_rank)
+        # Another machine may have to tokenize, and a new shape may have to be compiled.
+        self._set_timeouts(self.plan.comm.init_timeout_seconds, PATIENCE_AT_START)
+        on_first_rank = parts.batch_source.whole_state(parts.loader, self.progress.data_state)
+        saved = LoaderState.from_dict(ranks.from_first(lambda: on_first_rank))
         parts.loader.close()
 
-        saved = LoaderState.from_dict(self.data_state)
         dp_rank = parts.batch_source.mesh.dp_rank
         loader = open_stage(stage, self.data, saved, self.plan.step.dataloader, ranks, dp_rank)
         self.parts = replace(parts, loader=loader)
@@ -176,7 +202,6 @@ class Trainer:
             "A planned stage begins at step %d, with %d rows of %d tokens.", stage.start_step, rows, seq_len
         )
         parts.reporter.begin_stage(rows, seq_len, loader.dataset.source_names)
-        self._set_timeouts(self.plan.comm.init_timeout_seconds)  # A new shape may have to be compiled.
 
     def _train_step(self, step: int, data: Step, stats: BatchStats, lr: float) -> dict[str, Any]:
         """One update. Losses are divided by the global batch's counts, so the ranks' gradients add up."""
@@ -203,29 +228,36 @@ class Trainer:
             )
         for group in parts.optimizer.param_groups:
             group["lr"] = lr
+        self._is_updating = True
         parts.optimizer.step()
         if parts.balancer:
             figures |= parts.balancer.update(totals, stats.tokens)
-            self.state = replace(self.state, expert_counts=parts.balancer.counts)
         return figures | {"grad_norm": grad_norm}
 
     def _advance(self, step: int, data: Step, stats: BatchStats, started: float) -> None:
         plan = self.plan
         reporter = self.parts.reporter
-        self.state = replace(self.state, step=step, schedule_step=self.state.schedule_step + 1)
-        self.data_state = self.parts.loader.state_dict()
+        state = replace(self.state, step=step, schedule_step=self.state.schedule_step + 1)
         if step in plan.step.skip_data_steps:
-            self.state = replace(self.state, skipped=(*self.state.skipped, step))
+            self._finish_step(replace(state, skipped=(*state.skipped, step)))
             self._unreported = None
             reporter.report_skip(step)
             return
-        lr = plan.learning_rate.at(self.state.schedule_step)
+        lr = plan.learning_rate.at(state.schedule_step)
         figures = self._train_step(step, data, stats, lr)
-        self.state = replace(self.state, tokens_seen=self.state.tokens_seen + stats.tokens)
+        if self.parts.balancer:
+            state = replace(state, expert_counts=self.parts.balancer.counts)
+        self._finish_step(replace(state, tokens_seen=state.tokens_seen + stats.tokens))
         reporter.add(stats, time.perf_counter() - started)
         self._unreported = figures | {"lr": lr, "tokens_seen": self.state.tokens_seen}
         if reporter.is_due(step) or step == plan.steps:
             self._report_step()
+
+    def _finish_step(self, state: RunState) -> None:
+        loader = self.parts.loader
+        self.state = state
+        self.progress = Progress(state, loader, loader.state_dict())
+        self._is_updating = False
 
     def _report_step(self) -> None:
         parts = self.parts
@@ -238,7 +270,6 @@ class Trainer:
     def _after_step(self, step: int) -> None:
         parts = self.parts
         settings = self.plan.checkpoint
-        # Before the save, so that a resume never lacks the validation of the step that it starts from.
         if parts.validator and parts.validator.is_due(step):
             self._validate(parts.validator)
         is_first = step == 1 and settings.enable_first_step_checkpoint
@@ -252,43 +283,20 @@ class Trainer:
         if figures := validator.score(self.parts.model, self.parts.loss_of, self.stop):
             self.parts.reporter.report_validation(self.state.step, figures)
 
-    def _validate_last_step(self) -> None:
-        """Validates the last step, unless `metrics.jsonl` shows that this or an earlier start already has."""
+    def _validate_once(self) -> None:
+        """Validates the last step taken, unless `metrics.jsonl` shows that this or an earlier start has."""
         validator = self.parts.validator
         step = self.state.step
         if validator and step and not self.ranks.from_first(lambda: is_validated(self.plan.dump.local, step)):
             self._validate(validator)
 
     def _save(self) -> None:
-        parts = self.parts
-        settings = self.plan.checkpoint
-        if parts.saver is None or parts.saver.last_step == self.state.step:
-            return
-        weights, _ = saved_tensors(parts.model)
-        once = saved_once(parts.model)
-        if settings.last_save_model_only and self.state.step == self.last_step:
-            weights |= self._parameters_in(getattr(torch, settings.export_dtype), but=once)
-            parts.saver.save(weights, replace(self.state, data=None), once)
-        else:
-            data = parts.batch_source.whole_state(parts.loader, self.data_state)
-            tensors = weights | optimizer_tensors(parts.optimizer, parts.model)
-            parts.saver.save(tensors, replace(self.state, data=data), once)
+        save(self.parts, self.progress, self._is_at_last_step())
 
-    def _parameters_in(self, dtype: torch.dtype, but: set[str]) -> dict[str, torch.Tensor]:
-        """The sharded parameters, rounded as an export rounds them."""
-        model = self.parts.model
-        computed_in = getattr(torch, self.plan.execution.compute_dtype(self.ranks.device.type))
-        _, in_float32 = self.parts.spec.float32_weights(model)
-        result = {}
-        for name, weight in model.named_parameters():
-            if name in but:
-                continue
-            result[name] = weight.detach().to(torch.float32 if weight in in_float32 else dtype)
-            if result[name].dtype != weight.dtype:
-                own_part = rounded(local_shard(weight), result[name].dtype, computed_in)
-                local_shard(result[name]).copy_(own_part)
-        return result
+    def _is_at_last_step(self) -> bool:
+        return self.state.step == self.last_step
 
-    def _set_timeouts(self, seconds: int) -> None:
+    def _set_timeouts(self, model_seconds: int, patience: timedelta) -> None:
         patient = [self.ranks, self.parts.saver.ranks] if self.parts.saver else [self.ranks]
-        set_model_timeout(seconds, but=patient)
+        set_model_timeout(model_seconds, but=patient)
+        self.ranks.set_patience(patience)

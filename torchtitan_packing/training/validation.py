@@ -49,12 +49,19 @@ class Validator:
         self.batch_source = batch_source
         mesh = batch_source.mesh
         check_row_length(settings.seq_len, mesh.cp_size, "validation.seq_len")
+        self.batch = BatchShape(settings.rows * mesh.dp_size, settings.rows, 1, mesh.dp_size)
         self.most_rows = (
             math.inf if settings.batches is None else settings.batches * settings.rows * counted_ranks
         )
         self.sets = {
             name: HuggingFaceTextDataset.of(data, mesh.dp_rank, mesh.dp_size) for name, data in sets.items()
         }
+
+    def prepare(self) -> None:
+        """Tokenizes the sets in global order, so that no validation waits for the slowest machine to do so."""
+        for dataset in self.sets.values():
+            with closing(build_loader(dataset, self.batch, self.settings.dataloader)) as loader:
+                loader.prepare()
 
     def is_due(self, step: int) -> bool:
         return step == 1 or step % self.settings.freq == 0
@@ -81,7 +88,7 @@ class Validator:
     ) -> _Sums | None:
         mesh = self.batch_source.mesh
         batch_size = self.settings.rows
-        batch = BatchShape(batch_size * mesh.dp_size, batch_size, 1, mesh.dp_size)
+        batch = self.batch
         loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
         targets = text_bytes = 0
         with closing(build_loader(dataset, batch, self.settings.dataloader)) as loader:

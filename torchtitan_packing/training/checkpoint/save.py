@@ -7,7 +7,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -52,7 +52,7 @@ from torchtitan_packing.training.checkpoint.folder import (
     step_folders,
 )
 from torchtitan_packing.training.checkpoint.load import root_cause
-from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, new_cpu_group
+from torchtitan_packing.training.distributed.ranks import PATIENCE, Ranks, SharedError, hang_up, new_cpu_group
 
 logger = logging.getLogger(__name__)
 
@@ -136,8 +136,11 @@ class Saver:
         self.settings = settings
         self.tokenizer_files = tokenizer_files
         self.upload_metrics = upload_metrics
-        self.ranks = replace(ranks, group=new_cpu_group())
+        self.ranks = replace(ranks, group=new_cpu_group(PATIENCE))
         self.last_step = step
+        """The last step whose save has begun."""
+        self._saved_step = step
+        """The last step whose save has succeeded."""
         self._frozen: FrozenWeights | None = None
         """The frozen weights that this job has saved."""
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -146,23 +149,29 @@ class Saver:
         self._staged: Any = None
         """Held until the next save, so that this thread, which has the rank's GPU, is the one to unpin it."""
 
-    def save(self, tensors: dict[str, Tensor], state: RunState, once: Set[str] = frozenset()) -> None:
+    def save(
+        self,
+        tensors: dict[str, Tensor],
+        state: RunState,
+        once: Set[str] = frozenset(),
+        deletes_old: bool = True,
+    ) -> None:
         """`once` names the frozen ones of `tensors`. `state` names the frozen weights that the job loaded."""
         self.wait()
-        previous = self.last_step
         self.last_step = state.step
-        contents = {name: tensor.detach() for name, tensor in tensors.items()}
-        frozen = {name: contents.pop(name) for name in tensors if name in once}
-        state = replace(state, frozen_weights=(self._frozen or state.frozen_weights) if frozen else None)
-        is_saved = bool(frozen) and self.ranks.from_first(lambda: self._holds(state.frozen_weights, once))
-        if is_saved:
-            frozen = {}
-        # Frozen weights are written at once, since staging them would take the whole model's size on the host.
-        if frozen or self.settings.async_mode == "disabled":
-            self._write(contents, frozen, state, previous)
-        else:
-            self._stage(contents)
-            self._writing = self._thread.submit(self._write, self._staged, {}, state, previous)
+        with self._failing_together():
+            contents = {name: tensor.detach() for name, tensor in tensors.items()}
+            frozen = {name: contents.pop(name) for name in tensors if name in once}
+            state = replace(state, frozen_weights=(self._frozen or state.frozen_weights) if frozen else None)
+            is_saved = bool(frozen) and self.ranks.from_first(lambda: self._holds(state.frozen_weights, once))
+            if is_saved:
+                frozen = {}
+            # Frozen weights are written at once, since staging them would take the model's size on the host.
+            if frozen or self.settings.async_mode == "disabled":
+                self._write(contents, frozen, state, deletes_old)
+            else:
+                self._stage(contents)
+                self._writing = self._thread.submit(self._write, self._staged, {}, state, deletes_old)
 
     def wait(self) -> None:
         """Waits for the save in the background, and raises its error."""
@@ -179,6 +188,17 @@ class Saver:
         self._thread.shutdown()
         if self._stager is not None:
             self._stager.close()
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """After an error that only this rank has seen, the others must not wait for it."""
+        try:
+            yield
+        except SharedError:
+            raise
+        except BaseException:
+            hang_up(self.ranks.group)
+            raise
 
     def _holds(self, frozen: FrozenWeights | None, names: Set[str]) -> bool:
         """Whether this run's folder still has every file of `frozen`, and those have exactly these tensors."""
@@ -209,9 +229,10 @@ class Saver:
         self._staged = self._stager.stage(contents)
 
     def _write(
-        self, contents: dict[str, Tensor], frozen: dict[str, Tensor], state: RunState, previous: int
+        self, contents: dict[str, Tensor], frozen: dict[str, Tensor], state: RunState, deletes_old: bool
     ) -> None:
         ranks = self.ranks
+        previous = self._saved_step
         final = self.folder / f"step-{state.step}"
         started = time.monotonic()
         frozen_files = None
@@ -238,9 +259,10 @@ class Saver:
                 f"Saving {final} failed: {error}. Earlier checkpoints are unharmed. "
                 "Make room or mend the folder, then start the same command again."
             ) from None
+        self._saved_step = state.step
         logger.info("Saved %s in %.1f s.", final, time.monotonic() - started)
         # A weights-only checkpoint is no successor to one that training can go on from.
-        if ranks.rank == 0 and state.data is not None:
+        if ranks.rank == 0 and deletes_old and state.data is not None:
             self._delete_oldest(state.kept_steps)
 
     def _write_tensors(self, folder: Path, tensors: dict[str, Any]) -> _NewFiles:

@@ -1,8 +1,9 @@
 """The processes of a job, and the CPU-side collectives by which they agree."""
 
 import os
+import resource
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,8 +17,14 @@ from torchtitan_packing.progress import local_rank
 
 T = TypeVar("T")
 
-# A rank may wait long for another's data or disk. One that dies closes its sockets, which ends the wait.
+# A rank that dies closes its sockets, which ends the others' wait. These limits are for a machine that vanishes.
 PATIENCE = timedelta(minutes=30)
+"""For another rank's batch, or its part of a checkpoint."""
+PATIENCE_AT_START = timedelta(days=7)
+"""For another machine's downloads and tokenizing, before the first step of a stage."""
+
+_DESCRIPTORS = 65_536
+_UNUSED_TAG = 0x7FFF
 
 
 class SharedError(UserError):
@@ -44,6 +51,9 @@ class Ranks:
         values: list[Any] = [None] * self.size if self.rank == 0 else []
         dist.gather_object(value, values or None, dst=0, group=self.group)
         return values
+
+    def set_patience(self, patience: timedelta) -> None:
+        compat.set_group_timeout(self.group, patience)
 
     def raise_first(self, error: BaseException | None) -> None:
         """If any rank passes an error, every rank raises the first."""
@@ -78,15 +88,44 @@ ALONE = Ranks(0, 1, torch.device("cpu"), None)
 """For a command that runs as one process, with no process group."""
 
 
+def groups_but(spared: list[Ranks]) -> list[Any]:
+    return [group for group in compat.process_groups() if all(group is not ranks.group for ranks in spared)]
+
+
 def set_model_timeout(seconds: int, but: list[Ranks]) -> None:
     """Limits the collectives of every process group, except the groups of `but`."""
-    for group in compat.process_groups():
-        if all(group is not ranks.group for ranks in but):
-            compat.set_group_timeout(group, timedelta(seconds=seconds))
+    for group in groups_but(but):
+        compat.set_group_timeout(group, timedelta(seconds=seconds))
 
 
-def new_cpu_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=PATIENCE)
+def hang_up(group: Any) -> None:
+    """Makes the other ranks' CPU collectives in `group` fail, now and later.
+
+    gloo has no call for that, but it closes a group's connections once a message is overdue.
+    """
+    if "gloo" not in dist.get_backend(group):
+        return
+    for peer in set(range(group.size())) - {group.rank()}:
+        with suppress(RuntimeError):  # A peer that has hung up first fails at once, and closes nothing.
+            group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def new_cpu_group(timeout: timedelta) -> Any:
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+def allow_many_sockets() -> None:
+    """Raises the limit of open files, usually 1,024. Each of three gloo groups has a socket for each peer."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _DESCRIPTORS:
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if 0 <= hard < 3 * ranks:
+        raise UserError(
+            f"{ranks} ranks need over {3 * ranks} sockets each, and the hard limit of open files is {hard}. "
+            "Raise `ulimit -Hn`, or start the container with a higher `--ulimit nofile`."
+        )
 
 
 def usable_gpus() -> int:
@@ -116,6 +155,7 @@ def local_device() -> torch.device:
 @contextmanager
 def connect(device: torch.device, timeout_seconds: int) -> Iterator[Ranks]:
     """Joins the ranks that torchrun started. A lone process gets a process group of its own."""
+    allow_many_sockets()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
@@ -124,7 +164,7 @@ def connect(device: torch.device, timeout_seconds: int) -> Iterator[Ranks]:
         timeout=timedelta(seconds=timeout_seconds),
         **({} if "MASTER_ADDR" in os.environ and "RANK" in os.environ else alone),
     )
-    ranks = Ranks(dist.get_rank(), dist.get_world_size(), device, new_cpu_group())
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), device, new_cpu_group(PATIENCE_AT_START))
     yield ranks
     # An exception skips the rest, which would wait for peers that may never come.
     # torch's caches keep the model's groups alive, and a gloo thread that frees a tensor while Python exits

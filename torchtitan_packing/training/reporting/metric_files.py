@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from datetime import datetime
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -142,13 +143,13 @@ def _scalars(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, fl
 def _tensorboard(folder: Path, purge_step: int | None, stack: ExitStack) -> Sink:
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = stack.enter_context(SummaryWriter(str(folder), purge_step=purge_step))
+    writer = SummaryWriter(str(folder), purge_step=purge_step)
 
     def add(record: dict[str, Any]) -> None:
         for name, value in _scalars(record):
             writer.add_scalar(name, value, record["step"])
 
-    return add
+    return _chart("TensorBoard", add, writer.close, stack)
 
 
 def _wandb(folder: Path, config: dict[str, Any], stack: ExitStack) -> Sink:
@@ -160,5 +161,25 @@ def _wandb(folder: Path, config: dict[str, Any], stack: ExitStack) -> Sink:
         run = wandb.init(dir=folder, config=config)
     except wandb.Error as error:
         raise UserError(f"metrics.enable_wandb is on, but wandb did not start: {error}") from None
-    stack.callback(run.finish)
-    return lambda record: run.log(dict(_scalars(record)), step=record["step"])
+    return _chart(
+        "wandb", lambda record: run.log(dict(_scalars(record)), step=record["step"]), run.finish, stack
+    )
+
+
+def _chart(name: str, add: Sink, close: Callable[[], None], stack: ExitStack) -> Sink:
+    """A chart only repeats `metrics.jsonl`, so its failure does not end the run. The first one is logged."""
+    has_failed = False
+
+    def attempt(action: Callable[..., None], *args: Any) -> None:
+        nonlocal has_failed
+        try:
+            action(*args)
+        except Exception as error:
+            if not has_failed:
+                logger.warning(
+                    "%s has failed (%s), and may lack figures that metrics.jsonl has.", name, error
+                )
+            has_failed = True
+
+    stack.callback(attempt, close)
+    return partial(attempt, add)
