@@ -1,34 +1,53 @@
 """What a sample of a source's records tells about a source that has not been tokenized."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
 
 from torchtitan_packing.data.documents.blocks import Block
+from torchtitan_packing.data.order.feeds import block_tokens
 from torchtitan_packing.data.order.open_data import OpenData
-from torchtitan_packing.data.sources.reading import payload_size
-from torchtitan_packing.data.sources.records import Batch, first_records
-from torchtitan_packing.data.sources.source import FileShard, LoaderShard, Source
+from torchtitan_packing.data.order.state import Stage
+from torchtitan_packing.data.packing.layout import Layout, Spans, kept_spans, lay_out
+from torchtitan_packing.data.sources.records import BrokenRecord, first_records
+from torchtitan_packing.data.sources.samples import Excerpt, counting_lines_from, take_samples
+from torchtitan_packing.data.sources.source import LoaderShard, Source
 from torchtitan_packing.data.store.corpus import Corpus
-from torchtitan_packing.data.store.index import IndexedCorpus
 
 _FIRST_RECORDS = 256
-_SAMPLE_RECORDS = 4096
-_SAMPLE_BYTES = 8 << 20
-_READ_BYTES = 16 << 20
-_READ_FILES = 8
+_MOST_BLOCKS = 32
+_LEAST_BLOCK_DOCUMENTS = 100  # Fewer lengths would fit together worse than those of a real block.
+_MOST_BLOCK_DOCUMENTS = 4096
+
+
+class _Documents(NamedTuple):
+    """The documents of an excerpt, each of which stands for `weight` of the source's."""
+
+    lengths: np.ndarray
+    """The input tokens that the overflow policy leaves."""
+
+    weight: float
+    excerpt: Excerpt
+
+    @property
+    def tokens(self) -> float:
+        return float(self.lengths.sum() * self.weight)
+
+    @property
+    def places(self) -> np.ndarray:
+        """From 0 at the start of the file to 1 at its end."""
+        middles = np.cumsum(self.lengths) - self.lengths / 2
+        return np.interp(middles, (0, self.lengths.sum()), self.excerpt.extent)
 
 
 def longest_of_first_chats(data: OpenData, source: Source) -> int:
     """In tokens. 0 if the source begins with plain text."""
-    return _tokenized(
-        data, source, first_records(source.shards, _FIRST_RECORDS)
-    ).corpus.longest_conversation()
+    return Corpus([_first_block(data, source)]).longest_conversation()
 
 
 def first_lengths(data: OpenData, source: Source) -> list[int]:
     """The input tokens of the first documents, which are cut to the length of a row."""
-    records = first_records(source.shards, _FIRST_RECORDS)
-    lengths = Block.of(source, records, data.encoder(source).encode(records)).lengths
+    lengths = _first_block(data, source).lengths
     pieces = []
     for length in lengths.tolist():
         whole_rows, rest = divmod(length - 1, data.seq_len)
@@ -36,64 +55,91 @@ def first_lengths(data: OpenData, source: Source) -> list[int]:
     return [length for length in pieces if length]
 
 
-def estimate_epoch(data: OpenData, source: Source) -> tuple[float, float] | None:
-    """The rows and the input tokens of one pass, scaled up from a few files. None if the size is unknown."""
+def _first_block(data: OpenData, source: Source) -> Block:
+    records = first_records(source.shards, _FIRST_RECORDS)
+    return Block.of(source, records, data.encoder(source).encode(records))
+
+
+def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, float] | None:
+    """The rows and the input tokens of one pass over a streamed source. None if its size is unknown."""
+    source = data.sources[number]
     if source.size is None or (isinstance(source.shards[0], LoaderShard) and not source.size):
         return None
-    rows = tokens = 0.0
-    for files in _files_by_kind(source):
-        read = _typical_files(source, files)
-        sample, records = _even_sample(source, read)
-        index = _tokenized(data, source, sample).index(data.layout(source))
-        scale = records / max(len(sample), 1) * _size(source, files) / _size(source, read)
-        # The sample's last row is partly empty, which must not be scaled up.
-        full_rows = max(index.rows - 1, index.counts.tokens / data.seq_len)
-        rows += max(full_rows * scale, index.rows)
-        tokens += index.counts.tokens * scale
-    return rows, tokens
+    encoder = data.encoder(source)
+    layout = data.layout(source)
+
+    def documents_of(excerpt: Excerpt) -> _Documents:
+        batch = [(excerpt.file, record) for record in excerpt.records]
+        with counting_lines_from(excerpt.offset):
+            results = encoder.encode(batch)
+        # The run reports a broken record when it gets there, and knows its line.
+        results = [() if isinstance(result, BrokenRecord) else result for result in results]
+        lengths = _kept_lengths(Block.of(source, batch, results), layout) if batch else np.empty(0, np.int64)
+        return _Documents(lengths, excerpt.weight, excerpt)
+
+    parts: list[_Documents] = []
+    for excerpts, head_and_whole in take_samples(source.shards):
+        own = [documents for documents in map(documents_of, excerpts) if documents.tokens]
+        if head_and_whole:
+            head, whole = map(documents_of, head_and_whole)
+            if head.tokens and whole.tokens:
+                own = [_continued(documents, head, whole) for documents in own]
+        parts += own
+    if not parts:
+        return 0, 0
+
+    lengths = np.concatenate([part.lengths for part in parts])
+    weights = np.concatenate([np.full(len(part.lengths), part.weight) for part in parts])
+    files = np.concatenate([np.full(len(part.lengths), part.excerpt.file) for part in parts])
+    places = np.concatenate([part.places for part in parts])
+    # Files that are read side by side are about equally far on. Where a lane reads one or two at a time, its
+    # blocks are also as uniform as a file is.
+    orders = [np.lexsort((files, places))]
+    if not stage.packing.shuffle or min(stage.packing.shuffle_files, len(source.shards) / stage.lanes) <= 2:
+        orders.append(np.lexsort((places, files)))
+    tokens_of_block = block_tokens(stage, stage.sources[number])
+    rows = max(_rows(lengths[order], weights[order], layout, tokens_of_block) for order in orders)
+    return rows, float(lengths @ weights)
 
 
-def _size(source: Source, files: list[int]) -> int:
-    return sum(source.shards[file].size for file in files)
+def _continued(own: _Documents, head: _Documents, whole: _Documents) -> _Documents:
+    """What follows the head `own`, if it goes on as `head` goes on to `whole`."""
+    stretched = np.rint(whole.lengths * own.lengths.mean() / head.lengths.mean())
+    lengths = stretched.clip(1, max(own.lengths.max(), whole.lengths.max())).astype(np.int64)
+    tokens = own.tokens * whole.tokens / head.tokens
+    return _Documents(lengths, tokens / lengths.sum(), own.excerpt)
 
 
-def _files_by_kind(source: Source) -> Iterator[list[int]]:
-    """Files of one format and compression hold about equally many tokens in a byte."""
-    kinds = defaultdict(list)
-    for file, shard in enumerate(source.shards):
-        if shard.size:
-            kind = (shard.format, shard.file.compression) if isinstance(shard, FileShard) else None
-            kinds[kind].append(file)
-    return iter(kinds.values())
+def _kept_lengths(block: Block, layout: Layout) -> np.ndarray:
+    corpus = Corpus([block])
+    records = range(block.count)
+    long = corpus.conversations(records, layout.seq_len) if layout.overflow == "auto" else ()
+    spans, _ = kept_spans(corpus.bounds(records), layout, [start for start, _ in long])
+    return spans.lengths
 
 
-def _typical_files(source: Source, files: list[int]) -> list[int]:
-    """A few files from all over the source if they are small, and otherwise the one of median size."""
-    count = min(len(files), _READ_FILES)
-    spread = [files[(2 * n + 1) * len(files) // (2 * count)] for n in range(count)]
-    if _size(source, spread) <= _READ_BYTES:
-        return spread
-    return [sorted(files, key=lambda file: source.shards[file].size)[len(files) // 2]]
+def _rows(lengths: np.ndarray, weights: np.ndarray, layout: Layout, tokens_of_block: int) -> float:
+    """The rows of weighted documents, which are given in the order in which the stream meets them.
 
-
-def _even_sample(source: Source, files: list[int]) -> tuple[Batch, int]:
-    """Every n-th record of the files, with n doubled until the sample is small. Also counts all their records."""
-    sample: Batch = []
-    stride = 1
-    size = count = 0
-    for file in files:
-        for record in source.shards[file].records():
-            if count % stride == 0:
-                sample.append((file, record))
-                size += payload_size(record[3])
-            count += 1
-            if len(sample) > _SAMPLE_RECORDS or (size > _SAMPLE_BYTES and len(sample) > 1):
-                sample = sample[::2]
-                stride *= 2
-                size = sum(payload_size(record[3]) for _, record in sample)
-    return sample, count
-
-
-def _tokenized(data: OpenData, source: Source, records: Batch) -> IndexedCorpus:
-    block = Block.of(source, records, data.encoder(source).encode(records))
-    return IndexedCorpus(source, Corpus([block]), [range(1)], block.broken, None)
+    Only neighbours share a block, and those fill their rows worse if the source is sorted by length. So each run
+    of documents is made into a block like those for which it stands, and that block is packed.
+    """
+    tokens = lengths * weights
+    blocks = tokens.sum() / tokens_of_block
+    runs = max(min(round(blocks), len(lengths) // _LEAST_BLOCK_DOCUMENTS, _MOST_BLOCKS), 1)
+    run_of = (np.cumsum(tokens) - tokens / 2) * runs // tokens.sum()
+    rows = 0.0
+    for run in np.unique(run_of):
+        own = run_of == run
+        own_tokens = tokens[own].sum()
+        scale = min(1, tokens_of_block / own_tokens, _MOST_BLOCK_DOCUMENTS / weights[own].sum())
+        copies = np.diff(np.ceil(np.cumsum(weights[own] * scale) - 1e-6), prepend=0).astype(np.int64)
+        block = np.repeat(lengths[own], copies)
+        _, firsts = lay_out(Spans(np.cumsum(block) - block, block), layout)
+        packed = len(firsts) - 1
+        if runs == 1 and scale == 1:
+            return float(packed)
+        # A block's last row is about half empty. That is added for the real blocks, not scaled up from this one.
+        full_rows = max(packed - 0.5, block.sum() / layout.seq_len)
+        rows += full_rows * own_tokens / block.sum()
+    return float(rows + blocks / 2)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -206,12 +207,18 @@ class FileShard:
         return self.file.checksum
 
     def records(self, start: RecordPosition = FIRST_RECORD, part: Part = ALL_RECORDS) -> Iterator[Record]:
-        try:
+        with self.explaining_errors():
             if self.size:
                 read = _READERS[self.format]
                 yield from of_part(read(self.file, start, self.options, self.all_columns), part)
             else:
                 self.file.check()
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Turns what a reader of this file raises into an error for the user."""
+        try:
+            yield
         except UserError:
             raise
         except MemoryError:

@@ -12,6 +12,7 @@ from torchtitan_packing.data.sources.settings import ReadOptions
 
 _BATCH_RECORDS = 128
 _BATCH_BYTES = 1 << 24
+_SAMPLED_BATCH_RECORDS = 32
 
 
 def read_parquet(
@@ -26,15 +27,37 @@ def read_parquet(
         for group in range(parquet.num_row_groups):
             count = parquet.metadata.row_group(group).num_rows
             if first + count > start.record:
-                # A page is unpacked whole, so what the footer tells of sizes is heeded first.
-                mean = _unpacked_size(parquet.metadata.row_group(group), columns) // max(count, 1)
-                if mean > 2 * options.max_record_mb << 20:
-                    where = f"{file.name}, among records {first + 1} to {first + count}"
-                    raise too_large(where, options.max_record_mb)
-                size = min(_BATCH_BYTES // (mean + 1) + 1, _BATCH_RECORDS)
+                size = _batch_records(parquet.metadata.row_group(group), first, columns, file, options)
                 batches = parquet.iter_batches(size, [group], columns, use_threads=False)
                 yield from _records(batches, first, start, file, options, all_columns)
             first += count
+
+
+def row_groups(file: DataFile, options: ReadOptions, all_columns: bool) -> tuple[Any, list[int]]:
+    """A Parquet file's footer, and the bytes that are read of each of its row groups."""
+    from pyarrow.parquet import ParquetFile
+
+    with file.open() as stream:
+        parquet = ParquetFile(stream)
+    columns = _columns(parquet.schema_arrow.names, options, all_columns)
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    sizes = [sum(chunk.total_compressed_size for chunk in _chunks(group, columns)) for group in groups]
+    return parquet.metadata, sizes
+
+
+def read_row_group(
+    file: DataFile, footer: Any, group: int, options: ReadOptions, all_columns: bool
+) -> Iterator[Record]:
+    """For a sample. It reads hardly further than the page of the record that it gives."""
+    from pyarrow.parquet import ParquetFile
+
+    with file.open() as stream:
+        parquet = ParquetFile(stream, metadata=footer, buffer_size=1 << 10, pre_buffer=False)
+        columns = _columns(parquet.schema_arrow.names, options, all_columns)
+        first = sum(footer.row_group(earlier).num_rows for earlier in range(group))
+        size = _batch_records(footer.row_group(group), first, columns, file, options)
+        batches = parquet.iter_batches(min(size, _SAMPLED_BATCH_RECORDS), [group], columns, use_threads=False)
+        yield from _records(batches, first, RecordPosition(), file, options, all_columns)
 
 
 def read_arrow(
@@ -62,10 +85,19 @@ def _columns(names: list[str], options: ReadOptions, all_columns: bool) -> list[
     return names if all_columns else columns_to_read(names, options)
 
 
-def _unpacked_size(group: Any, columns: list[str]) -> int:
-    chunks = [group.column(i) for i in range(group.num_columns)]
-    used = (chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns)
-    return sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in used)
+def _chunks(group: Any, columns: list[str]) -> list[Any]:
+    chunks = map(group.column, range(group.num_columns))
+    return [chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns]
+
+
+def _batch_records(group: Any, first: int, columns: list[str], file: DataFile, options: ReadOptions) -> int:
+    """How many records to unpack at a time. A page is unpacked whole, so the footer's sizes are heeded first."""
+    unpacked = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in _chunks(group, columns))
+    mean = unpacked // max(group.num_rows, 1)
+    if mean > 2 * options.max_record_mb << 20:
+        where = f"{file.name}, among records {first + 1} to {first + group.num_rows}"
+        raise too_large(where, options.max_record_mb)
+    return min(_BATCH_BYTES // (mean + 1) + 1, _BATCH_RECORDS)
 
 
 def _records(

@@ -89,11 +89,24 @@ def _decoded(fields: dict[str, str]) -> dict[str, str] | BrokenRecord:
         return BrokenRecord(not_utf8(error))
 
 
+def can_start_at_any_line(file: DataFile, format: str, options: ReadOptions) -> bool:
+    """Whether a reader that starts at any byte gives whole records from its second on, and at once."""
+    if file.compression:
+        return False
+    if format == "json":
+        return not _SPANS_LINES.match(_head(file))
+    return format == "text" and options.text_unit != "file"
+
+
+def _head(file: DataFile) -> str:
+    with DataFile(file.url, file.size).open() as stream:  # unchecked: only detects the layout
+        return stream.read(4096).decode("latin-1")
+
+
 def read_json(
     file: DataFile, start: RecordPosition, options: ReadOptions, all_columns: bool
 ) -> Iterator[Record]:
-    with DataFile(file.url, file.size).open() as stream:  # unchecked: only detects the layout
-        head = stream.read(4096).decode("latin-1")
+    head = _head(file)
     if found := _SPANS_LINES.match(head):
         first = RecordPosition(0, found.end(), head.count("\n", 0, found.end()) + 1)
         yield from _read_json_items(file, start if start.offset else first, options, bool(found["array"]))

@@ -41,6 +41,9 @@ class DataFacts:
     rows_in_stage: Mapping[int, Sequence[float]] = field(default_factory=dict)
     """By data stage: the rows that each source has left at the stage's start, until its last epoch ends."""
 
+    counted_rows: Mapping[int, int] = field(default_factory=dict)
+    """By data stage: all its rows, if its streams were read through."""
+
     rows_done: int = 0
     """The rows of the first stage that the run has consumed."""
 
@@ -84,7 +87,8 @@ def forecast(stages: Sequence[StagePlan], facts: DataFacts, step: int) -> tuple[
         rows_left = _rows_left(data, facts, epochs_read)
         batch = stage.batch.global_rows
         if data_end is None and math.inf not in rows_left:
-            last_step = step + math.ceil(max(sum(rows_left) - rows_done, 0) / batch)
+            all_rows = facts.counted_rows.get(data.stage, sum(rows_left))
+            last_step = step + math.ceil(max(all_rows - rows_done, 0) / batch)
             if last_step < stage.last_step or stage is stages[-1]:
                 data_end = last_step
         rows = rows_done + max(stage.last_step - step, 0) * batch

@@ -10,6 +10,7 @@ from functools import partial
 from torchtitan_packing.data.open import RunOnce
 from torchtitan_packing.data.order.engine import RowEngine
 from torchtitan_packing.data.order.feeds import block_tokens
+from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.sampling import estimate_epoch, longest_of_first_chats
 from torchtitan_packing.data.order.start import choose_order, start_state
 from torchtitan_packing.data.order.state import LoaderState
@@ -24,6 +25,7 @@ from torchtitan_packing.training.plan.stages import naming_stage
 from torchtitan_packing.training.plan.values import StagePlan
 
 _MUCH_OF_A_SOURCE = 0.1
+_COUNTED_TOKENS = 1 << 26
 
 # A change of stage that is only rehearsed says nothing. The run logs it when it happens.
 SILENT = logging.Logger("rehearsal", logging.CRITICAL)
@@ -50,7 +52,7 @@ def measure_data(
         facts = _facts(data, derive, run_once, whole, estimates)
     draft = derive(facts)
     if draft.stages[0].data.epochs and (whole or draft.needs_sizes):
-        facts = _with_rows_left(facts, data, draft)
+        facts = _with_rows_left(facts, data, draft, run_once)
     return data, facts
 
 
@@ -85,9 +87,9 @@ def _facts(
                 with closing(RowEngine(opened, state)) as engine:
                     for number, feed in engine.prepare().items():
                         sizes[keys[number]] = EpochSize(feed.whole.rows, feed.whole.counts.tokens)
-            for key, source, saved in zip(keys, opened.sources, state.stage.sources):
+            for number, (key, source, saved) in enumerate(zip(keys, opened.sources, state.stage.sources)):
                 is_wanted = key not in sizes and saved.order == "stream" and _needs_estimate(source, draft)
-                if is_wanted and (estimate := run_once(partial(estimate_epoch, opened, source))):
+                if is_wanted and (estimate := run_once(partial(estimate_epoch, opened, state.stage, number))):
                     sizes[key] = EpochSize(*estimate)
         if is_first:
             rows_done = state.row
@@ -112,7 +114,7 @@ def _longest_chats(data: TrainingData, draft: Derived) -> list[LongestChat]:
 
 
 def _needs_estimate(source: Source, draft: Derived) -> bool:
-    """An estimate reads whole files, which a plain run on a remote stream is spared."""
+    """An estimate reads up to a few hundred megabytes, which a plain run on a remote stream is spared."""
     is_small = source.size is not None and source.size <= SMALL_SOURCE_BYTES
     return draft.needs_sizes or _may_become_global(source, draft) or (draft.batch_needs_sizes and is_small)
 
@@ -135,7 +137,7 @@ def _much_read_streams(data: TrainingData, draft: Derived) -> set[SourceConfig]:
     return {key for key in much_read if _may_become_global(data.sources[key], draft)}
 
 
-def _with_rows_left(facts: DataFacts, data: TrainingData, draft: Derived) -> DataFacts:
+def _with_rows_left(facts: DataFacts, data: TrainingData, draft: Derived, run_once: RunOnce) -> DataFacts:
     """Rehearses the changes of stage, because what a source has left is packed again for another row length.
 
     The global order reaches any row at once. A stream does not, so the stages after one are only estimated.
@@ -153,11 +155,41 @@ def _with_rows_left(facts: DataFacts, data: TrainingData, draft: Derived) -> Dat
             for number in range(len(opened.sources))
         ]
         if state.stage.lanes:
+            if _can_be_counted(opened, state, facts.sizes_of(stage.data)):
+                end = run_once(partial(_count_rows, opened, state))
+                facts = replace(facts, counted_rows={stage.data.stage: end})
             break
         rows = max(stage.last_step - step, 0) * stage.batch.global_rows
         saved = LoaderState(engine.stage, state.row + rows)
         step = max(stage.last_step, step)
     return replace(facts, rows_in_stage=rows_in_stage)
+
+
+def _can_be_counted(data: OpenData, state: LoaderState, sizes: list[EpochSize | None]) -> bool:
+    """Whether every stream is a token store, and the stage is so short that reading it through takes seconds."""
+    pairs = zip(data.sources, state.stage.sources)
+    if (
+        not data.epochs
+        or None in sizes
+        or any(saved.order == "stream" and not own.stored for own, saved in pairs)
+    ):
+        return False
+    stored = sum(source.size or 0 for source in data.sources if source.stored)
+    in_rows = sum(size.rows for size in sizes if size) * data.seq_len
+    return data.epochs * max(stored, in_rows) <= _COUNTED_TOKENS
+
+
+def _count_rows(data: OpenData, state: LoaderState) -> int:
+    """The number of the row after the stage's last. Lanes that end sooner give empty rows until then."""
+    with closing(RowEngine(data, state)) as engine:
+        end = engine.position
+        while True:
+            batch = range(engine.position, engine.position + state.stage.lanes)
+            filled = [number for number, row in zip(batch, engine.rows(batch)) if row]
+            if not filled:
+                return end
+            end = filled[-1] + 1
+            engine.position = batch.stop
 
 
 def _stream_rows_left(stage: StagePlan, state: LoaderState, number: int, facts: DataFacts) -> float:
