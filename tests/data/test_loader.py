@@ -93,8 +93,6 @@ def test_finite_data_ends_in_empty_steps_and_the_figures_add_up(folder):
 
 
 def test_refusals(folder):
-    with pytest.raises(UserError, match="global batch of 6 rows does not divide by packing.lanes = 4"):
-        loaders(folder, 2, 3, lanes=4)
     with pytest.raises(UserError, match="lacks lane 1"):
         loaders(folder, 1, 2, 1, loaders(folder, 2, 1, lanes=2)[0].state_dict(), lanes=2)
 

@@ -14,6 +14,8 @@ HERE = Path(__file__).parent
 # For each release, the breaks since then. Each comes with the words by which CHANGELOG.md gives its upgrade step.
 ACCEPTED = {
     "3e1c648": {
+        "packing.lanes": "An unset `packing.lanes`",
+        "torchtitan_packing.PackingConfig(lanes)": "An unset `packing.lanes`",
         "packing.version": "`packing.version` is gone",
         "torchtitan_packing.PackingConfig(version)": "`packing.version` is gone",
         "packing.order": "`packing.order` is now",
@@ -28,6 +30,8 @@ ACCEPTED = {
         "torchtitan_packing.SourceConfig(text_unit)": "Set `data.text_unit` to",
     },
     "2f16523": {
+        "packing.lanes": "An unset `packing.lanes`",
+        "torchtitan_packing.PackingConfig(lanes)": "An unset `packing.lanes`",
         "data.text_unit": "Set `data.text_unit` to",
         "torchtitan_packing.SourceConfig(text_unit)": "Set `data.text_unit` to",
     },

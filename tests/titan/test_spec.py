@@ -29,7 +29,6 @@ def inputs(loader, count):
         ({"model": {"name": "simple_fsdp.llama3"}}, "model.name is 'simple_fsdp.llama3'"),
         ({"model": {"flavor": "9B"}}, "model.flavor is '9B'"),
         ({"packing": {"mask_documents": "false"}}, "packing.mask_documents is 'false'"),
-        ({"packing": {"order": "stream", "lanes": 4}}, "packing.lanes = 4"),
         ({"training": {"global_batch_size": 3}}, "training.global_batch_size is 3"),
         ({"training": {"mix": [{"dataset": "builtin", "wieght": 2}]}}, "Source 1 of training.mix.*wieght: "),
     ],

@@ -96,7 +96,7 @@ def _move_to(engine: RowEngine, row: int, progress: Callable[[int], None]) -> No
     first = engine.position
     while engine.stage.lanes and engine.position + _PROGRESS_ROWS < row:  # A stream cannot jump.
         engine.position += _PROGRESS_ROWS
-        engine.rows([engine.position])
+        engine.catch_up(range(engine.stage.lanes))
         progress((engine.position - first) * engine.data.seq_len)
     engine.position = row
 

@@ -22,7 +22,12 @@ from torchtitan_packing.data.order.matching import pins_of
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.resume import resume
 from torchtitan_packing.data.order.start import start_state
-from torchtitan_packing.data.order.state import VERSION, LoaderState, SourceState, with_lanes
+from torchtitan_packing.data.order.state import (
+    VERSIONS_READ_AS_THEY_ARE,
+    LoaderState,
+    SourceState,
+    with_lanes,
+)
 from torchtitan_packing.data.packing.rows import Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.applying import refuse_idle_settings
@@ -30,6 +35,9 @@ from torchtitan_packing.data.sources.records import Counts, total_counts
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.source import Reopen, Source
 from torchtitan_packing.errors import UserError
+
+MOST_TOKENS_UNSEEN = 1 << 30
+"""How far a rank's look at the other ranks' lanes may fall behind. It is a minute or two of tokenizing."""
 
 
 class HuggingFaceTextDataset(IterableDataset):
@@ -249,7 +257,19 @@ class HuggingFaceTextDataset(IterableDataset):
                 return
             tensors = row_tensors(row, data.seq_len, data.packing, data.vocab_size)
             engine.position += ranks
+            if ranks > 1 and data.epochs:
+                self._scout(ranks)
             yield tensors
+
+    def _scout(self, ranks: int) -> None:
+        """The ranks do not talk to each other, so to end together each must find out where every lane ends.
+
+        Left to the end, that work could outlast the timeout of a collective. Whoever sets the lanes accepts that.
+        """
+        engine = self._engine
+        stop = engine.position - MOST_TOKENS_UNSEEN // self.seq_len
+        if stop > 0 and engine.stage.lanes > 1 and self._listed.packing.lanes is None:
+            engine.scout(range(max(stop - ranks, 0), stop))
 
 
 def parse_state(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> LoaderState:
@@ -261,7 +281,7 @@ def parse_state(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> 
 
 def sources_in(stored: Mapping[str, Any] | None) -> tuple[SourceState, ...]:
     """The sources that a stored state names. An older version tells none before it is converted."""
-    if not stored or stored.get("version") != VERSION:
+    if not stored or stored.get("version") not in VERSIONS_READ_AS_THEY_ARE:
         return ()
     return LoaderState.from_dict(stored).stage.known_sources
 

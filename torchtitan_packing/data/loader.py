@@ -13,10 +13,11 @@ import torch
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
 from torchtitan_packing.data.order.engine import RowEngine
-from torchtitan_packing.data.order.state import LoaderState, check_batch
+from torchtitan_packing.data.order.lanes import RankShare
+from torchtitan_packing.data.order.state import LoaderState
 from torchtitan_packing.data.packing.rows import Row, Tensors
 from torchtitan_packing.data.sources.reading import read_ahead
-from torchtitan_packing.data.sources.records import Counts
+from torchtitan_packing.data.sources.records import Counts, total_counts
 from torchtitan_packing.segments import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
@@ -54,8 +55,8 @@ class Step:
 class StepLoader:
     """Never ends: past the end of finite data it gives empty rows, and the ranks agree when to stop.
 
-    Its state has only the lanes that its own rows come from, so a checkpoint holds `merge_states` of all ranks'
-    states. It works in threads, so `num_workers` changes nothing.
+    Its state has only the lanes that its own rows may come from, so a checkpoint holds `merge_states` of all
+    ranks' states. It works in threads, so `num_workers` changes nothing.
 
     `global_rows` may be fewer than the ranks' micro-batches hold. Empty rows then fill them up.
     """
@@ -95,7 +96,7 @@ class StepLoader:
             pool = ThreadPoolExecutor(1, "loading")
             own_tokens = self._own_rows * self.dataset.seq_len
             chunk = min(max(_CHUNK_TOKENS // own_tokens, 1), 8)
-            steps = map(self._step, repeat(self._engine))
+            steps = map(self._step, repeat(self._engine), repeat(self._share))
             self._running = pool, read_ahead(steps, pool, self._prefetch, chunk)
         try:
             step, self._state = next(self._running[1])
@@ -114,6 +115,15 @@ class StepLoader:
         """The state after the last step that was taken, however far ahead the threads are."""
         return self._state.to_dict()
 
+    def own_part(self, state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Of a state that this rank gave, its `own_lanes`. `with_lanes` joins the parts of all ranks."""
+        return [lane for lane in state_dict["lanes"] if lane["lane"] in self._share.own_lanes]
+
+    @property
+    def has_whole_state(self) -> bool:
+        """Whether every rank's state is that of all ranks."""
+        return self._state.stage.lanes <= 1 or self.dataset.dp_world_size == 1
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.dataset.load_state_dict(state_dict)
         self._restart()
@@ -126,6 +136,13 @@ class StepLoader:
         """For each of this rank's lanes and each source. `total_counts` joins those of all ranks."""
         return self._engine.counts(self._state)
 
+    def own_counts(self) -> list[Counts]:
+        """For each source, this rank's part of the sum over all ranks."""
+        own = {lane: counts for lane, counts in self.counts().items() if lane in self._share.own_lanes}
+        if not self._state.stage.lanes and self.dataset.dp_rank == 0:
+            own = self.counts()
+        return total_counts([own]) or [Counts()] * len(self.dataset.data.sources)
+
     def close(self) -> None:
         """Stops the threads. A later step starts them again."""
         if self._running:
@@ -137,32 +154,19 @@ class StepLoader:
     def _restart(self) -> None:
         self.close()
         state = self.dataset.state
-        rank = self.dataset.dp_rank
         ranks = self.dataset.dp_world_size
-        check_batch(self._global_rows, state.stage.lanes)
-        lanes = state.stage.lanes_of(rank, ranks)
-        self.state_groups = lanes.step
-        """Ranks that are equal modulo this number have the same lanes."""
-
-        self.speaks_for_group = rank >= ranks - lanes.step
-        """True on one rank of each such group: the last, whose rows lie furthest on."""
-
-        self._state = LoaderState(state.stage, state.row, {lane: state.lane(lane) for lane in lanes})
+        is_full = self._global_rows == self._own_rows * ranks
+        balances = state.stage.packing.balance and is_full and self._own_rows > 1
+        self._share = RankShare(state.stage, self.dataset.dp_rank, ranks, balances)
+        lanes = {lane: state.lane(lane) for lane in self._share.lanes}
+        self._state = LoaderState(state.stage, state.row, lanes)
         self._engine = RowEngine(self.dataset.data, self._state)
 
-    def _rows_of_rank(self, engine: RowEngine, batch: range) -> list[Row]:
-        rank = self.dataset.dp_rank
-        ranks = self.dataset.dp_world_size
-        if len(batch) == self._own_rows * ranks:
-            return engine.rank_rows(batch, rank, ranks)
-        # Rank r takes the rows r, r + ranks, ... of the stage, which keeps it to its lanes.
-        rows = engine.rows(batch[(rank - batch.start) % ranks :: ranks])
-        return rows + [Row()] * (self._own_rows - len(rows))
-
-    def _step(self, engine: RowEngine) -> tuple[Step, LoaderState]:
+    def _step(self, engine: RowEngine, share: RankShare) -> tuple[Step, LoaderState]:
         data = engine.data
         batch = range(engine.position, engine.position + self._global_rows)
-        rows = self._rows_of_rank(engine, batch)
+        rows = engine.rank_rows(batch, share)
+        rows += [Row()] * (self._own_rows - len(rows))
         groups = [rows[at : at + self._batch_size] for at in range(0, len(rows), self._batch_size)]
         batches = [data.batch_tensors(group) for group in groups]
         sources = None
@@ -180,5 +184,7 @@ class StepLoader:
             tokens[row.source] += sum(row.lengths)
             epochs[row.source] = max(epochs[row.source], row.epoch + 1)
         engine.position = batch.stop
+        if share.shares_lanes:
+            engine.catch_up(share.own_lanes)
         step = Step(batches, sum(map(bool, rows)), int(targets), sum(tokens), tokens, epochs, sources, rows)
         return step, engine.state()

@@ -58,11 +58,10 @@ class Microbatches:
         if self._pending:
             raise UserError("The loader's state can be taken between steps, not between their micro-batches.")
         state = self._steps.state_dict()
-        if self._steps.state_groups > 1 and self._group is not None:
+        if not self._steps.has_whole_state and self._group is not None:
             parts: list[Any] = [None] * self._group.size()
-            own = (self._steps.dataset.dp_rank, state["lanes"]) if self._steps.speaks_for_group else None
-            dist.all_gather_object(parts, own, self._group)
-            state = with_lanes(state, dict(filter(None, parts)).values())  # ranks may share a dp_rank
+            dist.all_gather_object(parts, self._steps.own_part(state), self._group)
+            state = with_lanes(state, parts)
         return {_STATE: pickle.dumps({"dataset_state": state}), _RANKS: self._ranks}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

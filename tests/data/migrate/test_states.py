@@ -37,7 +37,7 @@ def test_a_state_of_3e1c648_goes_on_with_no_target_lost_or_repeated(name, monkey
     monkeypatch.chdir(RELEASED / "3e1c648")
     data = resumed(name, order="auto", overflow=STATES[name]["settings"].get("overflow", "auto"))
     seen, state = rows(data, 2), data.state_dict()
-    assert state["version"] == 3 and "other tokens" not in caplog.text
+    assert state["version"] == 4 and "other tokens" not in caplog.text
     seen += interleaved([rows(resumed(name, state, rank=rank, ranks=2)) for rank in range(2)])
     assert digest(seen) == STATES[name]["targets_left"]
     assert digest(rows(resumed(name, state))) != STATES[name]["targets_left"]

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 from tests.data.order.test_resume import resumed
-from tests.data.streams import rows, segments, streamed, write_ids, write_megatron
+from tests.data.streams import (
+    dataset,
+    documents,
+    rows,
+    segments,
+    streamed,
+    targets,
+    write_ids,
+    write_megatron,
+)
 from torchtitan_packing import HuggingFaceTextDataset, SourceConfig, UserError
 from torchtitan_packing.data.documents.encoder import Encoder
 
@@ -113,3 +122,16 @@ def test_lanes_do_not_move_in_step(tmp_path):
     ]
     sources = [inputs[0] for inputs, _, _ in rows(streamed("", mix=mix, infinite=True, lanes=8), 160)]
     assert {step.tolist().count(1) for step in np.reshape(sources, (-1, 8))} <= {1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    "packing", [{"order": "global"}, {"order": "stream"}, {"order": "stream", "lanes": 4}]
+)
+def test_shares_hold_where_rows_are_grouped_by_cost(tmp_path, packing):
+    short = write_ids(tmp_path / "short.jsonl", documents([2, 4, 2] * 40))
+    long = write_ids(tmp_path / "long.jsonl", documents([16, 8, 8] * 40, 10_000))
+    mix = [SourceConfig(dataset=str(path)) for path in (short, long)]
+    found = rows(dataset("", 16, mix=mix, infinite=True, group_rows=256, **packing), 4000)
+    for first in range(0, 4000, 1000):
+        tokens = targets(found[first : first + 1000])
+        assert sum(token < 10_000 for token in tokens) / len(tokens) == pytest.approx(0.5, abs=0.01)

@@ -220,9 +220,9 @@ def test_a_stage_that_is_added_later_is_counted(monkeypatch):
     assert column("lr")[-1] < column("lr")[-2]
 
 
-def test_an_unset_batch_suits_the_lanes():
+def test_an_unset_batch_need_not_suit_the_lanes():
     plan = preview(SHORT_ROWS, "--packing.order stream --packing.lanes 8", ranks=3)
-    assert plan.stages[0].batch.global_rows == 16
+    assert plan.stages[0].batch.global_rows == 12
 
 
 def test_inspect_knows_the_batch_of_a_run_without_checkpoints(base):

@@ -56,7 +56,7 @@ def migrated(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> Loa
             f"The loader state does not fit this run: the tokenizer was {saved['tokenizer']} and is "
             f"{listed.tokenizer.fingerprint}. Restore that, or {START_AFRESH}."
         )
-    settings = {"order": "stream", "version": 1} | saved["packing"]
+    settings = {"order": "stream", "version": 1, "lanes": 1} | saved["packing"]
     rules = settings.pop("version")
     order = settings["order"]
     sources = [_reopened(described, listed, saved["sources"], reopen) for described in saved["sources"]]
@@ -80,10 +80,11 @@ def migrated(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> Loa
         states = [
             replace(s, feeds=(_global_feed(start, s.layout),), index_check=check) for s, start, check in pairs
         ]
-        return replace(start_state(data, states), row=row, ended=saved.get("ended", False))
-    if missing := [lane for lane in range(data.packing.lanes) if str(lane) not in lanes]:
-        raise missing_lane(missing[0])
+        stage = replace(start_state(data, states).stage, version=stored["version"])
+        return LoaderState(stage, row, ended=saved.get("ended", False))
     stage = start_state(data, states).stage
+    if missing := [lane for lane in range(stage.lanes) if str(lane) not in lanes]:
+        raise missing_lane(missing[0])
     feeds = migrated_lanes(data, stage, rules, [lanes[str(lane)] for lane in range(stage.lanes)], row)
     states = [
         replace(s, feeds=own, tokens=round(row * data.seq_len * s.share)) for s, own in zip(states, feeds)

@@ -45,7 +45,7 @@ def from_torchtitan(data: OpenData, states: Sequence[Mapping[str, Any]]) -> Load
     """`states` has each torchtitan rank's dataset state. The source is streamed, as torchtitan streamed it."""
     places = [_place(state) for state in states]
     source = data.sources[0]
-    lanes = data.packing.lanes
+    lanes = data.packing.lanes or 1
     if len(data.sources) > 1 or data.packing.order == "global":
         feeds = None
         outcome = "A mix, or the global order, has no such place, so the data starts at its beginning."
@@ -64,7 +64,7 @@ def from_torchtitan(data: OpenData, states: Sequence[Mapping[str, Any]]) -> Load
             )
     else:
         files, records = _read_in_all(places, states[0], len(source.shards))
-        stage = start_state(data).stage
+        stage = start_state(replace(data, packing=replace(data.packing, lanes=lanes))).stage
         cursors = (epoch_cursor(stage, source, places[0].epoch, lane) for lane in range(lanes))
         feeds = [(replace(own, files=own.files[files // lanes :], skip=records // lanes),) for own in cursors]  # type: ignore[misc]
         outcome = (

@@ -90,7 +90,7 @@ class _Feed:
         """The files of the last `late` stages that added any come last."""
         packing = self._stage.packing
         seed = self._stage.seed
-        lanes = math.ceil(packing.lanes / 2**self.doubled)
+        lanes = math.ceil(self._stage.lanes / 2**self.doubled)
         turn = seeded("lanes", seed, epoch).randint(lanes) if self._rules > 1 and epoch else 0
         shares = [lane_share(group, self._lane % lanes, lanes, turn) for group in self._source.file_groups]
         in_time = len(shares) - late
@@ -113,7 +113,7 @@ class _Feed:
     def next_epoch(self) -> bool:
         self.ended = self.is_past_the_end(self.cursor.epoch + 1)
         if self._stage.epochs is None and self.taken == self._taken_before_epoch:
-            self.ended = 2**self.doubled >= self._stage.packing.lanes
+            self.ended = 2**self.doubled >= self._stage.lanes
             self.doubled += 1
         if not self.ended:
             self._start(self.epoch_start(self.cursor.epoch + 1))
@@ -168,7 +168,7 @@ class _Lane:
         ]
         self._notes = data.sources[0].notes
         self.carried = deque(_Piece(*pointer) for pointer in saved.get("carried", ()))
-        first = lane * len(self.feeds) // stage.packing.lanes if rules > 1 else 0
+        first = lane * len(self.feeds) // stage.lanes if rules > 1 else 0
         self._running = [
             n for n in [*range(first, len(self.feeds)), *range(first)] if not self.feeds[n].ended
         ]
@@ -191,7 +191,7 @@ class _Lane:
         packing = self._stage.packing
         seq_len = self._stage.seq_len
         longest = min(seq_len, 8192) if self._rules > 1 else seq_len
-        count = max(packing.window_rows * longest // seq_len, 16 * packing.group_rows // packing.lanes, 1)
+        count = max(packing.window_rows * longest // seq_len, 16 * packing.group_rows // self._stage.lanes, 1)
         while True:
             rows = self._best_fit(count) if packing.strategy == "bfd" else self._in_order(count)
             if rows or len(self.feeds) > 1 or not self.feeds[0].next_epoch():
@@ -203,7 +203,7 @@ class _Lane:
         if packing.shuffle:
             rng = seeded("rows", stage.seed, stage.number, self._lane, first_row)
             rows = [rows[i] for i in rng.permutation(len(rows))]
-        turns = (first_row + np.arange(len(rows))) * packing.lanes + self._lane
+        turns = (first_row + np.arange(len(rows))) * stage.lanes + self._lane
         if packing.group_rows:
             rows = sorted(rows, key=self._cost)
             turns = turns // packing.group_rows

@@ -27,9 +27,11 @@ def check_fixed_settings(data: OpenData, before: Stage, staying: list[SourceStat
     if data.packing.order != "auto" and other_orders:
         found.append(f"packing.order was {other_orders.pop()!r} and is {data.packing.order!r}")
     # A parked stream has a feed for each of the lanes that it last had.
-    lanes = {len(source.feeds) or before.packing.lanes for source in staying if source.order == "stream"}
-    if other_lanes := lanes - {data.packing.lanes}:
+    lanes = {len(source.feeds) or before.lanes for source in staying if source.order == "stream"}
+    if data.packing.lanes and (other_lanes := lanes - {data.packing.lanes}):
         found.append(f"packing.lanes was {other_lanes.pop()} and is {data.packing.lanes}")
+    elif len(lanes) > 1:
+        found.append(f"packing.lanes was {' and '.join(map(str, sorted(lanes)))} for sources that now meet")
     if found:
         raise UserError(
             f"The loader state does not fit this run: {'; '.join(found)}. Restore that, or {START_AFRESH}."

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from torchtitan_packing.data.documents.blocks import BATCHES_AHEAD
 from torchtitan_packing.data.documents.transforms import CONVERSATION_RULES
 from torchtitan_packing.data.order.feeds import GlobalFeed, OpenBlock, StreamFeed, paused
+from torchtitan_packing.data.order.lanes import RankShare
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.schedule import GROUPED_RUNS, Schedule, deal, sorted_strip
 from torchtitan_packing.data.order.state import FeedState, LaneState, LoaderState, Stage
@@ -34,8 +35,12 @@ class _Found(NamedTuple):
     def cost(self) -> int:
         return self.block.row_index.cost(self.block.row_at(self.turn))
 
+    def kind_and_cost(self, stage: Stage) -> tuple[int, int]:
+        """A row changes places only with one of its own source, so that the sources keep their shares."""
+        return self.source if stage.version > 3 else 0, self.cost()
 
-_BALANCED_RANKS = 8  # A rank looks up the cost of each row that they share, so more would slow large jobs.
+
+_FAR_BEHIND_BLOCKS = 4
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -86,8 +91,9 @@ class _Scheduled:
             self._slots = group, slots
         if row not in slots:
             key = f"{self._stage.seed}/{self._stage.number}/runs/{group.start}"
+            stage = self._stage
             slots |= sorted_strip(
-                group, row, self._stage.packing.group_rows, key, lambda n: self._at_slot(n).cost()
+                group, row, stage.packing.group_rows, key, lambda n: self._at_slot(n).kind_and_cost(stage)
             )
         return slots[row]
 
@@ -189,7 +195,11 @@ class _Lane:
             for row in group:
                 if row not in slots:
                     slots |= sorted_strip(
-                        group, row, run_rows, key, lambda n: self._found(picked[n - first]).cost()
+                        group,
+                        row,
+                        run_rows,
+                        key,
+                        lambda n: self._found(picked[n - first]).kind_and_cost(stage),
                     )
             picked = [picked[slots[row] - first] for row in group]
         self._turns = turns
@@ -206,6 +216,10 @@ class RowEngine:
         self.position = state.row
         self._saved = state
         self._lanes: dict[int, _Lane] = {}
+        self._lane_states = dict(state.lanes)
+        self._moved: set[int] = set()
+        """The lanes that have been read since their entries in `_lane_states` were made."""
+
         self._scouts: dict[int, _Lane] = {}
         self._global: dict[int, GlobalFeed] | None = None
         self._scheduled: _Scheduled | None = None
@@ -237,42 +251,43 @@ class RowEngine:
         """A row past the end of finite data, or of its lane, is empty."""
         return self._rows_of(list(map(self._find, numbers)))
 
-    def rank_rows(self, batch: range, rank: int, ranks: int) -> list[Row]:
-        """One rank's rows of a global batch. A few ranks that read the same lanes share theirs out by cost."""
-        each = len(batch) // ranks
-        groups = self.stage.lanes_of(rank, ranks).step if self.stage.packing.balance and each > 1 else ranks
-        # After a change of batch size, a step need not start at lane 0. The rank keeps to its lanes.
-        numbers = batch[(rank - batch.start) % groups :: groups]
-        neighbour = rank // groups
-        first = neighbour - neighbour % _BALANCED_RANKS
-        found = list(map(self._find, numbers[first * each : (first + _BALANCED_RANKS) * each]))
-        if len(found) > each:
+    def rank_rows(self, batch: range, share: RankShare) -> list[Row]:
+        """One rank's rows of a global batch."""
+        found = list(map(self._find, share.team_rows(batch)))
+        if len(share.team) > 1:
             costs = [row.cost() if row else self.stage.seq_len for row in found]
-            found = [found[i] for i in deal(costs, len(found) // each)[neighbour - first]]
+            found = [found[i] for i in deal(costs, len(share.team))[share.place_in_team]]
         return self._rows_of(found)
+
+    def catch_up(self, lanes: Iterable[int]) -> None:
+        """Brings lanes to `position`, past the rows that other ranks took."""
+        for number in lanes:
+            rows = _rows_before(self.position, number, self.stage.lanes)
+            if rows > self._lane_states[number].row:
+                self._lane(number).find(rows - 1, rows - 1)
 
     def has_rows_left(self) -> bool:
         """Whether any row from `position` on is not empty."""
         if not (lanes := self.stage.lanes):
             return self._find(self.position) is not None
-        for number in sorted(range(lanes), key=lambda number: number not in self._lanes):
-            index = _rows_before(self.position, number, lanes)
-            lane = self._lanes.get(number)
-            if not (lane and lane.knows(index)):
-                # A copy looks ahead, so that the state does not depend on which ranks had to ask.
-                lane = self._scouts.get(number) or self._new_lane(
-                    lane.state() if lane else self._saved.lane(number)
-                )
-                self._scouts[number] = lane
-            if lane.find(index, index):
-                return True
-        return False
+        numbers = sorted(range(lanes), key=lambda number: number not in self._lanes)
+        return any(self._has_row(number, _rows_before(self.position, number, lanes)) for number in numbers)
+
+    def scout(self, rows: range) -> None:
+        """Reads the lanes that give this rank no rows as far as `rows`, which `has_rows_left` is then spared."""
+        for row in rows[-self.stage.lanes :]:
+            index, number = divmod(row, self.stage.lanes)
+            scout = self._scouts.get(number) or self._saved.lane(number)
+            if number not in self._lanes and index >= scout.row:
+                self._has_row(number, index)
 
     def state(self) -> LoaderState:
-        for number, lane in self._lanes.items():
+        for number in self._moved:
+            lane = self._lanes[number]
             lane.consume(_rows_before(self.position, number, self.stage.lanes))
-        lanes = {**self._saved.lanes, **{number: lane.state() for number, lane in self._lanes.items()}}
-        return LoaderState(self.stage, self.position, lanes)
+            self._lane_states[number] = lane.state()
+        self._moved.clear()
+        return LoaderState(self.stage, self.position, self._lane_states.copy())
 
     def counts(self, state: LoaderState) -> dict[int, list[Counts]]:
         """What became of each source's records in each lane. Lane 0 has one epoch of each global source."""
@@ -291,14 +306,12 @@ class RowEngine:
         stage = self.stage
         if self._scheduled:
             return [(feeds[n].paused(*own),) for n, own in enumerate(self._scheduled.consumed(self.position))]
-        for number in range(stage.lanes):  # A lane that is behind catches up.
-            lane = self._lane(number)
-            rows = _rows_before(self.position, number, stage.lanes)
-            if rows > lane.row:
-                lane.find(rows - 1, rows - 1)
-                lane.consume(rows)
-        lanes = [self._lane(number).state() for number in range(stage.lanes)]
-        return [self._paused_source(number, lanes) for number in range(len(stage.sources))]
+        lanes = [self._lane(number) for number in range(stage.lanes)]
+        self.catch_up(range(stage.lanes))
+        for number, lane in enumerate(lanes):
+            lane.consume(_rows_before(self.position, number, stage.lanes))
+        states = [lane.state() for lane in lanes]
+        return [self._paused_source(number, states) for number in range(len(stage.sources))]
 
     def close(self) -> None:
         for pool in self._pools:
@@ -332,10 +345,35 @@ class RowEngine:
             Row(own, row.source, row.block.state.epoch) if row else Row() for own, row in zip(spans, found)
         ]
 
+    def _has_row(self, number: int, index: int) -> bool:
+        lane = self._lanes.get(number)
+        if not (lane and lane.knows(index)):
+            # A copy looks ahead, so that the state does not depend on which ranks had to ask.
+            lane = self._scouts.get(number) or self._new_lane(
+                lane.state() if lane else self._saved.lane(number)
+            )
+            self._scouts[number] = lane
+        return lane.find(index, index) is not None
+
     def _lane(self, number: int) -> _Lane:
+        """The lane, for a caller that may move it."""
         if number not in self._lanes:
-            self._lanes[number] = self._new_lane(self._saved.lane(number))
+            saved = self._saved.lane(number)
+            self._report_if_behind(saved)
+            self._lanes[number] = self._new_lane(saved)
+        self._moved.add(number)
         return self._lanes[number]
+
+    def _report_if_behind(self, lane: LaneState) -> None:
+        rows = _rows_before(self._saved.row, lane.lane, self.stage.lanes) - lane.row
+        has_ended = lane.turns and not lane.due
+        if rows > _FAR_BEHIND_BLOCKS * self.stage.packing.window_rows and not has_ended:
+            self.data.sources[0].notes.warn(
+                "behind",
+                f"The loader state was saved by a rank that did not read lane {lane.lane}, so {rows:,} rows of "
+                "it, and of each such lane, are read again to find the place. The rows will be right. To resume "
+                "at once, save merge_states of all ranks' states.",
+            )
 
     def _new_lane(self, state: LaneState) -> _Lane:
         feeds = [

@@ -6,7 +6,7 @@ block is the whole source, and any turn can be computed. In stream order, blocks
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from torchtitan_packing.data.order.state import (
 )
 from torchtitan_packing.data.packing.layout import Layout
 from torchtitan_packing.data.packing.permutation import Permutation
-from torchtitan_packing.data.sources.reading import Cursor, read_ahead
+from torchtitan_packing.data.sources.reading import Cursor
 from torchtitan_packing.data.sources.records import Counts
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.data.store.cache import whole_corpus
@@ -36,6 +36,8 @@ from torchtitan_packing.errors import UserError
 _FULL_SHARE = 1 / 8  # Sources with a smaller share have smaller blocks, so that a large mix stays small.
 _LEAST_BLOCK_ROWS = 64
 _LONGEST_ROW = 8192  # Blocks of longer rows have fewer of them.
+_LONGEST_ROW_OF_SMALL_LANES = 4096
+_LEAST_LONG_ROWS = 32
 _MOST_TARGETS_LOST = 0.01
 
 
@@ -54,9 +56,15 @@ class OpenBlock(NamedTuple):
 
 
 def block_tokens(stage: Stage, source: SourceState) -> int:
-    rows = stage.packing.window_rows
-    rows = max(int(rows * min(source.share / _FULL_SHARE, 1)), min(rows, _LEAST_BLOCK_ROWS))
-    return rows * min(stage.seq_len, _LONGEST_ROW)
+    def tokens(rows: int, longest_row: int) -> int:
+        rows = max(int(rows * min(source.share / _FULL_SHARE, 1)), min(rows, _LEAST_BLOCK_ROWS))
+        return rows * min(stage.seq_len, longest_row)
+
+    whole = tokens(stage.packing.window_rows, _LONGEST_ROW)
+    if source.order == "global" or not stage.has_small_lanes:
+        return whole
+    small = tokens(stage.packing.window_rows // 2, _LONGEST_ROW_OF_SMALL_LANES)
+    return max(small, min(whole, _LEAST_LONG_ROWS * stage.seq_len))  # A block's last row is seldom full.
 
 
 def _file_groups(source: SourceState) -> int:
@@ -198,27 +206,35 @@ class StreamFeed:
         self._tokenizing_pool = None if is_light else pools[1]
         self._last_counts = Counts()
         self._open: list[OpenBlock] = []
-        self._ahead: Iterator[tuple[OpenBlock, FeedState]] | None = None
+        self._coming: Iterator[tuple[OpenBlock, FeedState]] | None = None
+        self._next: Future[tuple[OpenBlock, FeedState] | None] | None = None
+        self._read_ahead_at = 0
 
     def block(self, turn: int, oldest_needed: Callable[[], int]) -> OpenBlock | None:
         """The block that holds `turn`, or None at the end. Blocks before `oldest_needed` may be let go."""
         while not (self._open and turn < self._open[-1].turns.stop):
             if not self._open_next(oldest_needed()):
                 return None
+        if self._next is None and self._coming and self._packing_pool and turn >= self._read_ahead_at:
+            self._next = self._packing_pool.submit(next, self._coming, None)
         return next(block for block in self._open if turn in block.turns)
 
     def _open_next(self, oldest_needed: int) -> bool:
-        if self._ahead is None:
+        if self._coming is None:
             self._open = []
-            blocks = self._blocks(self.state)
-            self._ahead = read_ahead(blocks, self._packing_pool, 1) if self._packing_pool else blocks
+            self._coming = self._blocks(self.state)
         try:
-            block, rest = next(self._ahead)
-        except StopIteration:
-            return False
+            found = self._next.result() if self._next else next(self._coming, None)
         except BaseException:
-            self._ahead = None  # The next call starts again from the state, and meets the same error.
+            self._coming = None  # The next call starts again from the state, and meets the same error.
             raise
+        finally:
+            self._next = None
+        if found is None:
+            return False
+        block, rest = found
+        if not self._open:  # Any sooner, the second block would hold up the first blocks of other lanes.
+            self._read_ahead_at = block.turns.start + len(block.turns) // 2
         counts = self.state.counts
         while self._open and self._open[0].turns.stop <= oldest_needed:
             counts += self._open.pop(0).state.counts

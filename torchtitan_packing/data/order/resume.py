@@ -30,6 +30,8 @@ def resume(
     is_new_stage = listed.stage > before.number
     if listed.packing.overflow == "auto" and not is_new_stage:  # The stage keeps the rows that it began with.
         listed = replace(listed, packing=replace(listed.packing, overflow=before.packing.overflow))
+    if listed.packing.lanes is None and before.lanes and not is_new_stage:
+        listed = replace(listed, packing=replace(listed.packing, lanes=before.lanes))
     known = before.known_sources
     stays, sources = match_sources(listed, saved, is_new_stage, reopen)
     data = replace(listed, sources=sources, repeat=before.repeat)
@@ -114,7 +116,7 @@ def _next_stage(
             sources[new] = source
             now[new] = describe(data, source, now[new].share, old.order)
             if old.order == "stream":
-                stage = replace(saved.stage, packing=data.packing)
+                stage = replace(saved.stage, packing=replace(data.packing, lanes=len(feeds)))
                 feeds = tuple(
                     _with_newest_files(feed, stage, source, lane) for lane, feed in enumerate(feeds)
                 )
@@ -125,7 +127,8 @@ def _next_stage(
     staying = set(stays.values())
     parked = [old for number, old in enumerate(known) if old and number not in staying]
     data = replace(data, sources=sources)
-    return data, start_state(data, now, parked)
+    state = start_state(data, now, parked)
+    return replace(data, packing=state.stage.packing), state
 
 
 def _with_newest_files(feed: FeedState, stage: Stage, source: Source, lane: int) -> FeedState:

@@ -93,11 +93,11 @@ class Schedule:
 
 
 def sorted_strip(
-    group: range, row: int, run_rows: int, key: str, cost: Callable[[int], int]
+    group: range, row: int, run_rows: int, key: str, kind_and_cost: Callable[[int], tuple[int, int]]
 ) -> dict[int, int]:
     """Reorders the rows of `group` that lie where `row` does in their runs, so that a run has rows of like cost.
 
-    Returns, for each of those rows, the row that takes its place.
+    Returns, for each of those rows, the row that takes its place. That is always one of the same kind.
     """
     strips = -(-run_rows // _STRIP_ROWS)
     strip = row % run_rows * strips // run_rows
@@ -106,7 +106,9 @@ def sorted_strip(
     first = row - row % (GROUPED_RUNS * run_rows)
     rows = [first + runs[rank] * run_rows + column for rank in range(GROUPED_RUNS) for column in columns]
     rows = [row for row in rows if row in group]
-    return dict(zip(rows, sorted(rows, key=cost)))
+    keys = {row: kind_and_cost(row) for row in rows}
+    places = sorted(rows, key=lambda row: keys[row][0])
+    return dict(zip(places, sorted(rows, key=keys.__getitem__)))
 
 
 def deal(costs: Sequence[int], ranks: int) -> list[list[int]]:

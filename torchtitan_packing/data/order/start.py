@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchtitan_packing.data.documents.transforms import identify
+from torchtitan_packing.data.order.lanes import choose_lanes
 from torchtitan_packing.data.order.open_data import OpenData
-from torchtitan_packing.data.order.state import FeedState, LaneState, LoaderState, SourceState, Stage
+from torchtitan_packing.data.order.state import VERSION, FeedState, LaneState, LoaderState, SourceState, Stage
 from torchtitan_packing.data.packing.settings import Order, PackingConfig
 from torchtitan_packing.data.sources.files import SMALL_SOURCE_BYTES
 from torchtitan_packing.data.sources.source import LoaderShard, Source
@@ -34,10 +35,10 @@ def choose_order(source: Source, packing: PackingConfig) -> Order:
 
 
 def describe(data: OpenData, source: Source, share: float, order: Order) -> SourceState:
-    """The source at its beginning."""
+    """The source at its beginning. A stream gets its feeds when its lanes are known."""
     identity = identify(source, data.tokenizer, data.packing.seed)
     folder = source.shards[0].name.removesuffix(identity.names[0])
-    feeds = (FeedState(),) * (1 if order == "global" else data.packing.lanes)
+    feeds = (FeedState(),) if order == "global" else ()
     return SourceState(
         source.config,
         identity,
@@ -60,11 +61,18 @@ def start_state(
         for source, share in zip(data.sources, data.shares)
     ]
     kept = tuple(source if source.order == "global" else replace(source, feeds=()) for source in sources)
-    stage = Stage(data.stage, data.seq_len, data.epochs, data.repeat, data.packing, kept, tuple(parked))
-    lanes = {
-        lane: LaneState(
-            lane, tuple(None if source.order == "global" else source.feeds[lane] for source in sources)
-        )
-        for lane in range(stage.lanes)
-    }
+    packing = replace(data.packing, lanes=data.packing.lanes or _unset_lanes(data, sources, parked))
+    stage = Stage(data.stage, data.seq_len, data.epochs, data.repeat, packing, kept, tuple(parked), VERSION)
+    beginning = (FeedState(),) * stage.lanes
+    feeds = [None if source.order == "global" else source.feeds or beginning for source in sources]
+    lanes = {lane: LaneState(lane, tuple(own and own[lane] for own in feeds)) for lane in range(stage.lanes)}
     return LoaderState(stage, 0, lanes)
+
+
+def _unset_lanes(data: OpenData, sources: Sequence[SourceState], parked: Sequence[SourceState]) -> int | None:
+    """Streams that have begun keep their lanes. So do parked ones, since they may come back beside the others."""
+    streams = [source for source, state in zip(data.sources, sources) if state.order == "stream"]
+    if not streams:
+        return None
+    begun = (len(state.feeds) for state in (*sources, *parked) if state.order == "stream" and state.feeds)
+    return next(begun, None) or choose_lanes(streams)

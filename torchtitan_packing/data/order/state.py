@@ -3,7 +3,6 @@
 A state points into the data and holds no token. Everything in it is immutable, so a kept state stays as it was.
 """
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,7 +19,11 @@ from torchtitan_packing.data.sources.source import SourceIdentity
 from torchtitan_packing.data.store.index import Consumed
 from torchtitan_packing.errors import UserError
 
-VERSION = 3
+VERSION = 4
+VERSIONS_READ_AS_THEY_ARE = (3, VERSION)
+
+MANY_LANES = 16
+"""More lanes than this have smaller blocks, because one rank may have to hold them all."""
 
 START_AFRESH = (
     "keep the weights and start the data afresh with --checkpoint.exclude_from_loading dataloader (or, in a "
@@ -88,6 +91,7 @@ class LaneState:
     pending: tuple[tuple[int, int], ...] = ()
     """The mixer's state: each source's next turn, when it is due, and the turns picked for the next rows."""
 
+    @cached_property
     def stored(self) -> dict[str, Any]:
         fields = _LANE.dump_python(self, mode="json", exclude={"feeds"}, exclude_defaults=True)
         return fields | {"feeds": [feed and feed.stored for feed in self.feeds]}
@@ -137,9 +141,14 @@ class Stage:
     epochs: int | None
     repeat: int
     packing: PackingConfig
+    """If a source is streamed, its `lanes` is set."""
+
     sources: tuple[SourceState, ...]
     parked: tuple[SourceState, ...] = ()
     """Sources that have left the mix. Each keeps its place, in case it comes back."""
+
+    version: int = 3
+    """The state version under which it began. A state names rows by number, so a stage keeps that one's rules."""
 
     @property
     def known_sources(self) -> tuple[SourceState, ...]:
@@ -148,17 +157,17 @@ class Stage:
     @cached_property
     def lanes(self) -> int:
         """0 if no source is streamed."""
-        return self.packing.lanes if any(source.order == "stream" for source in self.sources) else 0
+        is_streamed = any(source.order == "stream" for source in self.sources)
+        return (self.packing.lanes or 1) if is_streamed else 0
+
+    @property
+    def has_small_lanes(self) -> bool:
+        return self.version > 3 and self.lanes > MANY_LANES
 
     @property
     def seed(self) -> int:
         """The seed of the shuffle, which is another in each repeat. The documents follow `packing.seed` alone."""
         return self.packing.seed + self.repeat * 0x9E3779B97F4A7C15
-
-    def lanes_of(self, rank: int, ranks: int) -> range:
-        """The lanes that a rank reads. Ranks that are equal modulo the range's step read the same ones."""
-        groups = math.gcd(self.lanes or 1, ranks)
-        return range(rank % groups, self.lanes, groups)
 
     @cached_property
     def stored(self) -> dict[str, Any]:
@@ -191,12 +200,12 @@ class LoaderState:
             "version": VERSION,
             "fingerprint": (self.stage.stored | {"ended": self.ended},),
             "row": self.row,
-            "lanes": tuple(self.lanes[lane].stored() for lane in sorted(self.lanes)),
+            "lanes": tuple(self.lanes[lane].stored for lane in sorted(self.lanes)),
         }
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "LoaderState":
-        if stored.get("version", VERSION) != VERSION:
+        if stored.get("version", VERSION) not in VERSIONS_READ_AS_THEY_ARE:
             raise UserError(
                 f"The loader state has format version {stored['version']}; this release reads up to {VERSION}."
             )
@@ -218,14 +227,6 @@ def with_lanes(stored: Mapping[str, Any], parts: Iterable[Iterable[Mapping[str, 
     lanes = [lane for part in parts for lane in part]
     lanes.sort(key=lambda lane: (lane["lane"], lane.get("row", 0)))
     return {**stored, "lanes": tuple({lane["lane"]: lane for lane in lanes}.values())}
-
-
-def check_batch(rows: int, lanes: int) -> None:
-    if rows % (lanes or 1):
-        raise UserError(
-            f"The global batch of {rows} rows does not divide by packing.lanes = {lanes}. "
-            "Set training.global_batch_size to a multiple of it."
-        )
 
 
 def missing_lane(lane: int) -> UserError:

@@ -46,8 +46,8 @@ class PackingConfig:
     window_rows: int = 512
     """In stream order, the rows that are packed and shuffled together. More fill better; fewer start sooner."""
 
-    lanes: int = 1
-    """In stream order, the number of parts into which a source is split, so that ranks share the tokenizing."""
+    lanes: int | None = None
+    """The parts into which streams are split, so that ranks share the tokenizing. Unset, it follows the data."""
 
     group_rows: int = 0
     """With N, rows of like attention cost come in runs of N. Set it to the global batch size."""
@@ -56,6 +56,6 @@ class PackingConfig:
     """Deal the rows of a global batch to the ranks by attention cost. The batch stays the same."""
 
     def __post_init__(self) -> None:
-        check_settings(
-            self, "packing", seed=0, shuffle_files=1, window_rows=1, lanes=1, group_rows=0, max_documents=0
-        )
+        check_settings(self, "packing", seed=0, shuffle_files=1, window_rows=1, group_rows=0, max_documents=0)
+        if self.lanes is not None:
+            check_settings(self, "packing", lanes=1)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from torchtitan_packing.data.loader import Step, StepLoader
 from torchtitan_packing.data.order.state import with_lanes
-from torchtitan_packing.data.sources.records import Counts, as_numbers, total_counts
+from torchtitan_packing.data.sources.records import Counts, as_numbers
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.mesh import Mesh
@@ -78,19 +78,21 @@ class BatchSource:
 
     def counts(self, loader: StepLoader) -> list[Counts]:
         """What became of each source's records, on all ranks together."""
-        own = [as_numbers(source) for source in total_counts([loader.counts()])]
-        [total] = reduce_by_name({"counts": torch.tensor(own) * self._speaks(loader)}, self.ranks.group)
+        own = [as_numbers(source) for source in loader.own_counts()]
+        [total] = reduce_by_name({"counts": torch.tensor(own) * self._speaks}, self.ranks.group)
         return [Counts(*source) for source in total["counts"].long().tolist()]
 
     def whole_state(self, loader: StepLoader, own: dict[str, Any]) -> dict[str, Any]:
         """On rank 0, which writes it, the loader's state with the parts of all ranks."""
-        if loader.state_groups == 1:
+        if loader.has_whole_state:
             return own
-        parts = self.ranks.gather_on_first(own["lanes"] if self._speaks(loader) else None)
+        parts = self.ranks.gather_on_first(loader.own_part(own) if self._speaks else None)
         return with_lanes(own, filter(None, parts))
 
-    def _speaks(self, loader: StepLoader) -> bool:
-        return loader.speaks_for_group and self.mesh.cp_rank == 0
+    @property
+    def _speaks(self) -> bool:
+        """The other ranks of a context-parallel group hold the same rows."""
+        return self.mesh.cp_rank == 0
 
 
 def reduce_by_name(

@@ -204,8 +204,6 @@ def _plan_data(
         if reading != "listing":
             checks.check_row_lengths(derived, spec)
             checks.check_length(derived)
-        if not is_preview:
-            checks.check_lanes(derived)
         is_finished = not is_preview and finished.is_complete(config, start, data, derived)
     footprint = None
     if card_bytes and not is_finished:  # Every rank comes to the same result, in the same time.

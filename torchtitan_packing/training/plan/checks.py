@@ -3,7 +3,6 @@
 import torch
 
 from torchtitan_packing.config.sections import JobConfig
-from torchtitan_packing.data.order.state import check_batch
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.backends import resolve_attn_type
 from torchtitan_packing.model.spec import ModelSpec
@@ -64,13 +63,6 @@ def check_stages_begin(config: JobConfig) -> None:
                 f"{config.training.steps}. Raise that, or remove the stage. To train only the first steps "
                 "of this run for now, set lr_scheduler.total_steps to its whole length."
             )
-
-
-def check_lanes(derived: Derived) -> None:
-    for stage in derived.stages:
-        if any(source.order == "stream" for source in stage.sources):
-            with naming_stage(stage.start_step):
-                check_batch(stage.batch.global_rows, stage.data.packing.lanes)
 
 
 def check_length(derived: Derived) -> None:

@@ -103,7 +103,7 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
     if batch_follows_data:
         unset_rows = _fine_tuning_batch(upcoming[0], data[0], facts, is_one_pass)
     else:
-        unset_rows = kept.global_batch_size or _one_pass_a_rank(unset.config, data[0], facts, dp_size)
+        unset_rows = kept.global_batch_size or unset.config.training.local_batch_size * dp_size
     stages = _stages(unset.config, upcoming, data, unset_rows, dp_size)
 
     length = choose_length(unset, requests, stages, facts, is_one_pass)
@@ -208,18 +208,8 @@ def _fine_tuning_batch(request: StageRequest, data: DataSettings, facts: DataFac
     if None not in sizes:
         one_pass = rows_of_one_pass(data, facts) if is_one_pass else sum(size.rows for size in sizes if size)
         rows = min(rows, (one_pass or 0) * (data.epochs or 1) / FINE_TUNING_STEPS)
-    unit = math.lcm(request.local_batch_size or 1, _lanes(data, facts))
+    unit = request.local_batch_size or 1
     return unit * 2 ** int(math.log2(max(rows / unit, 1)))
-
-
-def _one_pass_a_rank(config: JobConfig, data: DataSettings, facts: DataFacts, dp_size: int) -> int:
-    lanes = _lanes(data, facts)
-    return math.ceil(config.training.local_batch_size * dp_size / lanes) * lanes
-
-
-def _lanes(data: DataSettings, facts: DataFacts) -> int:
-    """A step takes equally many rows from each lane."""
-    return data.packing.lanes if "stream" in facts.orders_of(data) else 1
 
 
 def batch_shape(global_rows: int, most_rows: int, dp_size: int) -> BatchShape:
