@@ -45,6 +45,7 @@ class Encoder:
         self._columns = Columns(source.config, source.notes, source.name, self._template_variables)
         self._as_markup = source.config.special_tokens == "ids"
         self._may_be_templated = not source.config.special_tokens
+        self._is_read_as_it_is = not (source.sample_processor or source.transform)
 
     def encode(self, batch: Batch) -> list[Encoded]:
         """One result a record. It depends on the record, its place and the seed, and not on the epoch."""
@@ -141,16 +142,20 @@ class Encoder:
 
     def _read(self, file: int, record: int, payload: Any) -> list[_Draft] | BrokenRecord:
         try:
+            if self._is_read_as_it_is and not isinstance(payload, str):
+                payload = parse(payload)
+                column = self._columns.text_column(tuple(payload))
+                if column is not None and type(text := payload[column]) is str and text:
+                    return [as_text(text, "text")]  # The usual case, in a third of the time.
             return [draft for found in self._values(file, record, payload) for draft in self._drafts(*found)]
         except BrokenRecord as error:
             return error.with_traceback(None)
 
     def _values(self, file: int, record: int, payload: Any) -> list[tuple[str, dict[str, Any]]]:
         """The kind and the values by role of each sample that the user's code makes of a record."""
-        source = self._source
         samples = [payload]
-        if source.sample_processor or source.transform:
-            samples = transformed(source, payload, self._seed, file, record)
+        if not self._is_read_as_it_is:
+            samples = transformed(self._source, payload, self._seed, file, record)
         return [
             ("text", {"text": s}) if isinstance(s, str) else self._columns.read(parse(s)) for s in samples
         ]
@@ -203,7 +208,7 @@ class Encoder:
         return [ids for ids, _ in tokenizer.encode_markup(framed)]
 
     def _note_special_text(self, texts: list[str]) -> None:
-        for text in texts:
+        for text in self._tokenizer.that_may_hold_special(texts):
             if note_special_text(text, self._tokenizer, self._source):
                 break
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import chain, islice, pairwise
 from string import digits
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import fastokens
 from tokenizers import AddedToken, Tokenizer
@@ -94,8 +94,9 @@ def _is_numeral(character: str) -> bool:
     return unicodedata.category(character)[0] == "N"
 
 
-def _beyond_ascii(text: str) -> str:
-    return "" if text.isascii() else "".join(set(text.encode().translate(None, _ASCII).decode()))
+def _beyond_ascii(texts: list[str]) -> set[str]:
+    utf8 = b"".join([text.encode() for text in texts if not text.isascii()])
+    return set(utf8.translate(None, _ASCII).decode())
 
 
 class _Fast:
@@ -111,17 +112,22 @@ class _Fast:
     def ids(self, texts: list[str]) -> list[bytes | None]:
         """None for a text that is left to the reference."""
         found = self._start_encoding(texts)
-        characters = list(map(_beyond_ascii, texts))  # while fastokens works
-        return list(map(self._corrected, texts, characters, found))
+        characters = _beyond_ascii(texts)  # while fastokens works
+        rare = [c for c in characters if _is_doubtful(c) or (self._splits_at_numerals and _is_numeral(c))]
+        if not rare:
+            return list(found)
+        return [
+            ids if text.isascii() else self._corrected(text, rare, ids) for text, ids in zip(texts, found)
+        ]
 
-    def _corrected(self, text: str, beyond_ascii: str, ids: bytes | None) -> bytes | None:
-        if not beyond_ascii:
-            return ids
-        if any(map(_is_doubtful, beyond_ascii)):
+    def _corrected(self, text: str, rare: list[str], ids: bytes | None) -> bytes | None:
+        """`rare` has the doubtful characters and the numerals of the whole batch."""
+        own = "".join(character for character in rare if character in text)
+        if any(map(_is_doubtful, own)):
             return None
-        if self._splits_at_numerals and (numerals := "".join(filter(_is_numeral, beyond_ascii))):
+        if own:
             # Only ASCII's digits are added tokens, so the text is cut at its other numerals here.
-            parts = list(self._start_encoding(re.split(f"([{numerals}])", text)))
+            parts = list(self._start_encoding(re.split(f"([{own}])", text)))
             return None if None in parts else b"".join(filter(None, parts))
         return ids
 
@@ -174,14 +180,11 @@ class Engine:
         found = self._fast_ids(texts)
         if any(found):
             self._log("fastokens, checked against tokenizers")
-        for text, ids in zip(texts, found):
-            self._chars_to_check += len(text) / _CHECK_EVERY
-            if self._chars_to_check > 0:
-                self._chars_to_check -= len(text)
-                self._check(text, ids)
-        if left := [text for text, ids in zip(texts, found) if ids is None]:
-            self.log_reference("for texts with a character that fastokens refuses or may split otherwise")
-        encoded = iter(self._reference_ids(left))
+        self._check_some(texts, found)
+        if None not in found:
+            return cast(list[bytes], found)
+        self.log_reference("for texts with a character that fastokens refuses or may split otherwise")
+        encoded = iter(self._reference_ids([text for text, ids in zip(texts, found) if ids is None]))
         return [next(encoded) if ids is None else ids for ids in found]
 
     def log_reference(self, purpose: str) -> None:
@@ -228,6 +231,15 @@ class Engine:
             f"fastokens and tokenizers give different ids for the text that starts {text[:60]!r}: from token "
             f"{at} on, {theirs} and {right}"
         )
+
+    def _check_some(self, texts: list[str], found: list[bytes | None]) -> None:
+        due = before = self._chars_to_check
+        for size, text, ids in zip(map(len, texts), texts, found):
+            due += size / _CHECK_EVERY
+            if due > 0:
+                due -= size
+                self._check(text, ids)
+        self._chars_to_check += due - before  # Other threads have counted meanwhile.
 
     def _check(self, text: str, ids: bytes | None) -> None:
         if difference := self._compare(text, ids):

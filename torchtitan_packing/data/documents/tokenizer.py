@@ -193,6 +193,8 @@ class HuggingFaceTokenizer:
         return np.frombuffer(bos + (eos + bos).join(bodies) + eos if bodies else b"", np.int32), lengths
 
     def _bodies(self, texts: Sequence[str]) -> list[bytes]:
+        if is_short(max(texts, key=len, default="")):
+            return self.engine.ids(list(texts))
         short = iter(self.engine.ids([text for text in texts if is_short(text)]))
         return [next(short) if is_short(text) else self._encode_long(text) for text in texts]
 
@@ -240,6 +242,10 @@ class HuggingFaceTokenizer:
             if initial in text:  # a hundred times as fast as the pattern
                 return (found := self.special_pattern.search(text)) and found[0]
         return None
+
+    def that_may_hold_special(self, texts: Sequence[str]) -> Iterator[str]:
+        """Leaves out most of the texts in which `find_special` would find nothing."""
+        return (text for initial in sorted(self._special_initials) for text in texts if initial in text)
 
     def repaired(self) -> Tokenizer:
         """With every listed token, and with markup tokens that match wherever their strings stand.

@@ -176,6 +176,7 @@ class Columns:
         self._source_name = source_name
         self._ignored = {name.casefold() for name in options.ignore_columns}
         self.layouts = lru_cache(256)(self._layouts)  # a file has few sets of columns, and many records
+        self.text_column = lru_cache(256)(self._text_column)
 
     def read(self, record: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """The record's kind, and its values by role. Null content is empty, and other nulls are left out.
@@ -195,9 +196,7 @@ class Columns:
             raise BrokenRecord(
                 self._no_content(record)
             )  # Pyserini's corpora have plain text under Gemini's name.
-        if unused not in self._noted:
-            self._noted.add(unused)
-            self._notes.unused |= unused
+        self._note(unused)
         is_good = all(self._passes(key, record, keys, kind) for key in checked)
         if kind == "preference" or not is_good:
             self._notes.warn(
@@ -216,6 +215,19 @@ class Columns:
         if (variables or checked) and (given := self._variables(record, variables, checked)):
             values["variables"] = given
         return kind, values
+
+    def _text_column(self, columns: tuple[str, ...]) -> str | None:
+        """The column of plain text, if a record with these columns can be nothing else, whatever their values."""
+        layouts = self.layouts(columns)
+        if len(layouts) != 1 or layouts[0].kind != "text" or layouts[0].checked:
+            return None
+        self._note(layouts[0].unused)
+        return layouts[0].keys["text"]
+
+    def _note(self, unused: frozenset[str]) -> None:
+        if unused not in self._noted:
+            self._noted.add(unused)
+            self._notes.unused |= unused
 
     def has_turns(self, record: dict[str, Any]) -> bool:
         """Whether the record has the columns of a conversation, or of a prompt and its answer."""

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 MAX_NESTING = 100
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 _NESTED = {dict, list}
 _WARNING_LOCK = threading.Lock()  # Several threads tokenize one source.
 
@@ -118,7 +119,6 @@ def parse(payload: Any) -> dict[str, Any]:
 
 
 def _parse_json(data: bytes) -> Any:
-    too_deep = f"it is nested deeper than the limit of {MAX_NESTING} levels"
     try:
         value = _loads(data)
     except UnicodeDecodeError as error:
@@ -126,7 +126,7 @@ def _parse_json(data: bytes) -> Any:
     except ValueError as error:
         raise BrokenRecord(f"it is not valid JSON ({error}); JSON Lines hold one object a line") from None
     except RecursionError:
-        raise BrokenRecord(too_deep) from None
+        raise BrokenRecord(_TOO_DEEP) from None
     if type(value) is dict and _NESTED.isdisjoint(map(type, value.values())):
         return value
     if data.count(b"[") + data.count(b"{") <= MAX_NESTING:  # Each level of nesting needs a bracket.
@@ -137,7 +137,7 @@ def _parse_json(data: bytes) -> Any:
         if not level:
             return value
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    raise BrokenRecord(too_deep)
+    raise BrokenRecord(_TOO_DEEP)
 
 
 def _is_flat(item: dict[str, Any] | list[Any]) -> bool:

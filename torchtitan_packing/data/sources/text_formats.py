@@ -29,6 +29,7 @@ from torchtitan_packing.errors import UserError
 logger = logging.getLogger(__name__)
 
 _BOM = "\xef\xbb\xbf"
+_CR = ord("\r")  # Bytes are searched faster for a number than for other bytes.
 _SPACE = " \t\r\n"
 _BETWEEN_ITEMS = re.compile(r"[ \t\r\n,]*")
 # The start of an array of objects, or of objects that are indented, as jq prints them.
@@ -71,9 +72,13 @@ def _split_lines(stream: Any, most: int) -> Iterator[bytes]:
     """Splits at LF, CRLF and CR, five times as fast as a text stream. Lines of `most` bytes may be cut."""
     rest = b""
     while data := rest + stream.readline(most):
-        lines = data.splitlines(keepends=True) if b"\r" in data else [data]
-        rest = lines.pop() if len(lines) > 1 and not data.endswith(b"\n") else b""
-        yield from lines
+        if _CR in data:
+            lines = data.splitlines(keepends=True)
+            rest = lines.pop() if len(lines) > 1 and not data.endswith(b"\n") else b""
+            yield from lines
+        else:
+            rest = b""
+            yield data
 
 
 def _without_bom(head: bytes, file: DataFile) -> bytes:
@@ -115,7 +120,8 @@ def read_json(
     record = start.record
     for line in lines.undecoded():
         if line.lstrip(b" \t\r\n"):
-            yield record, *lines.record_start, line
+            offset, number = lines.record_start
+            yield record, offset, number, line
             record += 1
         lines.begin_record()
 
