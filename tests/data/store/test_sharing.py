@@ -1,13 +1,16 @@
 """Several processes build one store or one cache, with nothing between them but file locks."""
 
 import errno
+import fcntl
 import multiprocessing
 import os
 import signal
+import socket
 from itertools import count
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tests.data.store.test_store import contents, text, write  # noqa: F401 (a fixture)
 from tests.data.streams import dataset, documents, rows, tokenizer, write_files, write_jsonl
@@ -109,8 +112,54 @@ def test_ranks_that_only_construct_the_dataset_build_each_part_once(ids, tmp_pat
     assert built.value == 5
 
 
+def on_another_machine(name, action):
+    """Its `flock` keeps out no process of any other machine, as on GPFS."""
+
+    def run():
+        fcntl.flock = lambda *arguments: None
+        socket.gethostname = lambda: name
+        action()
+
+    return run
+
+
+def test_machines_whose_flock_is_their_own_share_a_cache_and_outlast_a_killed_one(ids, monkeypatch):
+    monkeypatch.setattr("torchtitan_packing.storage.locks.LEASE_SECONDS", 3.0)
+    options = {"window_rows": 1, "transform": "twice"}
+    appended, append, together = FORK.Value("i"), store._append, FORK.Barrier(3)
+
+    def counted(*arguments):
+        with appended.get_lock():
+            appended.value += 1
+        return append(*arguments)
+
+    def killed():
+        dying_at(2, store, "_append")
+        dataset(ids.name, cache_dir="shared", **options).prepare()
+
+    def rank():
+        together.wait(60)
+        assert rows(dataset(ids.name, cache_dir="shared", **options)) == whole
+
+    monkeypatch.setattr(store, "_append", counted)
+    whole, chunks = rows(dataset(ids.name, cache_dir="alone", **options)), appended.value
+    assert statuses(on_another_machine("killed", killed)) == [-signal.SIGKILL]
+    assert statuses(*(on_another_machine(name, rank) for name in "abc")) == [0, 0, 0]
+    assert appended.value == 2 * chunks
+
+
+def test_an_entry_that_a_job_on_such_a_machine_uses_is_not_replaced(ids):
+    def opened(seed):
+        (data := dataset(ids.name, window_rows=1, transform="twice", cache_dir="cache", seed=seed)).prepare()
+        return data
+
+    in_use = opened(1)
+    assert statuses(on_another_machine("b", lambda: opened(2))) == [0]
+    assert len(list(Path("cache").glob("*/store"))) == 2 and rows(in_use)
+
+
 def files_in(folder):
-    return {file: file.stat().st_mtime_ns for file in folder.rglob("*")}
+    return {file: file.stat().st_mtime_ns for file in folder.rglob("*") if ".users" not in file.parts}
 
 
 def test_a_whole_cache_is_only_read_and_a_missing_part_is_built_again(text, tmp_path, capsys):  # noqa: F811
@@ -198,7 +247,7 @@ def test_a_process_goes_on_if_another_finishes_while_it_makes_the_locks_folder(t
         done.add(0)
         raise FileExistsError(errno.EEXIST, "File exists")
 
-    monkeypatch.setattr(sharing.FileLock, "acquire", losing_the_race)
+    monkeypatch.setattr(FileLock, "acquire", losing_the_race)
     assert list(sharing.share_out(tmp_path, 1, done.__contains__, pytest.fail)) == [0]
     with pytest.raises(FileExistsError):  # Otherwise something else is in the folder's way.
         list(sharing.share_out(tmp_path, 1, lambda task: False, pytest.fail))

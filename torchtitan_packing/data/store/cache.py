@@ -8,7 +8,9 @@ import fcntl
 import logging
 import os
 import shutil
+import socket
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -37,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 _BYTES_PER_TOKEN = 4
 _COMPRESSION_RATIO = 3
+_USERS = ".users"
 _NOTES_JSON = TypeAdapter(SourceWarnings)
 
 
@@ -86,7 +89,7 @@ def _cached(
     entry = _entry(source, tokenizer, vocab_size, seed)
     is_new = not entry.exists()
     with writing(entry):
-        hold = _hold(entry)
+        release = _hold(entry)
     try:
         shards = cast(list[TokenShard], source.shards)
         broken = 0
@@ -94,9 +97,9 @@ def _cached(
             shards, broken = _tokenized(source, tokenizer, entry, _id_limit(tokenizer, vocab_size), seed)
         corpus = IndexedCorpus(source, Corpus(shards), source.file_groups, broken, entry)
     except BaseException:
-        os.close(hold)
+        release()
         raise
-    weakref.finalize(corpus.corpus, os.close, hold)
+    weakref.finalize(corpus.corpus, release)
     if is_new:
         _delete_replaced(entry)
     return corpus
@@ -169,16 +172,30 @@ def _check_room(source: Source, store: Path, id_limit: int) -> None:
 
 
 # A job holds a shared lock on each entry that it uses. The lock lies beside the entry, so it outlives a deletion.
+# As that lock may hold only within a machine, the job also keeps a file with its machine's name in `_USERS`.
 
 
-def _hold(entry: Path) -> int:
+def _hold(entry: Path) -> Callable[[], None]:
+    """Returns the function that ends the hold."""
     lock = entry.with_suffix(".lock")
     if not lock.exists():  # A complete cache may be read-only.
         entry.parent.mkdir(parents=True, exist_ok=True)
         lock.touch()
     descriptor = os.open(lock, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_SH)
-    return descriptor
+    user = entry.parent / _USERS / f"{entry.name}@{socket.gethostname()}@{os.urandom(4).hex()}"
+    process = os.getpid()
+    with suppress(OSError):
+        user.parent.mkdir(exist_ok=True)
+        user.touch()
+
+    def release() -> None:
+        os.close(descriptor)
+        if os.getpid() == process:  # A forked worker does not end its parent's hold.
+            with suppress(OSError):
+                user.unlink()
+
+    return release
 
 
 def _delete_replaced(entry: Path) -> None:
@@ -187,5 +204,10 @@ def _delete_replaced(entry: Path) -> None:
         if other != entry and other.is_dir():
             with suppress(OSError), other.with_suffix(".lock").open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                users = list((entry.parent / _USERS).glob(f"{other.name}@*"))
+                if any(user.name.split("@")[1] != socket.gethostname() for user in users):
+                    continue
+                for user in users:  # The lock shows that these were killed.
+                    user.unlink()
                 # Renaming first means that a kill leaves no half of an entry under its name.
                 shutil.rmtree(other.rename(other.with_name(f"{other.stem}.deleted")))

@@ -5,13 +5,16 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from pydantic import TypeAdapter
 
 from torchtitan_packing.errors import writing
+from torchtitan_packing.storage.locks import SharedLock
 
 T = TypeVar("T")
 
@@ -23,26 +26,27 @@ def share_out(
 ) -> Iterator[int]:
     """Does the tasks that no other process has taken, and waits for the rest. Yields each once it is done.
 
-    The system drops a lock with its process, so the next process takes up a task that was killed or failed.
+    A lock ends with its process, so the next process takes up a task that was killed or failed.
     """
+    lock_of = cache(lambda task: SharedLock(folder / LOCKS / str(task)))
 
     def finish(task: int, wait: bool) -> bool:
         if is_done(task):
             return True
-        lock = FileLock(folder / LOCKS / str(task))
-        try:
-            lock.acquire(blocking=wait)
-        except (Timeout, FileNotFoundError):  # The locks' folder goes once a process finds all tasks done.
-            return False
-        except FileExistsError:  # It can also go between the two calls that `mkdir` makes.
-            if is_done(task):
-                return True
-            raise
-        try:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(lock_of(task).held(wait))
+            except (
+                Timeout,
+                FileNotFoundError,
+            ):  # The locks' folder goes once a process finds all tasks done.
+                return False
+            except FileExistsError:  # It can also go between the two calls that `mkdir` makes.
+                if is_done(task):
+                    return True
+                raise
             if not is_done(task):
                 work(task)
-        finally:
-            lock.release()
         return True
 
     left = list(range(tasks))
