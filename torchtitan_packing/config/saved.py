@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.storage import StorageError
 
 SAVED_CONFIG = "job_config.json"
 STARTS = "starts.jsonl"
@@ -24,6 +25,8 @@ def read_saved_config(dump_folder: Path, step: int | None = None) -> dict[str, A
         starts = [json.loads(line) for line in file.read_text().splitlines()]
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except StorageError:
+        raise
     except ValueError as error:
         raise UserError(f"{file} is damaged: {error}. Delete it, and give the run's config.") from None
     return next((start["config"] for start in reversed(starts) if start["after_step"] < step), latest)

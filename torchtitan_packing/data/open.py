@@ -221,6 +221,8 @@ def _find(config: SourceConfig, pins: Pins) -> Source | None:
         if not (pins.every_file or config.location in pins.commits):  # A run goes on as it began.
             _refuse_unclear_files(config, listing, shards)
         return Source(config, shards, listing.commit, chosen_by=listing.chosen_by)
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(f"Cannot read the dataset {shown(location)}: {error}") from error
 

@@ -12,7 +12,7 @@ uploaded whole, and a job claims a folder by writing its name there.
 from torchtitan_packing.storage.claims import check_claim, claim, locked
 from torchtitan_packing.storage.downloads import default_cache, downloaded, from_hub
 from torchtitan_packing.storage.folders import UNFINISHED, mark, move, new_folder, remove
-from torchtitan_packing.storage.listing import files_in, files_under, glob, names_in
+from torchtitan_packing.storage.listing import files_in, files_under, glob, glob_url, names_in
 from torchtitan_packing.storage.locations import FileStat, PathLike, filesystem_of, is_http, is_url
 from torchtitan_packing.storage.mirror import Mirror, mirror_of
 from torchtitan_packing.storage.paths import as_path
@@ -49,6 +49,7 @@ __all__ = [
     "filesystem_of",
     "from_hub",
     "glob",
+    "glob_url",
     "is_http",
     "is_url",
     "locked",

@@ -4,14 +4,15 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.storage.claims import locked
 from torchtitan_packing.storage.listing import files_under, keys_under, names_in
 from torchtitan_packing.storage.locations import PathLike, child, in_parallel, is_url
-from torchtitan_packing.storage.mirror import Mirror
+from torchtitan_packing.storage.locks import BucketLease
 from torchtitan_packing.storage.paths import as_path
-from torchtitan_packing.storage.writing import abort_uploads, copy, create, delete
+from torchtitan_packing.storage.writing import abort_uploads, copy, create, delete, upload
 
 UNFINISHED = ".unfinished"
 """While `X` is written or deleted, an empty file `X.unfinished` lies beside it."""
@@ -49,25 +50,44 @@ def move(folder: Path, target: Path) -> None:
 def new_folder(location: PathLike, last: tuple[str, ...]) -> Iterator[Path]:
     """Gives a local folder to fill, which then becomes `location`. The files in `last` appear last."""
     output = as_path(location).resolve()
-    is_leftover = is_url(output) and output.with_name(output.name + UNFINISHED).exists()
-    # An empty ext4 volume has a lost+found.
-    if not is_leftover and names_in(output) - {UNFINISHED, "lost+found"}:
+    with (_uploading if is_url(output) else _filling)(output, last) as folder:
+        yield folder
+
+
+def _refuse_if_used(output: Path, names: set[str]) -> None:
+    if names - {UNFINISHED, "lost+found"}:  # An empty ext4 volume has a lost+found.
         raise UserError(f"{output} already exists and is not an empty folder. Remove it, or choose another.")
-    if is_url(output):
-        mirror = Mirror(output)
-        yield mirror.local
-        marker = mark(output)
-        remove(output)
-        mirror.upload(last)
-        marker.unlink()
-    else:
-        with _filling(output, last) as folder:
-            yield folder
+
+
+@contextmanager
+def _uploading(output: Path, last: tuple[str, ...]) -> Iterator[Path]:
+    """A lease keeps other jobs out. Its note tells the next one that the folder's files are only leftovers."""
+    marker = output.with_name(output.name + UNFINISHED)
+    lease = BucketLease(marker, output, "choose another folder")
+    if not marker.is_file():
+        _refuse_if_used(output, names_in(output))
+    with lease.held(), TemporaryDirectory() as scratch:
+        names = names_in(output)
+        if names.intersection(last):  # The job was cut off only after it had finished.
+            lease.note = ""
+        if not lease.note:
+            _refuse_if_used(output, names)
+        yield Path(scratch)
+        lease.note = "unfinished"
+        lease.renew()
+        in_parallel(delete, [child(output, name) for name in keys_under(output) if name != UNFINISHED])
+        abort_uploads(output)
+        files = sorted(file for file in Path(scratch).rglob("*") if file.is_file())
+        for file in sorted(files, key=lambda file: file.name in last):
+            lease.renew()
+            upload(file, output / file.relative_to(scratch))
+        lease.note = ""
 
 
 @contextmanager
 def _filling(output: Path, last: tuple[str, ...]) -> Iterator[Path]:
     """Works inside `output`, since a mount point cannot be replaced. What a killed process left is deleted."""
+    _refuse_if_used(output, names_in(output))
     scratch = output / UNFINISHED
     draft = scratch / "files"
     with ExitStack() as clean_up:
@@ -75,6 +95,7 @@ def _filling(output: Path, last: tuple[str, ...]) -> Iterator[Path]:
             clean_up.callback(_remove_if_empty, output)
         with locked(scratch / "lock", output, "choose another folder"):
             clean_up.callback(shutil.rmtree, scratch, ignore_errors=True)
+            _refuse_if_used(output, names_in(output))  # The job that had the lock may just have finished.
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             yield draft

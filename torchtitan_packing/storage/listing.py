@@ -6,7 +6,17 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
-from torchtitan_packing.storage.locations import FileStat, PathLike, child, in_parallel, request, stat_in
+from torchtitan_packing.storage.locations import (
+    FileStat,
+    PathLike,
+    canonical,
+    child,
+    filesystem_of,
+    in_parallel,
+    is_s3,
+    request,
+    stat_in,
+)
 from torchtitan_packing.storage.reading import stat
 
 # These list all that is under a folder in one run of requests, and raise if one of them fails.
@@ -17,21 +27,44 @@ _Entries = dict[str, FileStat | None]
 
 
 def _list(folder: PathLike, is_flat: bool = False) -> _Entries:
+    if is_s3(folder):
+        return _list_s3(folder, is_flat)
+
     def ask(filesystem: Any, path: str) -> _Entries:
         infos = filesystem.find(path, detail=True).values() if is_flat else filesystem.ls(path, detail=True)
-        prefix = path.rstrip("/") + "/"
-        return {
-            info["name"].removeprefix(prefix): None
-            if info["type"] == "directory"
-            else stat_in(info, info["size"])
-            for info in infos
-            if info["name"].startswith(prefix)
-        }
+        prefix = f"{path.rstrip('/')}/".lstrip("/")
+        entries = {}
+        for info in infos:
+            name = info["name"].lstrip("/")
+            if name.startswith(prefix):  # The listing of a file has that file.
+                is_folder = info["type"] == "directory"
+                entries[name.removeprefix(prefix)] = None if is_folder else stat_in(info, info["size"])
+        return entries
 
     try:
         return request(folder, "list", ask, first_contact=True)
     except (FileNotFoundError, NotADirectoryError):
         return {}
+
+
+def _list_s3(folder: PathLike, is_flat: bool) -> _Entries:
+    """Repeats only the page that fails, so that a long listing gets through a bucket that often does."""
+    bucket, _, prefix = child(filesystem_of(folder)[1], "").partition("/")
+    query = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "" if is_flat else "/"}
+
+    def next_page(filesystem: Any, path: str) -> dict[str, Any]:
+        return filesystem.call_s3("list_objects_v2", **query)
+
+    entries: _Entries = {}
+    while True:
+        page = request(folder, "list", next_page, first_contact=True)
+        for subfolder in page.get("CommonPrefixes", ()):
+            entries[subfolder["Prefix"].removeprefix(prefix)] = None
+        for file in page.get("Contents", ()):
+            entries[file["Key"].removeprefix(prefix)] = stat_in(file, file["Size"])
+        if not page.get("IsTruncated"):
+            return entries
+        query["ContinuationToken"] = page["NextContinuationToken"]
 
 
 def _entries(folder: PathLike) -> _Entries:
@@ -82,6 +115,14 @@ def glob(folder: PathLike, pattern: str) -> dict[str, FileStat]:
         names = [name for name, found in _matching(_entries(folder), first).items() if not found]
     inside = in_parallel(lambda name: glob(child(folder, name), rest), names)
     return {f"{name}/{inner}": found for name, files in zip(names, inside) for inner, found in files.items()}
+
+
+def glob_url(pattern: str) -> dict[str, FileStat]:
+    """Like `glob`, for a URL that holds the pattern. The files are named by their URLs."""
+    pattern = canonical(pattern)
+    folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+    matches = glob(folder, pattern.removeprefix(f"{folder}/"))
+    return {child(folder, name): found for name, found in matches.items()}
 
 
 def _matching(entries: dict[str, Any], pattern: str) -> dict[str, Any]:

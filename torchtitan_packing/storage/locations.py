@@ -37,7 +37,9 @@ def stat_in(info: Mapping[str, Any], size: int | None) -> FileStat:
     tag = next((info[key] for key in _TAGS if info.get(key)), None)
     # A store may write the same tag in two ways, in a listing and for one file.
     tag = tag and str(tag.timestamp() if isinstance(tag, datetime) else tag).strip('"')
-    return FileStat(-1 if size is None else size, tag)
+    # GCS unpacks such an object on the way and ignores ranges, so its listed size is not that of its content.
+    is_unpacked = info.get("contentEncoding") == "gzip"
+    return FileStat(-1 if size is None or is_unpacked else size, tag)
 
 
 def is_url(location: object) -> bool:
@@ -71,6 +73,18 @@ def filesystem_of(location: PathLike) -> tuple[Any, str]:
         raise UserError(f"Cannot open {location}. {advice}") from None
 
 
+def local_path(location: str) -> str | None:
+    """The absolute path that a path or a `file://` URL names. None for any other URL."""
+    filesystem, path = filesystem_of(location) if is_url(location) else fsspec.url_to_fs(location)
+    return path if "file" in filesystem.protocol else None
+
+
+def canonical(url: str) -> str:
+    """One spelling for each place, such as `gs://` for `gcs://`. Loader states name files by it."""
+    filesystem, path = filesystem_of(url)
+    return filesystem.unstrip_protocol(path)
+
+
 def request(location: PathLike, verb: str, action: Callable[[Any, str], T], first_contact: bool = False) -> T:
     """Calls `action` with the file system and the path: once for a local path, and with retries for a URL."""
     if not is_url(location):
@@ -78,6 +92,12 @@ def request(location: PathLike, verb: str, action: Callable[[Any, str], T], firs
     return with_retries(
         lambda: action(*filesystem_of(location)), location, verb=verb, first_contact=first_contact
     )
+
+
+def call_s3(filesystem: Any, path: str, method: str, **arguments: Any) -> dict[str, Any]:
+    """One request about an object. s3fs's own methods add others, and pass over the failures of some."""
+    bucket, key, _ = filesystem.split_path(path)
+    return filesystem.call_s3(method, Bucket=bucket, Key=key, **arguments)
 
 
 def in_parallel(action: Callable[[Item], T], items: Sequence[Item]) -> list[T]:

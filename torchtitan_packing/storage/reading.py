@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import requests
@@ -14,6 +15,7 @@ from fsspec.asyn import sync
 from torchtitan_packing.storage.locations import (
     FileStat,
     PathLike,
+    call_s3,
     filesystem_of,
     in_parallel,
     is_http,
@@ -21,10 +23,11 @@ from torchtitan_packing.storage.locations import (
     request,
     stat_in,
 )
-from torchtitan_packing.storage.retries import FileChanged, with_retries
+from torchtitan_packing.storage.retries import FileChanged, StorageError, with_retries
 
 _MOST_BYTES_AHEAD = 1 << 23
 _BYTES_OF_A_REQUEST = 1 << 25
+_BYTES_IN_MEMORY = 1 << 28
 _TIMEOUT_SECONDS = 60.0
 _HUB_COMMIT_FILE = re.compile(r"hf://datasets/([^@]+)@([0-9a-f]{40})/(.+)")
 
@@ -47,10 +50,28 @@ def stat_of(file: PathLike) -> FileStat:
 
 
 def _stat(filesystem: Any, path: str) -> FileStat:
+    if "s3" in filesystem.protocol:
+        return _head_object(filesystem, path)
     info = filesystem.info(path)
     if info["type"] == "directory":
         raise FileNotFoundError(f"{path} is a folder")
     return stat_in(info, info["size"])
+
+
+def _head_object(filesystem: Any, path: str) -> FileStat:
+    bucket, key, _ = filesystem.split_path(path)
+    if not key:
+        raise FileNotFoundError(f"{path} is a bucket")
+    try:
+        reply = call_s3(filesystem, path, "head_object")
+    except PermissionError:
+        # To whoever may list only some prefixes of a bucket, S3 says this of a missing key too.
+        listed = filesystem.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
+        if any(entry["Key"] == key for entry in listed.get("Contents", ())):
+            raise
+    else:
+        return stat_in(reply, reply["ContentLength"])
+    raise FileNotFoundError(path)
 
 
 def read(file: PathLike, start: int = 0, end: int | None = None, version: FileStat | None = None) -> bytes:
@@ -73,6 +94,16 @@ def read_ranges(
     return [b"".join(islice(parts, len(own))) for own in spans]
 
 
+def download(file: str, target: Path, version: FileStat) -> None:
+    with target.open("wb") as local:
+        if version.size < 0 or is_http(file):  # These may not serve ranges.
+            local.write(read(file))
+            return
+        for start in range(0, version.size, _BYTES_IN_MEMORY):
+            end = min(start + _BYTES_IN_MEMORY, version.size)
+            local.writelines(read_ranges(file, [(start, end)], version))
+
+
 def _fetch(file: PathLike, start: int, end: int | None, version: FileStat | None) -> bytes:
     filesystem, path = filesystem_of(file)
     is_whole = start == 0 and end is None
@@ -82,10 +113,24 @@ def _fetch(file: PathLike, start: int, end: int | None, version: FileStat | None
     else:
         data = filesystem.cat_file(path) if is_whole else filesystem.cat_file(path, start=start, end=end)
         # A file that still has the version after the read had it during the read.
-        found = version and _stat(filesystem, path)
+        found = version and _present_stat(filesystem, path)
+        if end is not None and len(data) > end - start:
+            raise cannot_be_read_in_parts(file)
     if version and found != version:
         raise FileChanged(f"{file} was replaced while it was read. Try again when nothing writes to it.")
     return data
+
+
+def _present_stat(filesystem: Any, path: str) -> FileStat:
+    filesystem.invalidate_cache(path)
+    return _stat(filesystem, path)
+
+
+def cannot_be_read_in_parts(file: PathLike) -> StorageError:
+    return StorageError(
+        f"{file} cannot be read in parts, as is so of an object with Content-Encoding: gzip. Upload it without "
+        "that header. A file may still be compressed if its name ends in .gz."
+    )
 
 
 async def _get_object(filesystem: Any, path: str, span: dict[str, str]) -> tuple[bytes, FileStat]:
@@ -131,16 +176,24 @@ def connect(url: str, position: int) -> tuple[Any, FileStat | None]:
         return _get(url, position, {})
     if found := _HUB_COMMIT_FILE.fullmatch(url):
         from huggingface_hub import hf_hub_url
-        from huggingface_hub.utils import build_hf_headers
 
         # One download, where the hub's file system makes API calls and then one for every block.
         name, commit, file = found.groups()
         address = hf_hub_url(name, file, repo_type="dataset", revision=commit)
-        return _get(address, position, build_hf_headers())[0], None
+        return _get(address, position, _hub_headers())[0], None
     filesystem, path = filesystem_of(url)
-    filesystem.invalidate_cache(path)
-    version = _stat(filesystem, path)
+    if url.startswith("hf://"):
+        # A branch can move, and one download is of one commit.
+        stream = _get(filesystem.url(path), position, _hub_headers())[0]
+        return stream, _present_stat(filesystem, path)
+    version = _present_stat(filesystem, path)
     return _Ranges(url, position, version), version
+
+
+def _hub_headers() -> Mapping[str, str]:
+    from huggingface_hub.utils import build_hf_headers
+
+    return build_hf_headers()
 
 
 class _Ranges(io.RawIOBase):
@@ -176,6 +229,8 @@ class _Version(io.RawIOBase):
     def __init__(self, file: PathLike) -> None:
         self._file = file
         self._version = stat_of(file)
+        if self._version.size < 0:
+            raise cannot_be_read_in_parts(file)
         self._position = 0
 
     def readable(self) -> bool:

@@ -1,6 +1,7 @@
 """Repeats remote requests that fail, and turns the libraries' errors into one kind."""
 
 import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours)
+import errno
 import logging
 import os
 import re
@@ -154,6 +155,8 @@ def _is_denial(error: Exception) -> bool:
 
 
 def _may_pass(error: Exception) -> bool:
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):  # of a download's own disk
+        return False
     if _is_denial(error) or isinstance(error, TimeoutError):  # S3 answers a stalled upload with 400.
         return True
     if status := _status(error):

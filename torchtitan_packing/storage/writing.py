@@ -10,10 +10,11 @@ from contextvars import copy_context
 from pathlib import Path
 from typing import IO, Any, cast
 
-from torchtitan_packing.storage.locations import PathLike, filesystem_of, is_s3, is_url, request
+from torchtitan_packing.storage.locations import PathLike, call_s3, filesystem_of, is_s3, is_url, request
 from torchtitan_packing.storage.reading import open_version
 from torchtitan_packing.storage.retries import (
     AlreadyExists,
+    FileChanged,
     NoSuchFile,
     StorageError,
     as_storage_error,
@@ -125,7 +126,7 @@ class _Upload(io.RawIOBase):
                 self._parts.abort()
 
     def _has_arrived(self) -> bool:
-        with suppress(NoSuchFile), open_version(self._file) as stored:
+        with suppress(NoSuchFile, FileChanged), open_version(self._file) as stored:
             if stored.seek(0, io.SEEK_END) == self._size:
                 stored.seek(0)
                 return hashlib.file_digest(stored, "sha256").digest() == self._digest.digest()
@@ -165,11 +166,7 @@ class _S3Parts:
 
 
 def _call_s3(file: PathLike, method: str, **arguments: Any) -> dict[str, Any]:
-    def call(filesystem: Any, path: str) -> dict[str, Any]:
-        bucket, key, _ = filesystem.split_path(path)
-        return filesystem.call_s3(method, Bucket=bucket, Key=key, **arguments)
-
-    return request(file, "write", call)
+    return request(file, "write", lambda filesystem, path: call_s3(filesystem, path, method, **arguments))
 
 
 class _LibraryParts:

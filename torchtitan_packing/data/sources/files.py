@@ -201,13 +201,15 @@ class DataFile:
             raise self._changed(f"it had {self.size:,} bytes and has {seen.size:,}")
         if (seen.tag and seen.tag == self.tag) or seen in self._passed:
             return
+        # An object gets a new tag from a write, and not from a touch, so its ends are no proof.
+        has_proof = self.pinned is not None and (self.is_local or self.pinned.whole is not None)
+        if self.tag and seen.tag and not has_proof:
+            raise self._changed(f"its tag was {self.tag} and is {seen.tag}")
         if self.pinned is None:
-            if self.tag and seen.tag:
-                raise self._changed(f"its tag was {self.tag} and is {seen.tag}")
             return
         # Without a tag this runs at every connection, so only the file's ends are read.
         whole = bool(seen.tag) and self.pinned.whole is not None
-        now = DataFile(self.url, self.size).with_checksum(whole).checksum
+        now = DataFile(self.url, self.size, seen.tag).with_checksum(whole).checksum
         if not now.matches(self.pinned, compare_tags=False):
             raise self._changed("its size is the same, and its content is not")
         if seen.tag:

@@ -3,14 +3,14 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from posixpath import basename, dirname, join, relpath
-from typing import Any
 
-import fsspec
 from fsspec.utils import glob_translate
 
+from torchtitan_packing import storage
 from torchtitan_packing.data.sources import folders
 from torchtitan_packing.data.sources.files import FORMATS, MANIFEST, STORE_SOURCE, DataFile, local_file
 from torchtitan_packing.data.sources.folders import HUB_LIBRARIES, Folder, first_few
@@ -18,8 +18,10 @@ from torchtitan_packing.data.sources.settings import HUB_ID, ReadOptions
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.quoting import shown
 from torchtitan_packing.storage import FileStat, is_http, is_url, with_retries
-from torchtitan_packing.storage.locations import stat_in
-from torchtitan_packing.storage.reading import stat_of
+from torchtitan_packing.storage.agreement import once_for_all_ranks
+from torchtitan_packing.storage.downloads import dataset_commit
+from torchtitan_packing.storage.locations import canonical, child, local_path
+from torchtitan_packing.storage.reading import cannot_be_read_in_parts, stat_of
 
 _MOST_BYTES_OF_NOTES = 1 << 20
 
@@ -43,15 +45,13 @@ def list_files(location: str, options: ReadOptions, commit: str | None, every_fi
     """A given `commit` is used as it is. With `every_file`, a folder also gives what `datasets` leaves out."""
     if is_http(location):
         return Listing([DataFile(location, *stat_of(location))])
-    if is_url(location):
-        listing = with_retries(
-            lambda: _list_path(location, options, every_file), location, first_contact=True
-        )
-    elif _may_be_hub_id(location):
-        with HUB_LIBRARIES:
-            return _list_hub(location, options, commit or _hub_commit(location, options.revision))
+    if not is_url(location) and _may_be_hub_id(location):
+        key = repr((location, commit, options.revision, options.config, options.split, options.text_unit))
+        return once_for_all_ranks(key, lambda: _list_hub(location, options, commit))
+    if path := local_path(location):
+        listing = _list_local(location, path, options, every_file)
     else:
-        listing = _list_path(location, options, every_file)
+        listing = _list_bucket(location, options, every_file)
     if not listing.files:
         raise UserError(
             f"There is no data file at {shown(location)}. Set training.dataset or training.dataset_path to a "
@@ -107,29 +107,54 @@ def _may_be_hub_id(location: str) -> bool:
     return bool(HUB_ID.fullmatch(location)) and not (local or file.format or file.compression)
 
 
-def _list_path(location: str, options: ReadOptions, every_file: bool) -> Listing:
-    filesystem, path = fsspec.url_to_fs(location)
-    local = "file" in filesystem.protocol
+def _list_local(location: str, path: str, options: ReadOptions, every_file: bool) -> Listing:
+    if os.path.isfile(path):
+        return Listing([local_file(path)])
+    if os.path.isfile(path + ".idx"):  # Megatron names a pair by its prefix
+        return Listing([local_file(path + ".idx")])
+    if os.path.isdir(path):
+        folder = _local_folder(location, path)
+        return _of_folder(folder, lambda name: local_file(join(path, name)), options, every_file)
+    return _of_glob(path, _local_glob(path), local_file, every_file)
 
-    def files_at(paths: Iterable[str]) -> list[DataFile]:
-        return _sized([path if local else filesystem.unstrip_protocol(path) for path in paths])
 
-    if filesystem.isfile(path):
-        return Listing(files_at([path]))
-    if local and os.path.isfile(path + ".idx"):  # Megatron names a pair by its prefix
-        return Listing(files_at([path + ".idx"]))
-    if filesystem.isdir(path):
-        folder = _local_folder(location, path) if local else _bucket_folder(location, filesystem, path)
-        choice = (folders.every_data_file if every_file else folders.choose)(folder, options)
-        chosen = files_at(join(path, name) for name in choice.names)
-        others = files_at(join(path, name) for name in choice.other_formats)
-        return Listing(chosen, chosen_by=choice.settings, other_formats=others)
-    if local:
-        paths = _local_glob(path)
-    else:
-        paths = [p for p, info in filesystem.glob(path, detail=True).items() if info["type"] != "directory"]
-    paths = [match for match in paths if every_file or not folders.is_ignored(match, path)]
-    return Listing(files_at(sorted(paths, key=natural_order)))
+def _list_bucket(location: str, options: ReadOptions, every_file: bool) -> Listing:
+    """A URL is a glob only if no file or folder has that very name."""
+    url = canonical(location)
+    # Whoever may read one file need not be allowed to list, and whoever may list a folder, not beside it.
+    looks_like_file = DataFile(url, 0).format
+    if looks_like_file and (found := storage.stat(url)):
+        return Listing([_bucket_file(url, found)])
+    if files := storage.files_under(url):
+        folder = _bucket_folder(location, url, sorted(files, key=natural_order))
+        return _of_folder(
+            folder, lambda name: _bucket_file(child(url, name), files[name]), options, every_file
+        )
+    if not looks_like_file and (found := storage.stat(url)):
+        return Listing([_bucket_file(url, found)])
+    matches = storage.glob_url(url) if glob.has_magic(url) else {}
+    return _of_glob(url, matches, lambda match: _bucket_file(match, matches[match]), every_file)
+
+
+def _bucket_file(url: str, found: FileStat) -> DataFile:
+    if found.size < 0:
+        raise cannot_be_read_in_parts(url)
+    return DataFile(url, *found)
+
+
+def _of_folder(
+    folder: Folder, file_of: Callable[[str], DataFile], options: ReadOptions, every_file: bool
+) -> Listing:
+    choice = (folders.every_data_file if every_file else folders.choose)(folder, options)
+    others = list(map(file_of, choice.other_formats))
+    return Listing(list(map(file_of, choice.names)), chosen_by=choice.settings, other_formats=others)
+
+
+def _of_glob(
+    pattern: str, matches: Iterable[str], file_of: Callable[[str], DataFile], every_file: bool
+) -> Listing:
+    kept = [match for match in matches if every_file or not folders.is_ignored(match, pattern)]
+    return Listing(list(map(file_of, sorted(kept, key=natural_order))))
 
 
 def _local_glob(pattern: str) -> list[str]:
@@ -148,13 +173,11 @@ def _local_folder(location: str, path: str) -> Folder:
     return Folder(shown(location), sorted(matching("**"), key=natural_order), matching, read)
 
 
-def _bucket_folder(location: str, filesystem: Any, path: str) -> Folder:
-    names = sorted((relpath(file, path) for file in filesystem.find(path)), key=natural_order)
-
+def _bucket_folder(location: str, url: str, names: list[str]) -> Folder:
     def matching(pattern: str) -> list[str]:
         return list(filter(re.compile(glob_translate(pattern)).match, names))
 
-    return Folder(shown(location), names, matching, lambda name: filesystem.cat_file(join(path, name)))
+    return Folder(shown(location), names, matching, lambda name: storage.read(child(url, name)))
 
 
 def natural_order(path: str) -> tuple[list[str | int], str]:
@@ -163,44 +186,38 @@ def natural_order(path: str) -> tuple[list[str | int], str]:
 
 
 def _sized(urls: list[str]) -> list[DataFile]:
-    """Asks a remote store once a folder, not once a file."""
-    folders: dict[str, dict[str, FileStat]] = {}
-    files = []
-    for url in urls:
+    """Asks the hub once a folder, not once a file."""
+    files_in = cache(storage.files_in)
+
+    def sized(url: str) -> DataFile:
         if not is_url(url):
-            files.append(local_file(url))
-        elif is_http(url):
-            files.append(DataFile(url, *stat_of(url)))
-        else:
-            folder = dirname(url)
-            if folder not in folders:
-                filesystem, path = fsspec.url_to_fs(folder)
-                entries = filesystem.ls(path, detail=True)
-                folders[folder] = {basename(e["name"]): stat_in(e, e["size"]) for e in entries}
-            files.append(DataFile(url, *folders[folder][basename(url)]))
-    return files
+            return local_file(url)
+        found = None if is_http(url) else files_in(dirname(url)).get(basename(url))
+        return DataFile(url, *(found or stat_of(url)))
+
+    return list(map(sized, urls))
 
 
 def _hub_commit(name: str, revision: str | None) -> str:
-    from huggingface_hub import HfApi
-
     try:
-        info = with_retries(lambda: HfApi().dataset_info(name, revision=revision), name, first_contact=True)
+        return dataset_commit(name, revision)
     except UserError as error:
         raise UserError(
             f"The dataset {name} is not a registered name or a local path, and the hub did not give it. {error}"
         ) from error
-    return str(info.sha)
 
 
-def _list_hub(name: str, options: ReadOptions, commit: str) -> Listing:
+def _list_hub(name: str, options: ReadOptions, commit: str | None) -> Listing:
     """`datasets` only resolves the config and split: its own readers guess types, which changes text."""
-    import datasets
 
     def resolve() -> list[DataFile]:
+        import datasets
+
         config = datasets.load_dataset_builder(name, options.config, revision=commit).config
         folders.check_configuration(vars(config), options, name)
         return _sized([str(url) for url in folders.of_splits(config.data_files, options.split, name)])
 
-    files = with_retries(resolve, name, first_contact=True)
+    with HUB_LIBRARIES:
+        commit = commit or _hub_commit(name, options.revision)
+        files = with_retries(resolve, name, first_contact=True)
     return Listing(files, commit, frozenset({"config", "split", "revision"}))

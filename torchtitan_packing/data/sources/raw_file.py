@@ -4,9 +4,10 @@ import io
 import os
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from torchtitan_packing.storage import FileStat, is_url, with_retries
+from torchtitan_packing.storage import FileChanged, FileStat, is_url, with_retries
 from torchtitan_packing.storage.reading import connect
 
 MAX_OPEN = 128
@@ -24,7 +25,7 @@ def local_state(file: str | int) -> FileStat:
 class RawFile(io.RawIOBase):
     """A seekable file that reopens at its position after a failed read, or after `MAX_OPEN` closed it.
 
-    `check` is called with the file's stat at the first read, and when the stat changes.
+    `check` is called with the file's stat at the first read, after a failed one, and when the stat changes.
     """
 
     def __init__(self, url: str, size: int, check: Callable[[FileStat], None]) -> None:
@@ -56,7 +57,7 @@ class RawFile(io.RawIOBase):
         elif 0 <= self._size <= self._position:
             return 0
         else:
-            block = with_retries(lambda: self._read(len(buffer)), self._url)
+            block = self._download(len(buffer))
         buffer[: len(block)] = block
         self._position += len(block)
         return len(block)
@@ -64,6 +65,12 @@ class RawFile(io.RawIOBase):
     def close(self) -> None:
         self._disconnect()
         super().close()
+
+    def _download(self, count: int) -> bytes:
+        with suppress(FileChanged):
+            return with_retries(lambda: self._read(count), self._url)
+        # The new connection gives `check` the new stat.
+        return with_retries(lambda: self._read(count), self._url)
 
     def _read(self, count: int) -> bytes:
         stream = _idle.pop(self._key, None)
@@ -83,6 +90,9 @@ class RawFile(io.RawIOBase):
             if not block and self._position < self._size:
                 raise ConnectionError(f"it ended at byte {self._position} of {self._size}")
         except BaseException:
+            self._seen = (
+                None  # Without a tag, only `check` can tell that the next connection has the same file.
+            )
             if stream is not None:
                 stream.close()
             raise

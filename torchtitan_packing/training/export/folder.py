@@ -77,5 +77,7 @@ def export_hf(
                     write_template(folder, chat_template)
                 if not adapter:
                     write_token_ids(folder, tokenizer, defaults, keeps_tokenizer)
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error}") from None
