@@ -163,8 +163,8 @@ def test_an_empty_source_does_not_loop(tmp_path, records):
 
 
 def test_a_rank_opens_only_its_own_lanes(tmp_path):
-    write_files(tmp_path, documents([8] * 40), 4)
-    data = streamed(tmp_path, rank=1, ranks=2, infinite=True, lanes=4)
+    write_files(tmp_path, documents([8] * 400, first=1000), 4)
+    data = streamed(tmp_path, rank=1, ranks=2, lanes=4)
     for other in (0, 2):
         (tmp_path / f"part-{other}.jsonl").unlink()
     assert len(rows(data, 50)) == 50

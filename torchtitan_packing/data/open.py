@@ -14,8 +14,9 @@ from typing import Any
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.sources.amounts import amounts
 from torchtitan_packing.data.sources.applying import refuse_idle_settings, refuse_slice
-from torchtitan_packing.data.sources.files import MANIFEST, pin_files, refuse_lfs_pointer
+from torchtitan_packing.data.sources.files import MANIFEST, SMALL_SOURCE_BYTES, pin_files, refuse_lfs_pointer
 from torchtitan_packing.data.sources.folders import Choice, NoSuchSplit
 from torchtitan_packing.data.sources.listing import (
     Listing,
@@ -220,6 +221,8 @@ def _find(config: SourceConfig, pins: Pins) -> Source | None:
         shards = [FileShard(file, config, all_columns) for file in files]
         if not (pins.every_file or config.location in pins.commits):  # A run goes on as it began.
             _refuse_unclear_files(config, listing, shards)
+        if sum(file.size for file in files) > SMALL_SOURCE_BYTES and not files[0].is_local:
+            amounts(shards)  # The shards keep their samples, so that not every rank asks for them.
         return Source(config, shards, listing.commit, chosen_by=listing.chosen_by)
     except UserError:
         raise

@@ -1,6 +1,8 @@
 """Token stores and Parquet files in a bucket, on a real S3 server."""
 
+import json
 import random
+from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +21,7 @@ from tests.data.streams import (
     write_files,
     write_jsonl,
 )
+from tests.released import record_uneven
 from torchtitan_packing import UserError, merge_states, register_transform
 from torchtitan_packing.cli.checks import check_targets, take_sample
 from torchtitan_packing.cli.main import main
@@ -48,12 +51,8 @@ def upload(server, monkeypatch):
     return write
 
 
-@pytest.mark.parametrize("most_shards", [100, 3])
-def test_every_target_comes_once_through_a_resume_with_few_requests(
-    server, upload, tmp_path, monkeypatch, most_shards
-):
-    monkeypatch.setattr(bucket, "_MOST_SHARDS", most_shards)
-    url, options = upload(write_files(tmp_path, DOCS, 2)), {"window_rows": 16, "shuffle_files": 2, "lanes": 2}
+def test_every_target_comes_once_through_a_resume_with_few_requests(server, upload, tmp_path):
+    url, options = upload(write_files(tmp_path, DOCS, 2)), {"window_rows": 16, "shuffle_files": 4, "lanes": 2}
     server.reset_counts()
     ranks = [dataset(url, rank=rank, ranks=2, **options) for rank in range(2)]
     assert not any(path.endswith(".bin") for _, path in server.requests)
@@ -61,6 +60,35 @@ def test_every_target_comes_once_through_a_resume_with_few_requests(
     assert max(targets(seen)) - min(targets(seen)) > DOCS[-1][0] / 3
     seen += rows(dataset(url, state=merge_states(rank.state_dict() for rank in ranks), **options))
     assert sorted(targets(seen)) == all_targets(DOCS) and len(server.requests) < len(DOCS) / 6
+
+
+@pytest.mark.parametrize("lanes", [2, 3])
+def test_short_last_chunks_starve_no_lane(upload, tmp_path, lanes):
+    docs = documents([8] * 4 * 37)  # Each file has one chunk and a tenth.
+    url = upload(write_files(tmp_path, docs, 4))
+    seen = Counter(targets(rows(dataset(url, lanes=lanes, infinite=True, window_rows=4), len(docs))))
+    assert len(seen) > 0.95 * 8 * len(docs) and max(seen.values()) <= 2
+
+
+@pytest.mark.parametrize(("name", "stage"), [("released/store", 1), ("moved", 1), ("released/store", 2)])
+def test_a_released_state_goes_on_in_its_shards_of_several_chunks(tmp_path, monkeypatch, name, stage):
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.store", {})
+    then = json.loads(record_uneven.FILE.read_text())["store"]
+    [text] = dataset(record_uneven.write_text(tmp_path)).data.sources
+    url = record_uneven.write_store(text, f"memory://{name}")
+    options = record_uneven.SETTINGS | {"stage": stage}
+    data = dataset(url, state=then["state"], **options)
+    found = rows(data, 30) + rows(dataset(url, state=data.state_dict(), **options))
+    assert sorted(then["seen"] + targets(found)) == all_targets(4 * record_uneven.DOCS)
+
+
+def test_a_folder_of_stores_that_cannot_be_listed_loses_no_store(server, upload, tmp_path, monkeypatch):
+    folder = f"{server.new_bucket()}/stores[1]"
+    for name, docs in ("a", DOCS[:9]), ("b", DOCS[9:20]):
+        upload(write_files(tmp_path / name, docs, 1), f"{folder}/{name}")
+    for status in 500, 403:
+        server.fail(when=lambda call: call.is_listing and "/b" in call.path, how=status, times=2)
+        assert sorted(targets(rows(dataset(folder)))) == all_targets(DOCS[:20])
 
 
 def test_labels_and_several_documents_a_record(upload, tmp_path):

@@ -3,7 +3,16 @@ import pickle
 
 import pytest
 
-from tests.data.streams import dataset, documents, rows, tokenizer, write_ids, write_jsonl, write_megatron
+from tests.data.streams import (
+    dataset,
+    documents,
+    rows,
+    targets,
+    tokenizer,
+    write_ids,
+    write_jsonl,
+    write_megatron,
+)
 from torchtitan_packing import HuggingFaceTokenizer, SourceConfig, UserError
 from torchtitan_packing.data.open import open_source
 from torchtitan_packing.data.sources import reading
@@ -44,7 +53,10 @@ def test_a_store_gives_the_rows_of_the_text_and_resumes(text, tmp_path, options,
     seen = rows(data, 21)
     other = pickle.loads(pickle.dumps(dataset((tmp_path / "store").rename(tmp_path / "moved"), **options)))
     other.load_state_dict(data.state_dict())
-    assert seen + rows(other) == rows(dataset(text, on_broken_record="skip", **options))
+    found, of_text = seen + rows(other), rows(dataset(text, on_broken_record="skip", **options))
+    assert found == rows(dataset(tmp_path / "moved", **options))
+    # Lanes get a text by its bytes, and a store by its tokens.
+    assert sorted(targets(found)) == sorted(targets(of_text)) if "lanes" in options else found == of_text
 
 
 def contents(folder):

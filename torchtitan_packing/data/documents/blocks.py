@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_packing.data.sources.reading import Cursor, Leftover, map_ahead, read_batches
+from torchtitan_packing.data.sources.hands import read_source
+from torchtitan_packing.data.sources.reading import Cursor, Leftover, map_ahead
 from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Shard, Tokens, place
 from torchtitan_packing.data.sources.source import Source
 
@@ -175,9 +176,9 @@ class BlockReader:
         if cursor.leftovers:
             self._batches = iter([(cursor, _read_leftovers(source, encode, cursor.leftovers)[cursor.skip :])])
         elif pool and not source.stored:
-            self._batches = map_ahead(encoded, read_batches(source.shards, cursor), pool, BATCHES_AHEAD)
+            self._batches = map_ahead(encoded, read_source(source, cursor), pool, BATCHES_AHEAD)
         else:
-            self._batches = map(encoded, read_batches(source.shards, cursor))
+            self._batches = map(encoded, read_source(source, cursor))
 
     def take(self, tokens: float = np.inf, records: float = _MOST_RECORDS) -> Block | None:
         """The fewest next records that reach one of the limits, or all that are left. None at the end."""

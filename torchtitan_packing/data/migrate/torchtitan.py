@@ -66,7 +66,7 @@ def from_torchtitan(data: OpenData, states: Sequence[Mapping[str, Any]]) -> Load
         files, records = _read_in_all(places, states[0], len(source.shards))
         stage = start_state(replace(data, packing=replace(data.packing, lanes=lanes))).stage
         cursors = (epoch_cursor(stage, source, places[0].epoch, lane) for lane in range(lanes))
-        feeds = [(replace(own, files=own.files[files // lanes :], skip=records // lanes),) for own in cursors]  # type: ignore[misc]
+        feeds = [(replace(own, taken=files // lanes, skip=records // lanes),) for own in cursors]  # type: ignore[misc]
         outcome = (
             f"That needs one rank and one lane. The data goes on after {files} files and {records} records of "
             "its own order, as much as torchtitan had read. Some records may come a second time, and as many "

@@ -8,15 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from torchtitan_packing.data.documents.transforms import identify
-from torchtitan_packing.data.order.dealing import epoch_cursor
+from torchtitan_packing.data.order.dealing import epoch_cursor, rows_behind
 from torchtitan_packing.data.order.feeds import reread
 from torchtitan_packing.data.order.open_data import OpenData
-from torchtitan_packing.data.order.state import FeedState, LoaderState, SourceState
+from torchtitan_packing.data.order.state import FeedState, LaneState, LoaderState, SourceState
 from torchtitan_packing.data.sources.files import FileChecksum, FilesByContent
+from torchtitan_packing.data.sources.hands import dealt_files, read_source
 from torchtitan_packing.data.sources.listing import relative_names
-from torchtitan_packing.data.sources.reading import Cursor, FileCursor, read_batches
+from torchtitan_packing.data.sources.reading import Cursor, FileCursor
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import LoaderShard, Pins, Reopen, Source, SourceIdentity
+from torchtitan_packing.data.store.bucket import cut_as_named, file_name
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.storage import is_url
 
@@ -37,6 +39,7 @@ class SavedSources:
         self.all = saved.stage.known_sources
         self._by_location: dict[Any, list[int]] = defaultdict(list)
         self._stores_by_names: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        self._cut_stores: list[int] = []
         self._by_first_file = FilesByContent[int]()
         self._by_any_file = FilesByContent[int]()
         for number, source in enumerate(self.all):
@@ -44,7 +47,9 @@ class SavedSources:
             self._by_location[source.config.location].append(number)
             self._by_first_file.add(identity.files[0], number)
             if not identity.reading:
-                self._stores_by_names[identity.names].append(number)
+                self._stores_by_names[tuple(dict.fromkeys(map(file_name, identity.names)))].append(number)
+            if file_name(identity.names[0]) != identity.names[0]:
+                self._cut_stores.append(number)
             for file in filter(_is_telling, identity.files):
                 self._by_any_file.add(file, number)
 
@@ -57,6 +62,8 @@ class SavedSources:
         if source.origin:
             files += source.origin.files
         found = {number for file in files for number in self._by_first_file.matching(file)}
+        if source.is_chunked:  # The checksums of these are those of runs of chunks.
+            found.update(self._cut_stores)
         return sorted(found.difference(self.in_place(source)))
 
     def sharing_data_with(self, source: SourceState) -> SourceState | None:
@@ -127,9 +134,10 @@ def _with_saved_files(source: Source, saved: SourceState, reopen: Reopen) -> Sou
         source = replace(source, config=replace(source.config, special_tokens="text"))
     shards = in_saved_order(source, saved.paths, saved.config, reopen) or source.shards
     joined = saved.joined if len(shards) == len(saved.paths) else ()
-    if list(shards) == list(source.shards) and joined == source.joined:
+    deal = saved.deal if saved.order == "stream" else source.deal
+    if list(shards) == list(source.shards) and (joined, deal) == (source.joined, source.deal):
         return source
-    return replace(source, shards=shards, joined=joined)
+    return replace(source, shards=shards, joined=joined, deal=deal)
 
 
 def in_saved_order(source: Source, paths: Sequence[str], saved: SourceConfig, reopen: Reopen) -> list[Any]:
@@ -143,13 +151,14 @@ def in_saved_order(source: Source, paths: Sequence[str], saved: SourceConfig, re
 
 
 def _at_paths(source: Source, paths: Sequence[str]) -> list[Any]:
-    by_path = {shard.name: shard for shard in source.shards}
-    names = relative_names(paths)
+    by_path = {file_name(shard.name): shard for shard in source.shards}
+    names = relative_names(list(map(file_name, paths)))
     folders = [path.removesuffix(names[0]) for path in by_path if f"/{path}".endswith(f"/{names[0]}")]
     # Of several folders with such names, the one whose path ends most like the earlier one's comes first.
     folders.sort(key=lambda folder: -len(os.path.commonprefix([(folder + names[0])[::-1], paths[0][::-1]])))
     whole = (folder for folder in folders if all(folder + name in by_path for name in names))
-    return next(([by_path[folder + name] for name in names] for folder in whole), [])
+    shards = next(([by_path[folder + name] for name in names] for folder in whole), [])
+    return cut_as_named(shards, paths) if source.is_chunked else shards
 
 
 def _is_repair(
@@ -160,7 +169,7 @@ def _is_repair(
     A file that has grown, as one does that was cut short, is accepted at once. Any other change could be an
     accident, and waits for a new stage.
     """
-    if old >= len(saved.stage.sources) or saved.stage.sources[old].order == "global":
+    if old >= len(saved.stage.sources) or saved.stage.sources[old].order == "global" or source.is_chunked:
         return False
     then = saved.stage.sources[old].identity
     if replace(then, files=()) != replace(now, files=()):
@@ -171,24 +180,48 @@ def _is_repair(
         return False
     if not (is_new_stage or all(now.files[file].size > then.files[file].size for file in changed)):
         return False
-    for lane in saved.lanes.values():
-        own = {entry.file for entry in epoch_cursor(saved.stage, source, 0, lane.lane).files} & set(changed)
-        feed = lane.feeds[old]
-        if own and feed and feed.next_epoch:
-            left = _files_left(data, source, feed) if feed.next_epoch == 1 else []
-            may_change = {at.file for at in left if not at.position.record or at.file in starts_alike}
-            if not own <= may_change:
-                return False
-    return True
+
+    def is_still_to_come(lane: LaneState) -> bool:
+        """Whether the lane will read what has changed in every epoch in which it holds one of those files."""
+        feed = lane.feeds[old] or FeedState()
+        has_ended = bool(lane.turns) and all(number != old for _, number in lane.due)
+        if not (has_ended or _shows_its_place(saved, lane, old)):
+            return False
+        if has_ended and not is_new_stage:  # It would read on only in a new stage.
+            feed = FeedState(next_epoch=saved.stage.epochs or 0)
+        for epoch in range(feed.next_epoch):
+            hand = _files_of(source, epoch_cursor(saved.stage, source, epoch, lane.lane))
+            if own := {entry.file for entry in hand}.intersection(changed):
+                left = _files_left(data, source, feed, epoch)
+                if not own <= {at.file for at in left if not at.position.record or at.file in starts_alike}:
+                    return False
+        return True
+
+    return all(map(is_still_to_come, saved.lanes.values()))
 
 
-def _files_left(data: OpenData, source: Source, feed: FeedState) -> list[FileCursor]:
-    """The files that a feed has yet to read in its epoch. There are none if its blocks have changed."""
+def _shows_its_place(saved: LoaderState, lane: LaneState, source: int) -> bool:
+    """A lane that is behind the run will pass over rows by their number, so those must be of its begun blocks."""
+    feed = lane.feeds[source]
+    if (behind := rows_behind(saved, lane)) <= 0:
+        return True
+    if not (feed and lane.turns) or saved.stage.packing.group_rows:
+        return False
+    return lane.turns[source] + behind <= feed.first_turn + sum(block.rows or 0 for block in feed.begun)
+
+
+def _files_of(source: Source, cursor: Cursor) -> list[FileCursor]:
+    return [*cursor.files, *dealt_files(source, cursor)[cursor.taken :]]
+
+
+def _files_left(data: OpenData, source: Source, feed: FeedState, epoch: int) -> list[FileCursor]:
+    """The files that a feed has yet to read in a begun epoch. There are none if its blocks have changed."""
     cursors = list(feed.queued)
     with suppress(UserError):
         for block in feed.begun:
             reader = reread(source, data.encoder(source), block)[1]
         cursors += [reader.cursor] if feed.begun else []
-        settled = (next(read_batches(source.shards, cursor), (Cursor(),))[0] for cursor in cursors)
-        return [entry for cursor in settled for entry in cursor.files]
+        cursors = [cursor for cursor in cursors if cursor.epoch == epoch]
+        settled = (next(read_source(source, cursor), (Cursor(),))[0] for cursor in cursors)
+        return [entry for cursor in settled for entry in _files_of(source, cursor)]
     return []

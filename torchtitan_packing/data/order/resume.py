@@ -6,15 +6,17 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from torchtitan_packing.data.order.dealing import epoch_cursor
+from torchtitan_packing.data.order.dealing import dealt_by_size, is_merged, with_newest_files
 from torchtitan_packing.data.order.differences import check_fixed_settings, differences, other_tokens
 from torchtitan_packing.data.order.engine import RowEngine
 from torchtitan_packing.data.order.matching import SavedSources, as_it_was, match_sources
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.start import choose_order, describe, start_state
-from torchtitan_packing.data.order.state import START_AFRESH, FeedState, LoaderState, SourceState, Stage
+from torchtitan_packing.data.order.state import START_AFRESH, LoaderState, SourceState
+from torchtitan_packing.data.sources.amounts import deal_of
 from torchtitan_packing.data.sources.folders import first_few
 from torchtitan_packing.data.sources.source import Reopen, Source
+from torchtitan_packing.data.store.bucket import file_name
 from torchtitan_packing.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -68,12 +70,19 @@ def resume(
         replace(old, config=new.config, identity=new.identity, folder=new.folder)
         for old, new in zip(known, now)
     ]
+    for number, place in enumerate(places):
+        if place.order == "stream" and is_merged(saved):
+            sources[number] = dealt_by_size(
+                sources[number], [lane.feeds[number] for lane in saved.lanes.values()]
+            )
+            places[number] = replace(place, deal=deal_of(sources[number]))
+    data = replace(data, sources=sources)
     return data, replace(saved, stage=replace(before, packing=data.packing, sources=tuple(places)))
 
 
 def _newer_files(listed: OpenData, sources: list[Source]) -> list[list[Any]]:
     """For each source, the files that are listed now, and that the run does not read."""
-    read = {shard.name for source in sources for shard in source.shards}
+    read = {file_name(shard.name) for source in sources for shard in source.shards}
     return [
         [shard for shard in whole.shards if shard.name not in read] if whole.commit == source.commit else []
         for whole, source in zip(listed.sources, sources)
@@ -117,26 +126,19 @@ def _next_stage(
             now[new] = describe(data, source, now[new].share, old.order)
             if old.order == "stream":
                 stage = replace(saved.stage, packing=replace(data.packing, lanes=len(feeds)))
-                feeds = tuple(
-                    _with_newest_files(feed, stage, source, lane) for lane, feed in enumerate(feeds)
-                )
+                feeds = with_newest_files(feeds, stage, source)
             names = first_few([shard.name for shard in newer[new]])
             log.info("Data stage %d: %s gains %s.", data.stage, source.name, names)
         now[new] = replace(now[new], feeds=feeds, tokens=old.tokens)
+        if old.order == "stream":
+            sources[new] = dealt_by_size(source, feeds)
+            now[new] = replace(now[new], deal=deal_of(sources[new]))
         log.info("Data stage %d: %s goes on where it was.", data.stage, source.name)
     staying = set(stays.values())
     parked = [old for number, old in enumerate(known) if old and number not in staying]
     data = replace(data, sources=sources)
     state = start_state(data, now, parked)
     return replace(data, packing=state.stage.packing), state
-
-
-def _with_newest_files(feed: FeedState, stage: Stage, source: Source, lane: int) -> FeedState:
-    """The newest files are read at the end of the lane's current epoch. Later epochs have them anyway."""
-    if not feed.next_epoch:
-        return feed
-    newest = epoch_cursor(stage, source, feed.next_epoch - 1, lane, groups=slice(-1, None))
-    return replace(feed, queued=(*feed.queued, newest))
 
 
 def _paused_sources(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan_packing.data.documents.blocks import Block
+from torchtitan_packing.data.order.dealing import files_side_by_side
 from torchtitan_packing.data.order.feeds import block_tokens
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import Stage
@@ -95,7 +96,7 @@ def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, fl
     # Files that are read side by side are about equally far on. Where a lane reads one or two at a time, its
     # blocks are also as uniform as a file is.
     orders = [np.lexsort((files, places))]
-    if not stage.packing.shuffle or min(stage.packing.shuffle_files, len(source.shards) / stage.lanes) <= 2:
+    if min(files_side_by_side(stage.packing), len(source.shards) / stage.lanes) <= 2:
         orders.append(np.lexsort((places, files)))
     tokens_of_block = block_tokens(stage, stage.sources[number])
     rows = max(_rows(lengths[order], weights[order], layout, tokens_of_block) for order in orders)

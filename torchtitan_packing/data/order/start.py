@@ -8,8 +8,9 @@ from torchtitan_packing.data.order.lanes import choose_lanes
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import VERSION, FeedState, LaneState, LoaderState, SourceState, Stage
 from torchtitan_packing.data.packing.settings import Order, PackingConfig
+from torchtitan_packing.data.sources.amounts import deal_of
 from torchtitan_packing.data.sources.files import SMALL_SOURCE_BYTES
-from torchtitan_packing.data.sources.source import LoaderShard, Source
+from torchtitan_packing.data.sources.source import Deal, LoaderShard, Source
 from torchtitan_packing.data.store.corpus import MappedShard
 from torchtitan_packing.errors import UserError
 
@@ -49,6 +50,7 @@ def describe(data: OpenData, source: Source, share: float, order: Order) -> Sour
         share,
         data.layout(source),
         feeds,
+        deal=deal_of(source) if order == "stream" else Deal(),
     )
 
 

@@ -15,7 +15,7 @@ from torchtitan_packing.data.packing.settings import Order, PackingConfig
 from torchtitan_packing.data.sources.reading import Cursor
 from torchtitan_packing.data.sources.records import Counts, SourceWarnings
 from torchtitan_packing.data.sources.settings import SourceConfig
-from torchtitan_packing.data.sources.source import SourceIdentity
+from torchtitan_packing.data.sources.source import Deal, SourceIdentity
 from torchtitan_packing.data.store.index import Consumed
 from torchtitan_packing.errors import UserError
 
@@ -121,6 +121,9 @@ class SourceState:
 
     rules: int = 1
     """The `CONVERSATION_RULES` under which those two were taken."""
+
+    deal: Deal = Deal()
+    """In stream order, what its files are dealt to the lanes by."""
 
     def __post_init__(self) -> None:
         dataset, path = self.config.location[:2]  # These hold no credentials.

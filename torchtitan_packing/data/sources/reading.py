@@ -1,15 +1,16 @@
 """The order in which a source's records are read, a cursor into that order, and reading ahead in threads.
 
-The order depends on the number of files and of records in each, never on their bytes. So the same texts give
-the same rows in any file format, and from a token store.
+From a cursor on, the order depends on the number of records in each file, never on their bytes. So a cursor
+into a text also holds for the text's token store.
 """
 
 import hashlib
+import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
-from itertools import islice, repeat
+from itertools import chain, count, islice, repeat
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -38,6 +39,25 @@ class FileCursor(NamedTuple):
     file: int
     part: Part = ALL_RECORDS
     position: RecordPosition = FIRST_RECORD
+    interval: int = 0
+    wait: int = 0
+    """Of the open files, the one whose wait is over first gives the next record, and then waits `interval`.
+
+    Files whose waits end together take turns.
+    """
+
+
+@dataclass(frozen=True)
+class Hand:
+    """Names the files that one lane is dealt in one epoch. `hands.py` computes them."""
+
+    key: str | None
+    """The key of the shuffle, if there is one."""
+
+    lane: int
+    lanes: int
+    groups: tuple[int, int]
+    """The range of the source's `file_groups` that is dealt."""
 
 
 class Leftover(NamedTuple):
@@ -54,7 +74,7 @@ class Leftover(NamedTuple):
 
 @dataclass(frozen=True)
 class Cursor:
-    """What is left of one pass over a list of files. The first `width` files give a record in turn."""
+    """What is left of one pass over a list of files. The first `width` files are read side by side."""
 
     epoch: int = 0
     files: tuple[FileCursor, ...] = ()
@@ -64,6 +84,10 @@ class Cursor:
 
     leftovers: tuple[Leftover, ...] = ()
     """If there are any, they are read in place of `files`."""
+
+    hand: Hand | None = None
+    taken: int = 0
+    """After `files` come those of the `hand`, without the first `taken`."""
 
     def skipping(self, records: int) -> "Cursor":
         return replace(self, skip=self.skip + records)
@@ -75,9 +99,10 @@ def seeded(*key: int | str) -> np.random.RandomState:
 
 
 def lane_share(files: range, lane: int, lanes: int, turn: int = 0) -> list[FileCursor]:
-    """Each lane gets whole files. Leftover files are split between the lanes record by record.
+    """The deal of earlier releases, which is kept for the epochs that they began.
 
-    `turn` rotates which lane gets which records of the leftover files.
+    Each lane gets equally many whole files. Leftover files are split between the lanes record by record, and
+    `turn` rotates which lane gets which of those records.
     """
     spare = len(files) % lanes
     whole = len(files) - spare
@@ -96,44 +121,61 @@ def shuffled_files(files: list[FileCursor], seed: int, epoch: int, lane: int) ->
     return [files[i] for i in seeded("files", seed, epoch, lane).permutation(len(files))]
 
 
-def read_batches(shards: Sequence[Shard], cursor: Cursor) -> Iterator[tuple[Cursor, Batch]]:
-    """The records from `cursor` to the end of its pass, in batches. Each comes with the cursor at its start."""
-    turns: deque[tuple[FileCursor, Record, Iterator[Record]]] = deque()
+def read_batches(
+    shards: Sequence[Shard], cursor: Cursor, dealt: Sequence[FileCursor] = ()
+) -> Iterator[tuple[Cursor, Batch]]:
+    """The records from `cursor` to the end of its pass, in batches. Each comes with the cursor at its start.
+
+    `dealt` are the files of the cursor's hand.
+    """
+    # A heap of the open files: when each is due, its place among those due then, and its next record.
+    turns: list[tuple[int, int, FileCursor, Record, Iterator[Record]]] = []
+    places = count()
+    entries = chain(cursor.files, (dealt[number] for number in range(cursor.taken, len(dealt))))
     # The next files are opened early. That costs a plain file nothing, and lets a store in a bucket fetch ahead.
-    upcoming = (shards[entry.file].records(entry.position, entry.part) for entry in cursor.files)
-    ahead: deque[Iterator[Record]] = deque()
+    upcoming = ((entry, shards[entry.file].records(entry.position, entry.part)) for entry in entries)
+    ahead: deque[tuple[FileCursor, Iterator[Record]]] = deque()
     begun = 0
 
-    def open_files() -> None:
+    def open_files(now: int) -> None:
         nonlocal begun
-        while len(turns) < cursor.width and begun < len(cursor.files):
+        while len(turns) < cursor.width:
             ahead.extend(islice(upcoming, cursor.width + 1 - len(ahead)))
-            entry = cursor.files[begun]
-            records = ahead.popleft()
+            if not ahead:
+                return
+            entry, records = ahead.popleft()
             begun = begun + 1
             if head := next(records, None):
-                turns.append((entry, head, records))
+                heapq.heappush(turns, (now + entry.wait, next(places), entry, head, records))
 
     def take(most_records: int) -> Batch:
         batch: Batch = []
         size = 0
         while turns and len(batch) < most_records and size < _BATCH_BYTES:
-            entry, record, records = turns.popleft()
+            due, _, entry, record, records = turns[0]
             batch.append((entry.file, record))
             size += payload_size(record[3])
             if head := next(records, None):
-                turns.append((entry, head, records))
+                heapq.heapreplace(turns, (due + entry.interval, next(places), entry, head, records))
             else:
-                open_files()
+                heapq.heappop(turns)
+                open_files(due)
         return batch
 
-    open_files()
+    open_files(0)
     skip = cursor.skip
     while turns and skip:
         skip -= len(take(skip))
     while turns:
-        opened = [entry._replace(position=RecordPosition(*head[:3])) for entry, head, _ in turns]
-        yield Cursor(cursor.epoch, (*opened, *cursor.files[begun:]), cursor.width), take(_BATCH_RECORDS)
+        opened = [
+            entry._replace(position=RecordPosition(*head[:3]), wait=due - turns[0][0])
+            for due, _, entry, head, _ in sorted(turns)
+        ]
+        taken = cursor.taken + max(begun - len(cursor.files), 0)
+        yield (
+            replace(cursor, files=(*opened, *cursor.files[begun:]), skip=0, taken=taken),
+            take(_BATCH_RECORDS),
+        )
 
 
 def payload_size(payload: object) -> int:

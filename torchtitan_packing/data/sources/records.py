@@ -34,11 +34,14 @@ class RecordPosition(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Selects the records whose number, modulo `period`, lies in `[low, high)`."""
+    """Selects the records whose number times `step`, modulo `period`, lies in `[low, high)`."""
 
     low: int = 0
     high: int = 1
     period: int = 1
+    step: int = 1
+    chunk: int | None = None
+    """In a store in a bucket, the only chunk to read."""
 
 
 FIRST_RECORD = RecordPosition()
@@ -85,8 +88,10 @@ class BrokenRecord(Exception):
 
 
 def of_part(records: Iterator[Record], part: Part) -> Iterator[Record]:
-    low, high, period = part
-    return records if period == 1 else (record for record in records if low <= record[0] % period < high)
+    low, high, period, step, _ = part
+    if period == 1:
+        return records
+    return (record for record in records if low <= record[0] * step % period < high)
 
 
 def each_record(shards: Iterable[Shard]) -> Iterator[tuple[int, Record]]:

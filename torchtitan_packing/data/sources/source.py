@@ -75,6 +75,18 @@ def short_digest(values: Any) -> str:
 
 
 @dataclass(frozen=True)
+class Deal:
+    """What a run deals a streamed source's files to its lanes by. It stays as it is when a file changes."""
+
+    first_epoch: int | None = None
+    """Epochs before this one are dealt by the number of files, as earlier releases did. With None, all are."""
+
+    sizes: tuple[int, ...] = ()
+    records: tuple[int, ...] = ()
+    """Each file's unpacked size and its records, as `amounts.py` estimates them."""
+
+
+@dataclass(frozen=True)
 class Source:
     config: SourceConfig
     """With the defaults of a registered name filled in."""
@@ -85,6 +97,9 @@ class Source:
 
     joined: tuple[int, ...] = ()
     """For each data stage that added files, the number of the first file that it added."""
+
+    deal: Deal = Deal(first_epoch=0)
+    """That of the saved state, if there is one. `amounts.deal_of` adds the files that it lacks."""
 
     sample_processor: Callable[[Any], Any] | None = None
     transform: Transform | None = None
@@ -122,6 +137,11 @@ class Source:
         """In bytes, or in tokens if the source is stored. None if a server does not tell."""
         sizes = [shard.size for shard in self.shards]
         return sum(sizes) if min(sizes) >= 0 else None
+
+    @property
+    def is_chunked(self) -> bool:
+        """Whether it is a token store in a bucket, whose chunks are dealt to the lanes like files."""
+        return hasattr(self.shards[0], "chunk_hand")
 
     @property
     def file_groups(self) -> list[range]:
@@ -183,6 +203,9 @@ class FileShard:
     options: ReadOptions
     all_columns: bool = False
     """For a sample processor, which may use any column."""
+
+    memo: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """What was measured of the file. It is pickled too, so one rank can measure for all."""
 
     def __post_init__(self) -> None:
         if self.format not in _READERS:

@@ -2,13 +2,17 @@
 
 import os
 import posixpath
+import re
 import zlib
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
+from glob import has_magic
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +21,7 @@ from torchtitan_packing.data.sources.files import MANIFEST, STORE_SOURCE, DataFi
 from torchtitan_packing.data.sources.listing import natural_order
 from torchtitan_packing.data.sources.records import ALL_RECORDS, FIRST_RECORD, Part, Record, RecordPosition
 from torchtitan_packing.data.sources.source import Source
+from torchtitan_packing.data.store.chunk_hands import ChunkHand
 from torchtitan_packing.data.store.corpus import stored_records
 from torchtitan_packing.data.store.sharing import json_bytes, read_json
 from torchtitan_packing.data.store.store import (
@@ -32,13 +37,26 @@ from torchtitan_packing.data.store.store import (
 )
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.progress import progress_bar
-from torchtitan_packing.storage import filesystem_of, is_http, is_url, with_retries
+from torchtitan_packing.storage import (
+    NoSuchFile,
+    StorageError,
+    glob,
+    is_http,
+    is_url,
+    names_in,
+    read,
+    stat,
+    upload,
+    write,
+)
 
 _Fetched = tuple[range, dict[str, np.ndarray]]
 """A chunk: the numbers of its records in their shard, and its slice of each array."""
 
-_MOST_SHARDS = 8192  # A loader state lists every shard, so those of a large store have several chunks each.
 _FETCHING_THREADS = 16
+_ENTRY_BYTES = 32
+_MOST_CHUNKS_OF_A_WHOLE_TABLE = 4096  # Its 128 KiB cost a sixteenth of a chunk.
+_CHUNK_SUFFIX = re.compile(r"(?<=\.tokens\.bin), chunk (\d+)$")
 
 
 @cache
@@ -47,37 +65,63 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_FETCHING_THREADS, "fetching")
 
 
-def _read(url: str, start: int | None = None, end: int | None = None) -> bytes:
-    files, path = filesystem_of(url)
-    return with_retries(lambda: files.cat_file(path, start=start, end=end), url)
-
-
 def _damaged(url: str) -> UserError:
     return UserError(f"The token store is damaged: {url} fails its checksum. Upload the store again.")
 
 
-@lru_cache(256)
-def _chunks(prefix: str, crc: int) -> list[Chunk]:
-    table = _read(f"{prefix}.checksums.bin")
+@lru_cache(64)
+def _whole_table(url: str, crc: int) -> bytes:
+    table = read(url)
     if zlib.crc32(table) != crc:
-        raise _damaged(f"{prefix}.checksums.bin")
-    return list(chunks_of(np.frombuffer(table, "<i8")))
+        raise _damaged(url)
+    return table
+
+
+def _chunk(prefix: str, part: StorePart, number: int) -> Chunk:
+    """A short table is checked against the manifest's checksum, and a long one only against its totals."""
+    url = f"{prefix}.checksums.bin"
+    start = max(number - 1, 0) * _ENTRY_BYTES
+    end = (number + 1) * _ENTRY_BYTES
+    if part.chunks <= _MOST_CHUNKS_OF_A_WHOLE_TABLE:
+        entries = _whole_table(url, part.crc)[start:end]
+    else:
+        entries = read(url, start, end)
+        totals = np.array([sum(part.records), part.tokens, part.starts], "<i8").tobytes()
+        if len(entries) < end - start or not read(url, (part.chunks - 1) * _ENTRY_BYTES).startswith(totals):
+            raise _damaged(url)
+    *_, chunk = chunks_of(np.frombuffer(entries, "<i8"))
+    return chunk
 
 
 @dataclass(frozen=True, eq=False)
 class BucketShard:
-    """A run of chunks. The stream shuffles these like files, so its blocks come from all over the store."""
+    """A part of a store. The stream deals and shuffles its chunks, so blocks come from all over the store."""
 
     prefix: str
     """The URL of the part's files, up to their number."""
 
     dtype: str
     part: StorePart
-    chunks: range
+    run: range | None = None
+    """Earlier releases cut a part into runs of chunks, and numbered the records of each run from 0."""
+
+    chunk_hand: ClassVar = ChunkHand
+
+    @property
+    def chunks(self) -> range:
+        return self.run or range(self.part.chunks)
+
+    @property
+    def full_chunks(self) -> range:
+        return range(self.chunks.start, min(self.chunks.stop, self.part.chunks - 1))
+
+    @property
+    def short_chunks(self) -> range:
+        return range(self.full_chunks.stop, self.chunks.stop)
 
     @property
     def name(self) -> str:
-        return f"{self.prefix}.tokens.bin, chunk {self.chunks.start}"
+        return f"{self.prefix}.tokens.bin" + (f", chunk {self.run.start}" if self.run else "")
 
     @property
     def size(self) -> int:
@@ -89,37 +133,56 @@ class BucketShard:
 
     def records(self, start: RecordPosition = FIRST_RECORD, part: Part = ALL_RECORDS) -> Iterator[Record]:
         """Starts to fetch at once, and from then on stays one chunk ahead."""
-        return self._records(_pool(os.getpid()).submit(self._fetch, start.record), start.record, part)
+        chunks = self.chunks if part.chunk is None else range(part.chunk, part.chunk + 1)
+        fetch = partial(_pool(os.getpid()).submit, self._fetch, chunks)
 
-    def _records(self, ahead: Future[_Fetched | None], record: int, part: Part) -> Iterator[Record]:
-        while fetched := ahead.result():
-            numbers, arrays = fetched
-            ahead = _pool(os.getpid()).submit(self._fetch, numbers.stop)
-            offsets = arrays["offsets"] - arrays["offsets"][0]
-            starts = arrays.get("starts", offsets[:0]) - arrays["offsets"][0]
-            read = {name: values.__getitem__ for name, values in arrays.items()}
-            yield from stored_records(
-                record, offsets[record - numbers.start :], starts, part, read["tokens"], read.get("labels")
-            )
-            record = numbers.stop
+        def records(ahead: Future[_Fetched | None] | None) -> Iterator[Record]:
+            while ahead and (fetched := ahead.result()):
+                numbers, arrays = fetched
+                ahead = fetch(numbers.stop) if len(chunks) > 1 else None
+                first = max(start.record, numbers.start)
+                offsets = arrays["offsets"][first - numbers.start :] - arrays["offsets"][0]
+                starts = arrays.get("starts", offsets[:0]) - arrays["offsets"][0]
+                slices = {name: values.__getitem__ for name, values in arrays.items()}
+                yield from stored_records(
+                    first, offsets, starts, part, slices["tokens"], slices.get("labels")
+                )
 
-    def _fetch(self, record: int) -> _Fetched | None:
-        """Downloads and checks the chunk that holds a record. None past the shard's end."""
-        own = _chunks(self.prefix, self.part.crc)[self.chunks.start : self.chunks.stop]
-        first = own[0].records.start
-        shapes = self.part.shapes(self.dtype)
-        if (chunk := next((chunk for chunk in own if first + record in chunk.records), None)) is None:
+        return records(fetch(start.record))
+
+    def _fetch(self, chunks: range, record: int) -> _Fetched | None:
+        """Downloads and checks the first of `chunks` that ends after a record. None if there is none."""
+        entry = cache(partial(_chunk, self.prefix, self.part))
+        first = entry(self.chunks.start).records.start if self.chunks.start else 0
+        before = bisect_right(chunks, first + record, key=lambda number: entry(number).records.stop)
+        if before == len(chunks):
             return None
+        chunk = entry(chunks[before])
+        shapes = self.part.shapes(self.dtype)
         arrays = {}
         for name, span in chunk_spans(chunk, shapes).items():
             dtype = np.dtype(shapes[name][0])
-            start = span.start * dtype.itemsize
-            end = span.stop * dtype.itemsize
-            data = _read(f"{self.prefix}.{name}.bin", start, end) if start < end else b""
+            data = read(f"{self.prefix}.{name}.bin", span.start * dtype.itemsize, span.stop * dtype.itemsize)
             arrays[name] = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
         if chunk_crc(arrays) != chunk.crc:
-            raise _damaged(self.name)
+            raise _damaged(f"{self.prefix}.tokens.bin, chunk {chunks[before]}")
         return range(chunk.records.start - first, chunk.records.stop - first), arrays
+
+
+def file_name(shard_name: str) -> str:
+    """The name of a shard without that of a run of chunks."""
+    return _CHUNK_SUFFIX.sub("", shard_name)
+
+
+def cut_as_named(shards: Sequence[BucketShard], names: Sequence[str]) -> list[BucketShard]:
+    """The runs of chunks that a saved state names. `shards` has the part of each name."""
+    cut: list[BucketShard] = []
+    for shard, name in zip(reversed(shards), reversed(names)):
+        if found := _CHUNK_SUFFIX.search(name):
+            stop = cut[-1].chunks.start if cut and cut[-1].prefix == shard.prefix else shard.part.chunks
+            shard = replace(shard, run=range(int(found[1]), stop))
+        cut.append(shard)
+    return cut[::-1]
 
 
 def find_stores(location: str) -> list[str]:
@@ -128,34 +191,37 @@ def find_stores(location: str) -> list[str]:
         return []
     if DataFile(location, 0).format:  # Whoever may read one file need not be allowed to list its folder.
         return []
-    files, path = filesystem_of(location)
+    folder = location.rstrip("/")
+    if any(stat(f"{folder}/{name}") for name in (MANIFEST, STORE_SOURCE)):
+        return [folder]
+    # A name that exists is no glob.
+    searches = [partial(_stores_in, folder, "*/")]
+    if has_magic(folder):
+        root = folder[: folder.rindex("/", 0, re.search(r"[*?[]", folder).start())]  # type: ignore[union-attr]
+        pattern = folder.removeprefix(root + "/")
+        searches += [partial(_stores_in, root, pattern + inside) for inside in ("/", "/*/")]
+    return next(filter(None, (search() for search in searches)), [])
 
-    def find() -> set[str]:
-        for pattern in (f"{path}/store*.json", f"{path}/*/store*.json"):
-            matches = files.glob(pattern)
-            if found := [file for file in matches if posixpath.basename(file) in (MANIFEST, STORE_SOURCE)]:
-                return set(map(posixpath.dirname, found))
-        return set()
 
-    stores = with_retries(find, location, first_contact=True)
-    return [files.unstrip_protocol(store) for store in sorted(stores, key=natural_order)]
+def _stores_in(folder: str, pattern: str) -> list[str]:
+    """A store that is being written has only its `STORE_SOURCE`."""
+    files = [file for name in (MANIFEST, STORE_SOURCE) for file in glob(folder, pattern + name)]
+    return sorted({f"{folder}/{posixpath.dirname(file)}" for file in files}, key=natural_order)
 
 
 def open_bucket_store(url: str) -> tuple[Manifest, list[BucketShard]]:
     """Reads only the manifest."""
     try:
-        manifest = read_json(_read(f"{url}/{MANIFEST}"), MANIFEST_JSON)
+        manifest = read_json(read(f"{url}/{MANIFEST}"), MANIFEST_JSON)
     except ValueError as error:
+        if isinstance(error, StorageError) and not isinstance(error, NoSuchFile):
+            raise
         raise UserError(
             f"The token store {url} is unfinished, damaged, or older than version 3, the first that can be read "
             f"from a bucket ({error}). Run tokenize again, or copy an older store to a local folder."
         ) from None
-    step = sum(part.chunks for part in manifest.parts) // _MOST_SHARDS + 1
-    shards = [
-        BucketShard(f"{url}/{number}", manifest.dtype, part, range(first, min(first + step, part.chunks)))
-        for number, part in enumerate(manifest.parts)
-        for first in range(0, part.chunks, step)
-    ]
+    parts = enumerate(manifest.parts)
+    shards = [BucketShard(f"{url}/{number}", manifest.dtype, part) for number, part in parts if part.chunks]
     if not shards:
         raise UserError(f"The token store {url} holds no record.")
     return manifest, shards
@@ -170,35 +236,27 @@ def write_bucket_store(
     write the same part upload the same bytes.
     """
     writer = StoreWriter(source, tokenizer, vocab_size, seed)
-    (files, path) = filesystem_of(url)
-
-    def exists(name: str) -> bool:
-        return with_retries(lambda: files.exists(f"{path}/{name}"), url)
-
-    def put(name: str, data: bytes) -> None:
-        with_retries(lambda: files.pipe_file(f"{path}/{name}", data), url)
-
-    others = with_retries(lambda: files.glob(f"{path}/*"), url, first_contact=True)
-    if not exists(STORE_SOURCE):
+    others = names_in(url)
+    if STORE_SOURCE not in others:
         if others:
             raise UserError(
                 f"{url} is not empty, and holds no token store of this release. Choose another --output."
             )
-        put(STORE_SOURCE, json_bytes(writer.blank, MANIFEST_JSON))
-    writer.continue_from(_read(f"{url}/{STORE_SOURCE}"), url)
+        write(f"{url}/{STORE_SOURCE}", json_bytes(writer.blank, MANIFEST_JSON))
+    writer.continue_from(read(f"{url}/{STORE_SOURCE}"), url)
 
     count = len(writer.files_of_part)
     rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
     ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
     with progress_bar(f"Tokenizing {source.name}", count, "part") as bar:
         for number in ((rank * count // ranks + n) % count for n in range(count)):
-            if not exists(f"{number}.json"):
+            if not stat(f"{url}/{number}.json"):
                 with TemporaryDirectory(prefix="tokens-") as staging:
                     writer.write_part(Path(staging), number, lambda _: bar.update(0))
                     for file in sorted(Path(staging).iterdir(), key=lambda file: file.suffix == ".json"):
-                        with_retries(partial(files.put_file, str(file), f"{path}/{file.name}"), url)
+                        upload(file, f"{url}/{file.name}")
             bar.update()
-    parts = _pool(os.getpid()).map(lambda n: read_json(_read(f"{url}/{n}.json"), PART_JSON), range(count))
+    parts = _pool(os.getpid()).map(lambda n: read_json(read(f"{url}/{n}.json"), PART_JSON), range(count))
     manifest = replace(writer.blank, parts=tuple(parts))
-    put(MANIFEST, json_bytes(manifest, MANIFEST_JSON))
+    write(f"{url}/{MANIFEST}", json_bytes(manifest, MANIFEST_JSON))
     return manifest

@@ -78,6 +78,14 @@ class StorePart:
     cursor: Cursor | None = None
     """Where the writer goes on. None once the part is complete."""
 
+    def chunk_tokens(self, chunk: int) -> int:
+        """About how many tokens a chunk has. All but the last are full, and a little over the limit."""
+        if chunk < self.chunks - 1:
+            return _CHUNK_TOKENS
+        rest = self.tokens - (self.chunks - 1) * _CHUNK_TOKENS
+        # In a long part, the excess of the full chunks adds up and hides the size of the last one.
+        return rest if 0 <= rest <= _CHUNK_TOKENS or self.chunks == 1 else _CHUNK_TOKENS // 2
+
     def shapes(self, dtype: str) -> dict[str, tuple[str, int]]:
         """The type and length of each array that the part has."""
         shapes = {"tokens": (dtype, self.tokens), "offsets": ("<i8", sum(self.records) + 1)}
