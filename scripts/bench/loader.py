@@ -13,7 +13,6 @@ import gzip
 import json
 import multiprocessing
 import os
-import re
 import statistics
 import tempfile
 import time
@@ -25,7 +24,7 @@ from typing import Any
 import numpy as np
 from common import parser, texts, tokenizer_folder
 from made_up_store import made_up_store
-from streams import fill, reports, start
+from streams import fill, peak_mb, reports, start
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
@@ -82,11 +81,6 @@ def speed(folder: Path, tokenizer_path: str, repeats: int) -> None:
     print("| loader | M tokens/s | over torchtitan |\n|---|---|---|")
     for name, values in rates.items():
         print(f"| {name} | {statistics.median(values) / 1e6:.2f} | {statistics.median(values) / peer:.2f}× |")
-
-
-def peak_mb() -> float:
-    """Unlike getrusage's, this peak does not start from the parent's."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def one_epoch(path: Path, order: Any, tokenizer_path: str, repeats: int) -> tuple[float, float, float]:

@@ -1,15 +1,26 @@
-"""What many sources, long rows and many ranks cost the stream. `loader.py` runs these."""
+"""One rank's rows of streamed web text, with default settings, beside torchtitan 0.2.2's loader.
+
+The data is 1,024 files of the same documents, about 6 GB. Each case runs in a fresh process, and is timed from
+the end of its first blocks, so that reading ahead gains it nothing. `loader.py` runs the other parts of this
+file: what many sources, long rows and many ranks cost the stream.
+"""
 
 import json
 import multiprocessing
+import os
 import re
 import statistics
+import tempfile
+import threading
 import time
 import timeit
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from common import parser, texts, tokenizer_folder
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig, SourceConfig
 from torchtitan_packing.data.loader import StepLoader
@@ -19,7 +30,101 @@ from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.ranks import connect
 
 SOURCES, BATCH = 200, 8
+SEQ_LEN, FILES = 2048, 1024
 STREAM = PackingConfig(order="stream")
+
+
+class Case(NamedTuple):
+    ranks: int
+    rows: int
+    """Half as many come before the timed ones."""
+
+    lanes: int | None = None
+
+
+class Figures(NamedTuple):
+    rows_a_second: float
+    rows_a_cpu_second: float
+    first_batch_seconds: float
+    peak_mb: float
+    descriptors: int
+    threads: int
+    fill: float
+    shares_tokenized: float = 1.0
+
+
+CASES = {
+    "1, with one lane": Case(1, 8192, lanes=1),
+    "1": Case(1, 32_768),
+    "7": Case(7, 8192),
+    "24": Case(24, 8192),
+    "64": Case(64, 8192),
+    "1,024": Case(1024, 512),
+}
+
+
+def peak_mb() -> float:
+    """Unlike getrusage's, this peak does not start from the parent's."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def _timed(tokens_of_batches: Iterator[int], rows: int, started: float) -> tuple[Figures, int]:
+    """Also returns the tokens of all batches."""
+    tokens = next(tokens_of_batches)
+    first_batch = time.perf_counter() - started
+    tokens += sum(islice(tokens_of_batches, rows // 2 // BATCH - 1))
+    wall = time.perf_counter()
+    cpu = time.process_time()
+    tokens += sum(islice(tokens_of_batches, rows // BATCH))
+    rates = rows / (time.perf_counter() - wall), rows / (time.process_time() - cpu)
+    held = peak_mb(), len(os.listdir("/proc/self/fd")), threading.active_count()
+    return Figures(*rates, first_batch, *held, tokens / (1.5 * rows * SEQ_LEN)), tokens
+
+
+def _ours(folder: Path, tokenizer_path: str, case: Case) -> Figures:
+    tokenizer = HuggingFaceTokenizer(tokenizer_path)
+    packing = PackingConfig(lanes=case.lanes) if case.lanes else PackingConfig()
+    started = time.perf_counter()
+    dataset = HuggingFaceTextDataset(
+        folder, None, tokenizer, SEQ_LEN, case.ranks // 2, case.ranks, True, packing=packing
+    )
+    loader = StepLoader(dataset, BATCH)
+    figures, tokens = _timed((step.tokens for step in loader), case.rows, started)
+    loader.close()
+    tokenized = sum(source.tokens for lane in loader.counts().values() for source in lane)
+    return figures._replace(shares_tokenized=tokenized / tokens)
+
+
+def _torchtitan(folder: Path, tokenizer_path: str, ranks: int) -> Figures:
+    """It streams the files as it does C4's. Each rank reads only its own, at the same rate on any number."""
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+    os.environ["HF_DATASETS_CACHE"] = str(folder.parent / "cache")
+    from datasets import load_dataset
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchtitan.components.tokenizer import HuggingFaceTokenizer as TitanTokenizer
+    from torchtitan.hf_datasets import DatasetConfig, text_datasets
+
+    def load(path: str) -> Any:
+        return load_dataset("json", data_files=f"{path}/*.jsonl", split="train", streaming=True)
+
+    text_datasets.DATASETS["web"] = DatasetConfig(str(folder), load, lambda record: record["text"])
+    tokenizer = TitanTokenizer(tokenizer_path)
+    started = time.perf_counter()
+    dataset = text_datasets.HuggingFaceTextDataset("web", None, tokenizer, SEQ_LEN, ranks // 2, ranks, True)
+    return _timed((labels.numel() for _, labels in StatefulDataLoader(dataset, BATCH)), 512, started)[0]
+
+
+def write_web(folder: Path, documents: list[str]) -> Path:
+    """The files are links to 16 that start at different documents."""
+    lines = [json.dumps({"text": text}) + "\n" for text in documents]
+    lines *= -(-(4 << 20) // sum(map(len, lines)))  # Less text would not be streamed.
+    for number in range(16):
+        first = number * len(lines) // 16
+        (folder / f"text-{number}").write_text("".join(lines[first:] + lines[:first]))
+    (folder / "web").mkdir()
+    for file in range(FILES):
+        (folder / f"web/{file}.jsonl").symlink_to(folder / f"text-{file % 16}")
+    return folder / "web"
 
 
 def _mix(folder: Path, sources: int) -> list[SourceConfig]:
@@ -38,7 +143,7 @@ def _first_batch(folder: Path, tokenizer_path: str, sources: int, seq_len: int) 
     seconds = time.perf_counter() - started
     time.sleep(seconds)
     loader.close()
-    return seconds, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+    return seconds, peak_mb()
 
 
 def start(folder: Path, tokenizer_path: str, repeats: int) -> None:
@@ -106,3 +211,42 @@ def _report_times(batches: BatchSource, loader: StepLoader, repeats: int) -> lis
         ),
     ]
     return [1e3 * statistics.median(timeit.repeat(action, number=1, repeat=repeats)) for action in actions]
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--only", choices=CASES, nargs="+", default=list(CASES))
+    arguments.add_argument("--repeats", type=int, default=3)
+    options = arguments.parse_args()
+    tokenizer_path = str(tokenizer_folder(options))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([BatchSource.__module__])
+    with tempfile.TemporaryDirectory() as folder, context.Pool(1, maxtasksperchild=1) as pool:
+        web = write_web(Path(folder), texts(options))
+        runs: dict[str, list[Figures]] = {name: [] for name in ("torchtitan, 64", *options.only)}
+        for _ in range(options.repeats):
+            runs["torchtitan, 64"].append(pool.apply(_torchtitan, (web, tokenizer_path, 64)))
+            for name in options.only:
+                runs[name].append(pool.apply(_ours, (web, tokenizer_path, CASES[name])))
+    medians = {name: Figures(*map(statistics.median, zip(*own))) for name, own in runs.items()}
+    peer = medians["torchtitan, 64"]
+    print(
+        "| ranks | M tokens/s | over torchtitan | in CPU time | shares tokenized | fill | first batch, s | "
+        "peak MB | descriptors | threads |\n" + "|---" * 10 + "|"
+    )
+    for name, own in medians.items():
+        cells = (
+            name,
+            f"{own.rows_a_second * SEQ_LEN / 1e6:.2f}",
+            f"{own.rows_a_second / peer.rows_a_second:.1f}×",
+            f"{own.rows_a_cpu_second / peer.rows_a_cpu_second:.1f}×",
+            f"{own.shares_tokenized:.2f}",
+            f"{own.fill:.2%}",
+            f"{own.first_batch_seconds:.2f}",
+            *(f"{count:,.0f}" for count in (own.peak_mb, own.descriptors, own.threads)),
+        )
+        print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
