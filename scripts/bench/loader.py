@@ -40,7 +40,7 @@ def count_tokens(batches: Iterable[Any]) -> int:
 def step_tokens(dataset: HuggingFaceTextDataset) -> int:
     total = 0
     for step in StepLoader(dataset, BATCH):
-        if not step.filled_rows:
+        if not step.has_data:
             break
         total += step.tokens
     return total

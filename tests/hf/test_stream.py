@@ -90,6 +90,16 @@ def test_rows_without_a_document_mask_are_one_sequence_or_refused():
         collator(list(stream(packing=PackingConfig(reset_positions=False))))
 
 
+def test_a_batch_of_ended_lanes_does_not_end_the_data(tmp_path):
+    def data():
+        texts = datasets.Dataset.from_dict({"text": [TEXTS[0], " ".join(TEXTS[:5])]})
+        return stream(data=texts, packing=PackingConfig(order="stream", lanes=4))
+
+    expected = [inputs for inputs, labels, _ in rows(data()) if set(labels) != {-100}]
+    seen, _ = train("trainer", data(), tmp_path, batch=1, max_steps=len(expected))
+    assert len(expected) > 3 and seen == expected
+
+
 def test_a_transformers_tokenizer_brings_its_template_and_added_tokens():
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = CHAT_TEMPLATE

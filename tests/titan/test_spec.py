@@ -70,6 +70,14 @@ def test_a_dataset_in_torchtitans_own_table_is_read(tmp_path, monkeypatch):
     assert HuggingFaceTokenizer("builtin").decode(ids) == "From nowhere." and not others
 
 
+def test_a_batch_of_ended_lanes_does_not_end_the_data(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [7] * 1001}) + "\n")
+    config = job(
+        tmp_path, training={"dataset": str(path), "epochs": 1}, packing={"order": "stream", "lanes": 8}
+    )
+    assert sum(int((labels == 7).sum()) for _, labels in build_loader(config)) == 1000
+
+
 def test_the_state_is_that_of_the_last_whole_step(tmp_path):
     config = job(tmp_path, training={"global_batch_size": 4}, packing={"window_rows": 4})
     unbroken, loader, resumed = inputs(build_loader(config), 12), build_loader(config), build_loader(config)

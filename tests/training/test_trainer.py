@@ -286,6 +286,16 @@ def test_a_broken_record_that_one_rank_meets_ends_both_and_harms_no_checkpoint(t
     assert "Nothing was trained" in train(tmp_path, flags, SAVING, "--training.steps 1").output
 
 
+def test_a_step_of_ended_lanes_does_not_end_the_data(tmp_path):
+    write_records(tmp_path / "a.jsonl", [[5] * 49])
+    flags = (
+        f"--training.dataset {tmp_path}/a.jsonl --packing.order stream --packing.lanes 4 --training.epochs 1"
+    )
+    run = train(tmp_path, flags, "--training.seq_len 16 --training.local_batch_size 2 --training.steps 99")
+    assert [targets for targets in run.column("targets") if targets] == [16, 16, 16]
+    assert len(run.column("targets")) <= 6 and all(map(math.isfinite, run.column("loss")))
+
+
 def leak_across_documents():
     honest = Decoder.get_attention_masks
     Decoder.get_attention_masks = lambda self, seq_lens: honest(self, seq_lens.sum(1, keepdim=True))

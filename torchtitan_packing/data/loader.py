@@ -33,7 +33,10 @@ class Step:
     """One for each accumulation step."""
 
     filled_rows: int
-    """Rows that are not empty. Finite data has ended when no rank has any."""
+    """Rows that are not empty."""
+
+    has_data: bool
+    """Finite data has ended when no rank has any. A step can be empty before that, if it has only ended lanes."""
 
     targets: int
     tokens: int
@@ -186,5 +189,8 @@ class StepLoader:
         engine.position = batch.stop
         if share.shares_lanes:
             engine.catch_up(share.own_lanes)
-        step = Step(batches, sum(map(bool, rows)), int(targets), sum(tokens), tokens, epochs, sources, rows)
+        filled = sum(map(bool, rows))
+        misses_lanes = len(batch) < engine.stage.lanes and data.epochs is not None
+        has_data = filled > 0 or (misses_lanes and engine.has_rows_left(share.own_lanes))
+        step = Step(batches, filled, has_data, int(targets), sum(tokens), tokens, epochs, sources, rows)
         return step, engine.state()

@@ -126,8 +126,13 @@ class _Batches:
         device = self._accelerator.device
         try:
             for step in self._loader:
-                if finite and not self._accelerator.reduce(torch.tensor(step.filled_rows, device=device)):
-                    return
+                if finite:
+                    own = torch.tensor([step.has_data, step.filled_rows], device=device)
+                    has_data, filled_rows = self._accelerator.reduce(own).tolist()
+                    if not has_data:
+                        return
+                    if not filled_rows:  # The model's mean over no targets would not be finite.
+                        continue
                 for inputs, labels in step.batches:
                     rows = [
                         ({key: value[b] for key, value in inputs.items()}, labels[b])

@@ -42,11 +42,11 @@ class Microbatches:
             while self._pending:
                 yield self._pending.popleft()
             step = next(self._steps)
-            totals = torch.tensor([step.filled_rows, step.targets])
+            totals = torch.tensor([step.has_data, step.targets])
             if self._group is not None:
                 dist.all_reduce(totals, group=self._group)
-            rows, targets = totals.tolist()
-            if not rows:
+            has_data, targets = totals.tolist()
+            if not has_data:
                 return
             if targets:
                 self._pending.extend(step.batches)

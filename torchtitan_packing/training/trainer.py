@@ -166,7 +166,7 @@ class Trainer:
         if stats.stop:
             self.was_stopped = True
             return f"Told to stop after step {step - 1}."
-        if stats.filled_rows:
+        if stats.has_data:
             self._advance(step, data, stats, started)
             self._after_step(step)
             return None

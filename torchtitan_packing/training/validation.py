@@ -96,7 +96,7 @@ class Validator:
                 step, stats = self.batch_source.draw(loader, 1, stop.is_set())
                 if stats.stop:
                     return None
-                if stats.filled_rows == 0:
+                if not stats.has_data:
                     break
                 # Rows go to the ranks in turn. Those past the limit keep their place, and lose their targets.
                 kept = sum(

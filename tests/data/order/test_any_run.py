@@ -45,7 +45,7 @@ STAGE = st.fixed_dictionaries(
 )
 RUN = st.fixed_dictionaries(
     {
-        "lanes": st.sampled_from([1, 2, 3]),
+        "lanes": st.sampled_from([1, 2, 3, 4, 8]),
         "epochs": st.sampled_from([1, 1, 2]),
         "shuffle": st.booleans(),
         "shuffle_files": st.sampled_from([1, 2, 4]),
@@ -63,7 +63,7 @@ def steps(ranks, state, most, **options):
     for _ in range(most) if most is not None else count():
         drawn = [next(loader) for loader in loaders]
         batches.append([row for step in drawn for row in unbatched(step.batches[0])])
-        if not any(step.filled_rows for step in drawn):
+        if not any(step.has_data for step in drawn):
             break
     for loader in loaders:
         loader.close()

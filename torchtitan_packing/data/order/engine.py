@@ -266,11 +266,13 @@ class RowEngine:
             if rows > self._lane_states[number].row:
                 self._lane(number).find(rows - 1, rows - 1)
 
-    def has_rows_left(self) -> bool:
-        """Whether any row from `position` on is not empty."""
+    def has_rows_left(self, among: Iterable[int] | None = None) -> bool:
+        """Whether any row from `position` on is not empty. With `among`, only the rows of those lanes count."""
         if not (lanes := self.stage.lanes):
             return self._find(self.position) is not None
-        numbers = sorted(range(lanes), key=lambda number: number not in self._lanes)
+        numbers = sorted(
+            range(lanes) if among is None else among, key=lambda number: number not in self._lanes
+        )
         return any(self._has_row(number, _rows_before(self.position, number, lanes)) for number in numbers)
 
     def scout(self, rows: range) -> None:

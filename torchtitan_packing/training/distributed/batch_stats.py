@@ -24,8 +24,8 @@ class BatchStats:
     """A global batch in figures. It is the same on every rank."""
 
     stop: bool
-    filled_rows: int
-    """Rows that are not empty. 0 means that the data has ended."""
+    has_data: bool
+    """False once finite data has ended."""
     targets: int
     tokens: int
     flops: float
@@ -48,9 +48,7 @@ class BatchSource:
     def draw(
         self, loader: StepLoader, sources: int, stop: bool, error: BaseException | None = None
     ) -> tuple[Step, BatchStats]:
-        own: dict[str, Any] = dict.fromkeys(
-            ("filled_rows", "targets", "tokens", "seconds_waited", "flops"), 0
-        )
+        own: dict[str, Any] = dict.fromkeys(("has_data", "targets", "tokens", "seconds_waited", "flops"), 0)
         own |= dict.fromkeys(("source_tokens", "source_epochs"), [0] * sources)
         try:
             step = next(loader)
@@ -66,7 +64,7 @@ class BatchSource:
             self.ranks.raise_first(error)
         return step, BatchStats(
             stop=bool(total["stop"]),
-            filled_rows=int(total["filled_rows"]),
+            has_data=bool(total["has_data"]),
             targets=int(total["targets"]),
             tokens=int(total["tokens"]),
             flops=float(total["flops"]),

@@ -185,7 +185,8 @@ class _StarvationMonitor:
         if self.waited > STARVING_SHARE * self.seconds:
             logger.warning(
                 "The loader is starving the step: the last %d steps waited %.1f s of %.1f s for data. "
-                "Tokenize once with `torchtitan-packing tokenize`, or spread the work with packing.lanes.",
+                "Tokenize once with `torchtitan-packing tokenize`, or give each rank more cores. A stream of "
+                "few large files has few lanes, so many ranks tokenize the same text: split it for a new run.",
                 self.steps,
                 self.waited,
                 self.seconds,
