@@ -3,26 +3,30 @@
 Each life has 1 or 2 ranks and saves in the background or not. It is killed, one rank or all, at a seeded
 random moment: while it starts, while it trains, or while it writes a checkpoint.
 
-With --bucket, the token store and the dump folder are on an S3 server on loopback that answers 3% of the requests
-with 503, and each life starts with an empty disk.
+With --bucket, the token store and the dump folder are on an S3 server on loopback, and each life starts with an
+empty disk. The server answers some requests with 500 or 503, fails listings and loses replies. In the last life,
+jobs with mistakes start on the same folder, and the server is gone for --outage seconds in the middle of a save.
 """
 
 import argparse
 import json
+import logging
+import os
 import random
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # for the helpers in tests/
 
-from tests.bucket import Server, s3_server, use
+from tests.bucket import Call, Fault, Server, s3_server, use
 from tests.support.forked import start_ranks, wait_for
 from torchtitan_packing.cli.main import main as command
 from torchtitan_packing.storage import as_path
@@ -33,6 +37,24 @@ PATIENCE = 120
 FLAGS = """--debug.seed 1 --training.seq_len 64 --training.local_batch_size 2 --training.global_batch_size 4
     --packing.window_rows 16 --packing.lanes 2 --checkpoint.enable --checkpoint.keep_latest_k 2
     --optimizer.lr 1e-3 --metrics.log_freq 1"""
+# The flags of jobs that must be refused, and a part of each one's message.
+MISTAKES = {"--training.dataset typo.jsonl": "typo.jsonl", "--model.n_layers 2": "holds another model"}
+
+
+def inject_faults(server: Server, rng: random.Random) -> dict[str, Fault]:
+    def some(share: float, kind: Callable[[Call], bool]) -> Callable[[Call], bool]:
+        return lambda call: kind(call) and rng.random() < share
+
+    return {
+        "failed listings": server.fail(some(0.1, lambda call: call.is_listing), 500),
+        "lost replies": server.fail(some(0.02, lambda call: call.is_write), "lost"),
+        "500s": server.fail(some(0.02, lambda call: True), 500),
+        "503s": server.fail(some(0.02, lambda call: True), 503),
+    }
+
+
+def is_uploading(server: Server) -> bool:
+    return any(method == "PUT" and path.endswith(".distcp") for method, path in server.requests)
 
 
 def metrics(folder: Path) -> list[dict]:
@@ -76,9 +98,7 @@ def one_life(
     victims = rng.choice([[0], [world - 1], range(world)])
 
     def is_saving() -> bool:
-        if server:
-            return any(method == "PUT" and path.endswith(".distcp") for method, path in server.requests)
-        return any(folder.glob("checkpoint/*.unfinished"))
+        return is_uploading(server) if server else any(folder.glob("checkpoint/*.unfinished"))
 
     ranks = start([*flags, "--checkpoint.async_mode", mode], world, log, server)
     if moment != "start":
@@ -100,8 +120,34 @@ def one_life(
     return bool(set(step_folders(folder / "checkpoint")[1]) - set(earlier))
 
 
-def finish(flags: list[str], folder: Path, log: Path, server: Server | None) -> list[dict]:
-    if wait_for(start([*flags, "--job.dump_folder", str(folder)], 2, log, server), 10 * PATIENCE) != [0, 0]:
+def disturb(ranks: list[BaseProcess], flags: list[str], log: Path, server: Server, outage: float) -> Fault:
+    """Starts the refused jobs beside `ranks`, and then the outage."""
+    wait_until(lambda: "Saved " in log.read_text(), ranks)
+    other_log = log.with_name("refused")
+    with frozen(ranks):  # Otherwise the run could end before the others have started.
+        for mistake, message in MISTAKES.items():
+            statuses = wait_for(start([*flags, *mistake.split()], 1, other_log, server), PATIENCE)
+            if statuses != [1] or message not in other_log.read_text():
+                raise SystemExit(f"The job with {mistake} was not refused for that:\n{other_log.read_text()}")
+        server.requests.clear()
+    wait_until(partial(is_uploading, server), ranks)
+    return server.outage(outage)
+
+
+@contextmanager
+def frozen(ranks: list[BaseProcess]) -> Iterator[None]:
+    pids = [rank.pid for rank in ranks if rank.pid and rank.is_alive()]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+def finish(ranks: list[BaseProcess], folder: Path, log: Path) -> list[dict]:
+    if wait_for(ranks, 10 * PATIENCE) != [0, 0]:
         raise SystemExit(f"The run failed:\n{log.read_text()}")
     return metrics(folder)
 
@@ -111,8 +157,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bucket", action="store_true")
+    parser.add_argument(
+        "--outage", type=float, default=60, help="seconds; the retries last three times as long"
+    )
     args = parser.parse_args(argv)
-    rng, steps = random.Random(args.seed), 6 * args.kills + 12
+    rng, steps = random.Random(args.seed), 6 * args.kills + 15
     lives = [
         (2 - life % 2, ["save", "step", "save", "step", "start"][life % 5]) for life in range(args.kills)
     ]
@@ -120,19 +169,23 @@ def main(argv: list[str]) -> int:
 
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        server = stack.enter_context(s3_server()) if args.bucket else None
+        server = stack.enter_context(s3_server(retry_seconds=3 * args.outage)) if args.bucket else None
         log, stormy = scratch / "log", as_path(server.url if server else scratch) / "stormy"
         flags = [*FLAGS.split(), "--training.steps", str(steps)]
         if server:
             command(["tokenize", "--output", f"{server.url}/store"])
             flags += ["--training.dataset", f"{server.url}/store", "--model.n_layers", "1"]
-        expected = finish(flags, scratch / "calm", log, server)
-        if server:
-            server.failure_rate = 0.03
+        calm = scratch / "calm"
+        expected = finish(start([*flags, "--job.dump_folder", str(calm)], 2, log, server), calm, log)
+        faults = inject_faults(server, random.Random(args.seed)) if server else {}
+        logging.getLogger("torchtitan_packing").setLevel(logging.ERROR)  # This process meets the faults too.
         flags += ["--checkpoint.interval", "3", "--job.dump_folder", str(stormy)]
         in_mid_save = sum(one_life(flags, stormy, log, server, *life, rng) for life in lives)
         reached = newest_step(stormy)
-        found = finish(flags, stormy, log, server)
+        ranks = start(flags, 2, log, server)
+        if server:
+            faults["requests in the outage"] = disturb(ranks, flags, log, server, args.outage)
+        found = finish(ranks, stormy, log)
         kept, leftovers = step_folders(stormy / "checkpoint")
 
     worlds = Counter(world for world, _ in lives)
@@ -141,7 +194,8 @@ def main(argv: list[str]) -> int:
         f"{in_mid_save} left a new half-written checkpoint. At the end: {len(leftovers)} left, {len(kept)} whole."
     )
     if server:
-        print(f"{server.failures} requests were answered with 503.")
+        print("Injected:", ", ".join(f"{fault.hits} {name}" for name, fault in faults.items()))
+        print(f"{len(MISTAKES)} jobs were refused beside the run, and the outage lasted {args.outage:g} s.")
     same = [(line["step"], line["targets"]) for line in found] == [
         (e["step"], e["targets"]) for e in expected
     ]

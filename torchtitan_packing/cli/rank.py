@@ -1,5 +1,7 @@
 """One rank of a training job, from its flags to its exit status."""
 
+import gc
+import logging
 import os
 import re
 
@@ -8,12 +10,15 @@ import torch
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.progress import local_rank
-from torchtitan_packing.training.distributed.ranks import SharedError, connect, local_device
+from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, connect, local_device
 from torchtitan_packing.training.distributed.stopping import StopRequest
 from torchtitan_packing.training.export.run import export_last
-from torchtitan_packing.training.plan import plan_training, plan_weights
+from torchtitan_packing.training.plan import Plan, plan_training, plan_weights
 from torchtitan_packing.training.reporting.console import print_error, set_up_logging
+from torchtitan_packing.training.takeover import PlanOutdated
 from torchtitan_packing.training.trainer import train
+
+logger = logging.getLogger(__name__)
 
 # gloo reports a peer that has died, or is stuck, as a plain RuntimeError.
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting \d+ms")
@@ -43,8 +48,7 @@ def _run(argv: list[str], stop: StopRequest) -> int:
         with connect(device, config.comm.init_timeout_seconds) as ranks:
             try:
                 ranks.raise_first(mistake)
-                with plan_training(config, ranks) as (plan, inputs):
-                    is_complete = train(plan, inputs, ranks, stop)
+                plan, is_complete = _plan_and_train(config, ranks, stop)
             except SharedError as error:
                 if local_rank() == 0:
                     print_error(error)
@@ -63,3 +67,14 @@ def _run(argv: list[str], stop: StopRequest) -> int:
         print_error(f"Rank {os.environ.get('RANK', 0)} stops, as another has died or is stuck ({lost[0]}).")
         return 1
     return 0
+
+
+def _plan_and_train(config: JobConfig, ranks: Ranks, stop: StopRequest) -> tuple[Plan, bool]:
+    """Returns the plan, and whether the run is complete."""
+    while True:
+        try:
+            with plan_training(config, ranks) as (plan, inputs):
+                return plan, train(plan, inputs, ranks, stop)
+        except PlanOutdated as reason:
+            logger.info("%s This job starts again from there.", reason)
+        gc.collect()  # the model that was loaded

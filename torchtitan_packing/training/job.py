@@ -1,4 +1,4 @@
-"""Builds the parts of a planned run. The metrics files are touched last."""
+"""Builds the parts of a planned run. Its folders are taken over last, so a refused job harms no other."""
 
 import gc
 import json
@@ -17,6 +17,7 @@ from torchtitan_packing.model.attention.backends import resolve_attn_type
 from torchtitan_packing.model.attention.kernels import use_fastest_kernel
 from torchtitan_packing.model.spec import AddedTokens, ModelSpec
 from torchtitan_packing.model.transformers.experts import Balancer, build_balancer
+from torchtitan_packing.storage import is_url
 from torchtitan_packing.training.added_tokens import find_added_tokens
 from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.checkpoint.save import Saver
@@ -32,10 +33,15 @@ from torchtitan_packing.training.plan.values import Execution
 from torchtitan_packing.training.probe import probe_isolation
 from torchtitan_packing.training.rehearsal import rehearse
 from torchtitan_packing.training.reporting.console import keep_log
-from torchtitan_packing.training.reporting.metric_files import open_sinks, record_start
+from torchtitan_packing.training.reporting.metric_files import (
+    open_metrics_file,
+    open_rank_charts,
+    record_start,
+)
 from torchtitan_packing.training.reporting.metrics import Reporter
 from torchtitan_packing.training.restore import load_tensors
 from torchtitan_packing.training.stages import open_stage, state_in_stage
+from torchtitan_packing.training.takeover import take_over
 from torchtitan_packing.training.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -118,16 +124,23 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
     loss_of = make_loss(model, mesh, plan.execution.compiler_of("loss"), plan.step.z_loss)
     rehearse(plan, spec, model, loss_of, ranks)
 
+    with ranks.together():
+        sinks = open_rank_charts(plan.metrics, plan.dump.local, plan.record, ranks.rank, state.step, stack)
+
+    take_over(plan, inputs.saved_steps, ranks)
+    stack.enter_context(plan.dump.uploading())
+    with ranks.together():
+        if ranks.rank == 0:
+            keep_log(plan.dump)
+            sinks.append(open_metrics_file(plan.dump.local, state.step))
+            if not plan.is_finished:
+                record_start(plan.dump.local, plan.record, ranks, state.step, seed)
     saver = None
     if plan.checkpoint.enable and not plan.checkpoint.load_only:
         saver = Saver(
-            plan.checkpoint_folder, plan.checkpoint, ranks, state.step, tokenizer_copy, plan.dump.upload
+            plan.checkpoint_folder, plan.checkpoint, ranks, state.step, tokenizer_copy, plan.dump.try_upload
         )
         stack.callback(saver.close)
-    with ranks.together():
-        sinks = open_sinks(plan.metrics, plan.dump.local, plan.record, ranks.rank, state.step, stack)
-        if ranks.rank == 0 and not plan.is_finished:
-            record_start(plan.dump.local, plan.record, ranks, state.step, seed)
     gc.disable()
     stack.callback(gc.enable)
     sources = loader.dataset.source_names
@@ -149,7 +162,8 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
 
 
 def _start_log(plan: Plan) -> None:
-    keep_log(plan.dump)
+    if not is_url(plan.dump.folder):  # The log in a bucket is another job's until the takeover.
+        keep_log(plan.dump)
     logger.info("%s. Results go to %s.", plan.job.description.rstrip("."), plan.dump.folder)
     settings = json.dumps(plan.record, indent=2, ensure_ascii=False)
     if plan.job.print_config:

@@ -10,12 +10,7 @@ from torch import Tensor, nn
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.shards import local_shard
 from torchtitan_packing.model.spec import ModelSpec, saved_tensors
-from torchtitan_packing.training.checkpoint.load import (
-    check_weights_fit,
-    load_into,
-    stored_entries,
-    stored_weights,
-)
+from torchtitan_packing.training.checkpoint.load import SavedWeights
 from torchtitan_packing.training.plan.start import ALL_PARTS
 from torchtitan_packing.training.plan.values import Start
 
@@ -28,22 +23,21 @@ def load_tensors(start: Start, spec: ModelSpec, model: nn.Module, optimizer_stat
         logger.info("Starting from the weights of %s.", start.hf_model)
     if start.checkpoint is None:
         return
+    stored = SavedWeights(start.checkpoint)
     tensors = dict(optimizer_state) if "optimizer" in start.parts else {}
     weights, tied = saved_tensors(model)
     copies = {}
     if "model" in start.parts:
         # A plain state_dict() has a tied matrix under both of its names.
-        stored = stored_weights(start.checkpoint)
         copies = {name: torch.empty_like(weights[tied[name]]) for name in tied if name in stored}
-        check_weights_fit(start.checkpoint, weights | copies)
+        stored.check_fit(weights | copies)
         tensors |= weights | copies
-    stored_keys = stored_entries(start.checkpoint)
-    if missing := next((key for key in tensors if key not in stored_keys), None):
+    if missing := next((key for key in tensors if not stored.holds(key)), None):
         raise UserError(
             f"{start.checkpoint} lacks {missing}. Set optimizer.name as the run did, or start the "
             "optimizer afresh with --checkpoint.exclude_from_loading optimizer."
         )
-    load_into(start.checkpoint, tensors)
+    stored.load_into(tensors)
     for name, copy in copies.items():
         if not local_shard(copy).equal(local_shard(weights[tied[name]])):
             raise UserError(

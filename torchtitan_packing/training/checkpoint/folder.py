@@ -20,6 +20,7 @@ from torch.distributed.checkpoint import Metadata
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.storage import UNFINISHED, StorageError, is_url, names_in
+from torchtitan_packing.storage.locations import in_parallel
 
 logger = logging.getLogger(__name__)
 
@@ -314,9 +315,11 @@ def _check_own_files(checkpoint: Path, share: slice) -> None:
 
 
 def _check_files(folder: Path, checksums: dict[str, str], share: slice) -> None:
-    for name, digest in list(checksums.items())[share]:
-        if sha256(folder / name) != digest:
+    def check(name: str) -> None:
+        if sha256(folder / name) != checksums[name]:
             raise ValueError(f"{name} does not match its checksum")
+
+    in_parallel(check, list(checksums)[share])
 
 
 def _damage_without_checksums(checkpoint: Path) -> str | None:
@@ -372,6 +375,10 @@ def checked_state(checkpoint: Path) -> RunState | None:
     try:
         expected = read_checksums(checkpoint)[STATE_FILE]
         is_intact = sha256(checkpoint / STATE_FILE) == expected
+    except FileNotFoundError:
+        return None
+    except StorageError:  # A failed request says nothing about the files.
+        raise
     except (OSError, ValueError):
         return None
     return read_state(checkpoint) if is_intact else None

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,9 +26,10 @@ from torchtitan_packing.config.sections import Checkpoint
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.storage import (
     UNFINISHED,
+    briefly,
     check_claim,
     create,
-    filesystem_of,
+    files_under,
     mark,
     move,
     names_in,
@@ -55,6 +57,9 @@ from torchtitan_packing.training.checkpoint.load import root_cause
 from torchtitan_packing.training.distributed.ranks import PATIENCE, Ranks, SharedError, hang_up, new_cpu_group
 
 logger = logging.getLogger(__name__)
+
+_PAUSES = (0.5, 2.0)
+"""Seconds before each repeat of a failed save. In a bucket, each request has had its own retries by then."""
 
 
 def saved_once(model: nn.Module) -> set[str]:
@@ -98,7 +103,8 @@ class _NewFiles(FileSystem):
     def write_manifest(self) -> None:
         with create(self.checkpoint / CHECKSUM_FILE) as manifest:
             manifest.write(format_checksums(self.checksums).encode())
-        self.checkpoint.with_name(self.checkpoint.name + UNFINISHED).unlink()
+        with suppress(OSError):  # The manifest is what counts, and the next save clears the mark.
+            self.checkpoint.with_name(self.checkpoint.name + UNFINISHED).unlink()
 
     def exists(self, path: Any) -> bool:
         return False
@@ -130,7 +136,7 @@ class Saver:
         ranks: Ranks,
         step: int,
         tokenizer_files: dict[str, bytes],
-        upload_metrics: Callable[[], None],
+        upload_metrics: Callable[[], bool],
     ) -> None:
         self.folder = folder
         self.settings = settings
@@ -210,7 +216,7 @@ class Saver:
             if checksums.keys() - names_in(folder) or sha256(folder / INDEX_FILE) != checksums[INDEX_FILE]:
                 return False
             return read_metadata(folder).state_dict_metadata.keys() == names
-        except (OSError, ValueError):
+        except (OSError, ValueError):  # In doubt, they are saved again.
             return False
 
     def _stage(self, contents: dict[str, Any]) -> None:
@@ -231,39 +237,54 @@ class Saver:
     def _write(
         self, contents: dict[str, Tensor], frozen: dict[str, Tensor], state: RunState, deletes_old: bool
     ) -> None:
-        ranks = self.ranks
-        previous = self._saved_step
         final = self.folder / f"step-{state.step}"
         started = time.monotonic()
-        frozen_files = None
-        try:
-            ranks.from_first(lambda: self._begin(final, previous))
-            if frozen:
-                frozen_files = self._write_tensors(self.folder / ranks.from_first(self._begin_frozen), frozen)
-                self._frozen = FrozenWeights(
-                    frozen_files.checkpoint.name, shards_digest(frozen_files.checksums)
-                )
-                state = replace(state, frozen_weights=self._frozen)
-            scalars = {
-                VERSION_KEY: torch.tensor(state.format_version),
-                "train_state.step": torch.tensor(state.step),
-                "train_state.ntokens_seen": torch.tensor(state.tokens_seen),
-            }
-            files = self._write_tensors(final, contents | scalars)
-            ranks.from_first(lambda: self._publish(files, frozen_files, state, previous))
-        except SharedError as error:
-            if ranks.rank == 0:
-                with suppress(OSError, UserError):
-                    self._clear_leftovers()
-            raise SharedError(
-                f"Saving {final} failed: {error}. Earlier checkpoints are unharmed. "
-                "Make room or mend the folder, then start the same command again."
-            ) from None
+        with self._failing_together():
+            for pause in (*_PAUSES, None):
+                try:
+                    self._write_once(final, contents, frozen, state)
+                    break
+                except SharedError as error:
+                    if pause is None:
+                        raise self._give_up(final, error) from None
+                    logger.warning("Saving %s failed: %s. It is tried again from memory.", final, error)
+                    time.sleep(pause)
+                if frozen and self.ranks.from_first(partial(self._holds, self._frozen, set(frozen))):
+                    frozen = {}  # That part has succeeded.
+                    state = replace(state, frozen_weights=self._frozen)
         self._saved_step = state.step
         logger.info("Saved %s in %.1f s.", final, time.monotonic() - started)
         # A weights-only checkpoint is no successor to one that training can go on from.
-        if ranks.rank == 0 and deletes_old and state.data is not None:
+        if self.ranks.rank == 0 and deletes_old and state.data is not None:
             self._delete_oldest(state.kept_steps)
+
+    def _write_once(
+        self, final: Path, contents: dict[str, Tensor], frozen: dict[str, Tensor], state: RunState
+    ) -> None:
+        ranks = self.ranks
+        previous = self._saved_step
+        frozen_files = None
+        ranks.from_first(lambda: self._begin(final, previous))
+        if frozen:
+            frozen_files = self._write_tensors(self.folder / ranks.from_first(self._begin_frozen), frozen)
+            self._frozen = FrozenWeights(frozen_files.checkpoint.name, shards_digest(frozen_files.checksums))
+            state = replace(state, frozen_weights=self._frozen)
+        scalars = {
+            VERSION_KEY: torch.tensor(state.format_version),
+            "train_state.step": torch.tensor(state.step),
+            "train_state.ntokens_seen": torch.tensor(state.tokens_seen),
+        }
+        files = self._write_tensors(final, contents | scalars)
+        ranks.from_first(lambda: self._publish(files, frozen_files, state, previous))
+
+    def _give_up(self, final: Path, error: SharedError) -> SharedError:
+        if self.ranks.rank == 0:
+            with suppress(OSError, UserError), briefly():
+                self._clear_leftovers()
+        return SharedError(
+            f"Saving {final} failed: {error}. Earlier checkpoints are unharmed. "
+            "Make room or mend the folder, then start the same command again."
+        )
 
     def _write_tensors(self, folder: Path, tensors: dict[str, Any]) -> _NewFiles:
         """Returns the files of all ranks."""
@@ -318,7 +339,8 @@ class Saver:
         for name, content in (small | {STATE_FILE: state.to_json().encode()}).items():
             with files.create_stream(name) as stream:
                 stream.write(content)
-        self.upload_metrics()  # A resume must find the metrics of every step up to its checkpoint.
+        # A resume should find the metrics up to its checkpoint, but the checkpoint does not depend on them.
+        has_metrics = self.upload_metrics()
         found, _ = step_folders(self.folder)
         check_claim(self.folder)
         if frozen:
@@ -326,6 +348,8 @@ class Saver:
         # Checkpoints beyond the one that this run came from would otherwise win the next resume.
         self._set_aside([path for step, path in found.items() if step > previous], previous)
         files.write_manifest()
+        if not has_metrics:
+            self.upload_metrics()
 
     def _set_aside(self, later: list[Path], step: int) -> None:
         if later:
@@ -351,10 +375,9 @@ class Saver:
 
 
 def _is_all_ours(checkpoint: Path) -> bool:
-    """Whether the folder holds exactly the files that its manifest lists."""
-    filesystem, path = filesystem_of(checkpoint)
+    """Whether the folder holds exactly the files that its manifest lists. In doubt, it does not."""
     try:
-        listed = {f"{path}/{name}" for name in (CHECKSUM_FILE, *read_checksums(checkpoint))}
-        return not os.path.islink(path) and set(filesystem.find(path)) == listed
+        listed = {CHECKSUM_FILE, *read_checksums(checkpoint)}
+        return not os.path.islink(str(checkpoint)) and set(files_under(checkpoint)) == listed
     except (OSError, ValueError):
         return False

@@ -18,7 +18,7 @@ from torchtitan_packing.model.transformers.adapters import beyond_adapter
 from torchtitan_packing.model.transformers.spec import TransformersSpec
 from torchtitan_packing.storage import PathLike
 from torchtitan_packing.training.checkpoint.folder import GenerationDefaults
-from torchtitan_packing.training.checkpoint.load import SavedWeights, check_weights_fit
+from torchtitan_packing.training.checkpoint.load import SavedWeights
 from torchtitan_packing.training.export.folder import export_hf
 from torchtitan_packing.training.generation import (
     base_configs,
@@ -37,9 +37,9 @@ class _MeanWeights(SavedWeights):
     def __init__(self, checkpoint: Path, others: Sequence[Path]) -> None:
         super().__init__(checkpoint)
         shapes = {name: torch.empty(entry.size, device="meta") for name, entry in self.entries.items()}
-        for other in others:
-            check_weights_fit(other, shapes)
         self.others = [SavedWeights(other) for other in others]
+        for other in self.others:
+            other.check_fit(shapes)
 
     def __getitem__(self, name: str) -> Tensor:
         weight = super().__getitem__(name)

@@ -4,7 +4,8 @@
 2. Make every check that is cheap. That includes listing the data.
 3. Measure the data, which may take hours.
 4. Derive the unset keys. On a GPU, two of them follow from an estimate of the memory.
-5. Claim the dump folder. The trainer then builds what the plan says.
+
+The trainer builds what the plan says, and only then takes a folder in a bucket over.
 
 A `Plan` is plain data. The tokenizer, the model's spec and the open sources come beside it, as `Inputs`.
 """
@@ -25,7 +26,7 @@ from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.model.spec import ModelSpec
-from torchtitan_packing.storage import claim, is_url, locked
+from torchtitan_packing.storage import is_url, locked
 from torchtitan_packing.training.checkpoint.folder import checkpoints, saved_states
 from torchtitan_packing.training.distributed.ranks import ALONE, Ranks
 from torchtitan_packing.training.plan import checks, finished, table
@@ -62,6 +63,9 @@ class Inputs:
     footprint: Footprint | None = None
     """What the plan's estimate of a GPU's memory came from, if it has one."""
 
+    saved_steps: tuple[int, ...] = ()
+    """The checkpoints that a training run had when its planning began. Another job may add to them."""
+
     def listed(self, stage: StagePlan) -> OpenData:
         """A stage's data with all its files, as if no stage had come before."""
         assert self.data
@@ -70,24 +74,18 @@ class Inputs:
 
 @contextmanager
 def plan_training(config: JobConfig, ranks: Ranks) -> Iterator[tuple[Plan, Inputs]]:
-    """Plans a training run, and keeps other jobs out of its folders until the block ends."""
+    """Plans a training run, and keeps other jobs out of its local folders until the block ends."""
     config = with_job_defaults(config)
     folders = [config.dump.folder]
     if config.checkpoint.enable and not config.checkpoint.load_only:
         # Jobs with two dump folders can still name one checkpoint folder.
         folders.append(config.checkpoint_folder.resolve())
     with ExitStack() as stack:
-        # A local lock harms no other job, so it comes first. A claim in a bucket does, so it comes last.
+        # A local lock harms no other job, so it comes first. A claim in a bucket does, so `take_over` comes last.
         ranks.from_first(lambda: _lock(folders, stack))
-        saved_steps = partial(ranks.from_first, lambda: list(checkpoints(config.checkpoint_folder)))
-        steps_before = saved_steps()
+        saved_steps = ranks.from_first(lambda: tuple(checkpoints(config.checkpoint_folder)))
         plan, inputs = _plan_training(config, ranks)
-        if inputs.data and any(map(is_url, folders)):
-            ranks.from_first(lambda: _claim(folders, config))
-            if saved_steps() != steps_before:  # The job that had the folder has saved in the meantime.
-                plan, inputs = _plan_training(config, ranks)
-            stack.enter_context(config.dump.uploading())
-        yield plan, inputs
+        yield plan, replace(inputs, saved_steps=saved_steps)
 
 
 def plan_preview(
@@ -236,9 +234,3 @@ def _lock(folders: list[Path], stack: ExitStack) -> None:
     for folder, lock in locks.items():
         if not is_url(folder):
             stack.enter_context(locked(lock, folder, "give this job its own job.dump_folder"))
-
-
-def _claim(folders: list[Path], config: JobConfig) -> None:
-    for folder in filter(is_url, folders):
-        claim(folder)
-    config.dump.download("train.log", "starts.jsonl", "metrics.jsonl", "metrics.superseded.jsonl")

@@ -1,7 +1,7 @@
 """Finds where a run starts: at its own checkpoint, at `checkpoint.initial_load_path`, or with fresh weights."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -181,9 +181,7 @@ def _start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
     if is_own and (done := excluded & set(state.excluded)):
         logger.info("checkpoint.exclude_from_loading has already acted on %s.", ", ".join(sorted(done)))
         excluded -= done
-    keys = files.read_metadata(checkpoint).state_dict_metadata
-    present = {key.partition(".")[0] for key in keys} | ({"dataloader"} if state.data else set())
-    absent = {"optimizer", "dataloader"} - present - excluded
+    absent = {"optimizer", "dataloader"} - _parts_in(checkpoint, state) - excluded
     if is_own and absent and not state.step:  # torchtitan's weights-only saves say nothing of their step.
         state = replace(state, step=int(checkpoint.name.removeprefix("step-")))
     # Neither a seed checkpoint nor a finished run needs more than the weights.
@@ -211,6 +209,13 @@ def _start_from(checkpoint: Path, config: JobConfig, is_own: bool) -> Start:
             "Go back before it with checkpoint.load_step, or remove it from the list."
         )
     return Start(checkpoint, ALL_PARTS - excluded - absent, state, is_own)
+
+
+def _parts_in(checkpoint: Path, state: RunState) -> Set[str]:
+    """A checkpoint of ours that has the loader's state has all parts, so its large index need not be read."""
+    if state.data:
+        return ALL_PARTS
+    return {key.partition(".")[0] for key in files.read_metadata(checkpoint).state_dict_metadata}
 
 
 def has_taken_its_steps(config: JobConfig, state: RunState) -> bool:

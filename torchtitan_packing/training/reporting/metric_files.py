@@ -60,17 +60,14 @@ _CHART_NAMES = {
 }
 
 
-def open_sinks(
+def open_rank_charts(
     settings: Metrics, folder: Path, config: dict[str, Any], rank: int, steps_done: int, stack: ExitStack
 ) -> list[Sink]:
-    """Opens every place that this rank's metric records go to."""
-    sinks: list[Sink] = []
-    if rank == 0 or settings.save_for_all_ranks:
-        run_name = f"rank_{rank}" if settings.save_for_all_ranks else ""
-        sinks += open_charts(settings, folder, config, run_name, steps_done + 1, stack)
-    if rank == 0:
-        sinks.append(_json_lines(folder / "metrics.jsonl", steps_done))
-    return sinks
+    """Opens the charts that this rank of a training job writes."""
+    if rank != 0 and not settings.save_for_all_ranks:
+        return []
+    run_name = f"rank_{rank}" if settings.save_for_all_ranks else ""
+    return open_charts(settings, folder, config, run_name, steps_done + 1, stack)
 
 
 def open_charts(
@@ -94,10 +91,14 @@ def is_validated(folder: Path, step: int) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return any("val_loss" in line and line["step"] == step for line in map(json.loads, deque(file, 1)))
+        whole = (
+            line for line in file if line.endswith(b"\n")
+        )  # A full disk may have cut the last one short.
+        return any("val_loss" in line and line["step"] == step for line in map(json.loads, deque(whole, 1)))
 
 
-def _json_lines(path: Path, steps_done: int) -> Sink:
+def open_metrics_file(folder: Path, steps_done: int) -> Sink:
+    path = folder / "metrics.jsonl"
     if path.exists():
         rewind(path, steps_done)
 

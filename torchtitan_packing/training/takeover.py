@@ -1,0 +1,39 @@
+"""Takes a run's folders in a bucket over from any job that still has them. Only a job about to train does."""
+
+from pathlib import Path
+
+from torchtitan_packing.storage import claim, is_url
+from torchtitan_packing.training.checkpoint.folder import checkpoints
+from torchtitan_packing.training.distributed.ranks import Ranks, SharedError
+from torchtitan_packing.training.plan import Plan
+
+_GROWING_FILES = ("train.log", "starts.jsonl", "metrics.jsonl", "metrics.superseded.jsonl")
+
+
+class PlanOutdated(SharedError):
+    """The job that had the folder has saved since this one chose its checkpoint, so this one must start anew."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"Another job has saved a checkpoint in {folder} in the meantime.")
+
+
+def take_over(plan: Plan, planned_from: tuple[int, ...], ranks: Ranks) -> None:
+    """`planned_from` are the steps that were saved when planning began."""
+    folders = [plan.dump.folder]
+    if plan.checkpoint.enable and not plan.checkpoint.load_only:
+        folders.append(plan.checkpoint_folder.resolve())
+    remote = list(filter(is_url, folders))
+    if not remote:
+        return
+
+    def saved_steps() -> tuple[int, ...]:
+        return ranks.from_first(lambda: tuple(checkpoints(plan.checkpoint_folder)))
+
+    # A first checkpoint may hold another model, and a late one may leave this job nothing to train.
+    steps = saved_steps()
+    if steps != planned_from and (not planned_from or max(steps, default=0) >= plan.steps):
+        raise PlanOutdated(plan.checkpoint_folder)
+    ranks.from_first(lambda: list(map(claim, remote)))
+    if saved_steps() != planned_from:
+        raise PlanOutdated(plan.checkpoint_folder)
+    ranks.from_first(lambda: plan.dump.download(*_GROWING_FILES))
