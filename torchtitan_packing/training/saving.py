@@ -84,10 +84,9 @@ def save_after(error: BaseException, parts: Parts, progress: Progress, is_last: 
 
 def _check_sound(model: nn.Module, step: int, ranks: Ranks) -> None:
     """Every save begins with this collective, so a rank that has failed and one that has not save together."""
+    # Only trained weights can have been spoilt. A buffer may be an infinite bound, or never have been filled.
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     spoilt = [name for name, weight in trained.items() if not _is_finite(local_shard(weight))]
-    # A buffer may be an infinite bound by design.
-    spoilt += [name for name, buffer in model.named_buffers() if local_shard(buffer).isnan().any()]
     steps, names = zip(*ranks.gather((step, min(spoilt, default=None))))
     if min(steps) != max(steps):
         raise SharedError(f"Some ranks have taken step {max(steps)}, and others have not.")
