@@ -50,10 +50,11 @@ def first_ids(location):
 
 
 @pytest.mark.parametrize("status", [403, 500])
-@pytest.mark.parametrize("pattern", ["*/*.jsonl", "[ab]/part.jsonl", "*/**", "b"])
+@pytest.mark.parametrize("pattern", ["*/*.jsonl", "[ab]/part.jsonl", "*/**/*.jsonl", "b"])
 def test_a_failed_listing_is_repeated_and_then_an_error(s3, status, pattern):
     put(f"{s3.url}/data/a/part.jsonl", records(10))
     put(f"{s3.url}/data/b/part.jsonl", records(11))
+    put(f"{s3.url}/data/a", b"")  # as some tools mark a folder
     expected = [11] if pattern == "b" else [10, 11]
 
     def asks_about_b(call):
@@ -75,6 +76,34 @@ def test_a_tokenizer_does_not_lose_the_subfolder_whose_listing_fails(s3):
     s3.fail(lambda call: call.method == "GET" and call.path.endswith("tokenizer.json"), times=2)
     folder = HuggingFaceTokenizer(f"{s3.url}/tok").folder
     assert (folder / "additional_chat_templates/tools.jinja").read_text() == "tools" and fault.hits == 2
+
+
+def test_a_long_listing_repeats_only_the_page_that_fails(s3, monkeypatch):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
+    for number in range(5):
+        put(f"{s3.url}/data/{number}.jsonl", records(10 + number))
+    fsspec.filesystem("s3").call_s3(
+        "put_object", Bucket=s3.url[5:], Key="data/"
+    )  # as a console marks a folder
+    s3.reset_counts()
+    fault = s3.fail(lambda call: "continuation-token" in call.query, times=2)
+    assert list(storage.files_under(f"{s3.url}/data")) == [f"{number}.jsonl" for number in range(5)]
+    assert fault.hits == 2 and len(s3.log) == 3 + 2
+    storage.remove(as_path(f"{s3.url}/data"))
+    assert not names_in(s3.url)
+
+
+def test_a_glob_needs_only_the_right_to_list_its_own_prefix(s3):
+    """Under such a policy, S3 denies a HEAD of a missing key."""
+    put(f"{s3.url}/mine/a.jsonl", records(10))
+    s3.fail(lambda call: "/mine/" not in call.path or (call.method == "HEAD" and "*" in call.path), 403)
+    assert first_ids(f"{s3.url}/mine/*.jsonl") == first_ids(f"{s3.url}/mine") == [10]
+
+
+def test_a_tokenizer_is_read_over_http():
+    with serve({"/t/tokenizer.json": (content := tokenizer().file.read_bytes())}) as server:
+        server.faults += [None, 500]
+        assert storage.downloaded(f"{server.url}/t/tokenizer.json").read_bytes() == content
 
 
 # Objects that change
@@ -154,6 +183,18 @@ def test_an_object_that_is_replaced_is_refused_even_with_the_same_size_and_ends(
         replace(new)
         with pytest.raises(UserError, match=r"a\.jsonl has changed under the run"):
             stream.read()
+
+
+def test_a_server_without_tags_is_checked_again_after_a_dropped_connection():
+    old, new = (records(*[number] * 20_000) for number in (10, 11))
+    with serve({"/a.jsonl": old}) as server:
+        file = open_source(SourceConfig(dataset=f"{server.url}/a.jsonl")).shards[0].file
+        server.faults.append("drop")
+        with file.open() as stream:
+            stream.read(100)
+            server.files["/a.jsonl"] = new
+            with pytest.raises(UserError, match="has changed under the run"):
+                stream.read()
 
 
 def test_an_object_that_is_written_again_with_the_same_bytes_is_read_on(gcs):

@@ -23,7 +23,7 @@ from torchtitan_packing.storage.reading import stat
 _FLAT = ("s3://", "s3a://", "gs://", "gcs://", "hf://")
 
 _Entries = dict[str, FileStat | None]
-"""By name. A folder has None."""
+"""By name. A folder has None, and its name ends in a slash, since a file may have the same name."""
 
 
 def _list(folder: PathLike, is_flat: bool = False) -> _Entries:
@@ -36,9 +36,12 @@ def _list(folder: PathLike, is_flat: bool = False) -> _Entries:
         entries = {}
         for info in infos:
             name = info["name"].lstrip("/")
-            if name.startswith(prefix):  # The listing of a file has that file.
-                is_folder = info["type"] == "directory"
-                entries[name.removeprefix(prefix)] = None if is_folder else stat_in(info, info["size"])
+            if not name.startswith(prefix):  # The listing of a file has that file.
+                continue
+            if info["type"] == "directory":
+                entries[child(name.removeprefix(prefix), "")] = None
+            else:
+                entries[name.removeprefix(prefix)] = stat_in(info, info["size"])
         return entries
 
     try:
@@ -67,19 +70,18 @@ def _list_s3(folder: PathLike, is_flat: bool) -> _Entries:
         query["ContinuationToken"] = page["NextContinuationToken"]
 
 
-def _entries(folder: PathLike) -> _Entries:
-    """Leaves out the empty object with which a console marks the folder itself."""
-    return {name.rstrip("/"): found for name, found in _list(folder).items() if name.rstrip("/")}
-
-
 def names_in(folder: PathLike) -> set[str]:
     """The names of a folder's files and subfolders. A folder that does not exist has none."""
-    return set(_entries(folder))
+    return {name.rstrip("/") for name in _list(folder)} - {""}
 
 
 def files_in(folder: PathLike) -> dict[str, FileStat]:
-    """A folder's own files, by name."""
-    return {name: found for name, found in _entries(folder).items() if found}
+    """A folder's own files, by name. The empty object with which a console marks the folder is none."""
+    return {name: found for name, found in _list(folder).items() if found and name}
+
+
+def _folders_in(folder: PathLike) -> list[str]:
+    return [name[:-1] for name in _list(folder) if name.endswith("/") and name != "/"]
 
 
 def keys_under(folder: PathLike) -> dict[str, FileStat]:
@@ -87,11 +89,11 @@ def keys_under(folder: PathLike) -> dict[str, FileStat]:
     if str(folder).startswith(_FLAT):
         return {name: found for name, found in _list(folder, is_flat=True).items() if found}
     keys = {}
-    for name, found in _entries(folder).items():
+    for name, found in _list(folder).items():
         if found:
             keys[name] = found
-        else:
-            keys |= {f"{name}/{inner}": each for inner, each in keys_under(child(folder, name)).items()}
+        elif name != "/":
+            keys |= {name + inner: each for inner, each in keys_under(child(folder, name)).items()}
     return keys
 
 
@@ -112,7 +114,7 @@ def glob(folder: PathLike, pattern: str) -> dict[str, FileStat]:
         return {first: found} if found else {}
     names = [first]
     if has_magic(first):
-        names = [name for name, found in _matching(_entries(folder), first).items() if not found]
+        names = list(_matching(dict.fromkeys(_folders_in(folder)), first))
     inside = in_parallel(lambda name: glob(child(folder, name), rest), names)
     return {f"{name}/{inner}": found for name, files in zip(names, inside) for inner, found in files.items()}
 

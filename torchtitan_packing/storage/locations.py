@@ -108,5 +108,8 @@ def in_parallel(action: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
     try:
         futures = [pool.submit(copy_context().run, action, item) for item in items]
         return [future.result() for future in futures]
-    finally:
+    except Exception:
         pool.shutdown(cancel_futures=True)
+        raise
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for retries.

@@ -102,6 +102,7 @@ def refusal(*args, **options):
 data = hub(config="en")
 seen = {"first": texts(data, 1), "held": texts(hub(config="en", split="validation"))}
 seen["fr"] = texts(hub(config="fr"))
+seen["url"] = texts(hub("hf://datasets/me/data/en/a-*.jsonl"))
 seen["refusals"] = [refusal(config="en", split="tset"), refusal(config="de"), refusal("me/typo")]
 print(flush=True), input()
 later = hub(config="en")
@@ -139,6 +140,7 @@ def test_a_hub_dataset_by_config_split_and_pinned_revision(tmp_path):
         "resumed": ["007", "NA"],
         "held": ["held"],
         "fr": ["oui"],
+        "url": ["2020-01-01", "007", "NA"],
         "newest": ["2020-01-01", "007", "changed"],
         "tagged": ["2020-01-01", "007", "NA"],
     }
