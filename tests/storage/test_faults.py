@@ -325,6 +325,16 @@ def test_a_new_file_outlasts_failures_and_lost_replies_and_has_equal_parts(s3, m
     assert file.read_bytes() == b"".join(pieces)
 
 
+def test_a_large_file_in_another_cloud_is_created_once(gcs, monkeypatch):
+    monkeypatch.setattr("torchtitan_packing.storage.writing.PART_BYTES", 4)
+    file = as_path(f"{gcs}/shard")
+    with storage.create(file) as stream:
+        stream.write(b"0123456789")
+    with pytest.raises(FileExistsError), storage.create(file) as stream:
+        stream.write(b"9876543210")
+    assert file.read_bytes() == b"0123456789"
+
+
 def test_a_request_outlasts_an_outage_of_two_minutes_unless_it_can_be_left_for_later(s3, monkeypatch):
     waited = []
     monkeypatch.delenv("TORCHTITAN_PACKING_RETRY_SECONDS")
