@@ -295,7 +295,7 @@ def test_what_a_killed_export_left_is_replaced_unless_it_is_complete(s3, short_l
 
 def test_an_export_that_was_taken_for_dead_leaves_its_successor_alone(s3, short_lease):
     with (
-        pytest.raises(UserError, match="Another job"),
+        pytest.raises(UserError, match="Another job|already exists"),
         new_folder(f"{s3.url}/hf", ("config.json",)) as folder,
     ):
         (folder / "config.json").write_text("first")

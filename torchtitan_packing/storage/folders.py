@@ -67,21 +67,29 @@ def _uploading(output: Path, last: tuple[str, ...]) -> Iterator[Path]:
     if not marker.is_file():
         _refuse_if_used(output, names_in(output))
     with lease.held(), TemporaryDirectory() as scratch:
-        names = names_in(output)
-        if names.intersection(last):  # The job was cut off only after it had finished.
-            lease.note = ""
-        if not lease.note:
-            _refuse_if_used(output, names)
+        _leftovers(output, last, lease)
         yield Path(scratch)
+        lease.renew()
+        leftovers = _leftovers(output, last, lease)  # again, as this job may have been taken for dead
         lease.note = "unfinished"
         lease.renew()
-        in_parallel(delete, [child(output, name) for name in keys_under(output) if name != UNFINISHED])
+        in_parallel(delete, leftovers)
         abort_uploads(output)
         files = sorted(file for file in Path(scratch).rglob("*") if file.is_file())
         for file in sorted(files, key=lambda file: file.name in last):
             lease.renew()
             upload(file, output / file.relative_to(scratch))
         lease.note = ""
+
+
+def _leftovers(output: Path, last: tuple[str, ...], lease: BucketLease) -> list[str]:
+    """The URLs of what an interrupted upload has left in `output`. Any other content is refused."""
+    names = set(keys_under(output)) - {UNFINISHED}
+    if names.intersection(last):  # The job was cut off only after it had finished.
+        lease.note = ""
+    if not lease.note:
+        _refuse_if_used(output, names - {""})
+    return [child(output, name) for name in names]
 
 
 @contextmanager
