@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 from collections import Counter
 from contextlib import closing
 
@@ -188,3 +189,11 @@ def test_ranks_end_together_with_every_target_and_read_ahead_for_that(folder, mo
     register_dataset("lanes_counted", path=str(folder), sample_processor=processor)
     rows(streamed("lanes_counted", 8, 0, 4, **options), len(per_rank[0]) // 2)
     assert len(read) == len(DOCS)
+
+
+def test_many_lanes_still_give_steps_of_like_cost(tmp_path):
+    path = write_ids(tmp_path / "a.jsonl", [[5] * n for n in random.Random(0).choices(range(2, 65), k=1024)])
+    found = rows(streamed(path, 64, infinite=True, strategy="none", lanes=16, group_rows=16), 1024)
+    costs = [sum(n * n for n in seq_lens) for _, _, seq_lens in found]
+    steps = [costs[at : at + 16] for at in range(0, 1024, 16)]
+    assert sum(map(max, steps)) * 16 < 1.1 * sum(costs)

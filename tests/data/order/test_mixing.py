@@ -128,8 +128,8 @@ def test_lanes_do_not_move_in_step(tmp_path):
     "packing", [{"order": "global"}, {"order": "stream"}, {"order": "stream", "lanes": 4}]
 )
 def test_shares_hold_where_rows_are_grouped_by_cost(tmp_path, packing):
-    short = write_ids(tmp_path / "short.jsonl", documents([2, 4, 2] * 40))
-    long = write_ids(tmp_path / "long.jsonl", documents([16, 8, 8] * 40, 10_000))
+    short = write_ids(tmp_path / "short.jsonl", documents([2, 4, 2] * 400))
+    long = write_ids(tmp_path / "long.jsonl", documents([16, 8, 8] * 400, 10_000))
     mix = [SourceConfig(dataset=str(path)) for path in (short, long)]
     found = rows(dataset("", 16, mix=mix, infinite=True, group_rows=256, **packing), 4000)
     for first in range(0, 4000, 1000):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from torchtitan_packing.data.documents.blocks import BATCHES_AHEAD
 from torchtitan_packing.data.documents.transforms import CONVERSATION_RULES
+from torchtitan_packing.data.order.dealing import rows_behind
 from torchtitan_packing.data.order.feeds import GlobalFeed, OpenBlock, StreamFeed, paused
 from torchtitan_packing.data.order.lanes import RankShare
 from torchtitan_packing.data.order.open_data import OpenData
@@ -41,6 +42,7 @@ class _Found(NamedTuple):
 
 
 _FAR_BEHIND_BLOCKS = 4
+_LEAST_SORTED_ROWS = 64  # Each lane sorts its own rows. Of fewer, the lanes' nth cheapest would not be alike.
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -93,7 +95,12 @@ class _Scheduled:
             key = f"{self._stage.seed}/{self._stage.number}/runs/{group.start}"
             stage = self._stage
             slots |= sorted_strip(
-                group, row, stage.packing.group_rows, key, lambda n: self._at_slot(n).kind_and_cost(stage)
+                group,
+                row,
+                stage.packing.group_rows,
+                GROUPED_RUNS,
+                key,
+                lambda n: self._at_slot(n).kind_and_cost(stage),
             )
         return slots[row]
 
@@ -171,7 +178,10 @@ class _Lane:
         stage = self._stage
         first = self.row + len(self._pending)
         run_rows = stage.packing.group_rows and max(stage.packing.group_rows // stage.lanes, 1)
-        size = GROUPED_RUNS * run_rows or 1
+        runs = GROUPED_RUNS
+        if run_rows and stage.lanes > 1 and stage.version > 3:
+            runs = max(runs, _LEAST_SORTED_ROWS // run_rows)
+        size = runs * run_rows or 1
         turns = self._turns.copy()
         due = self._due.copy()
         picked = list[Turn]()
@@ -198,6 +208,7 @@ class _Lane:
                         group,
                         row,
                         run_rows,
+                        runs,
                         key,
                         lambda n: self._found(picked[n - first]).kind_and_cost(stage),
                     )
@@ -367,7 +378,7 @@ class RowEngine:
         return self._lanes[number]
 
     def _report_if_behind(self, lane: LaneState) -> None:
-        rows = _rows_before(self._saved.row, lane.lane, self.stage.lanes) - lane.row
+        rows = rows_behind(self._saved, lane)
         has_ended = lane.turns and not lane.due
         if rows > _FAR_BEHIND_BLOCKS * self.stage.packing.window_rows and not has_ended:
             self.data.sources[0].notes.warn(

@@ -93,7 +93,12 @@ class Schedule:
 
 
 def sorted_strip(
-    group: range, row: int, run_rows: int, key: str, kind_and_cost: Callable[[int], tuple[int, int]]
+    group: range,
+    row: int,
+    run_rows: int,
+    runs: int,
+    key: str,
+    kind_and_cost: Callable[[int], tuple[int, int]],
 ) -> dict[int, int]:
     """Reorders the rows of `group` that lie where `row` does in their runs, so that a run has rows of like cost.
 
@@ -102,9 +107,9 @@ def sorted_strip(
     strips = -(-run_rows // _STRIP_ROWS)
     strip = row % run_rows * strips // run_rows
     columns = range(-(-strip * run_rows // strips), -(-(strip + 1) * run_rows // strips))
-    runs = Permutation(GROUPED_RUNS, key)
-    first = row - row % (GROUPED_RUNS * run_rows)
-    rows = [first + runs[rank] * run_rows + column for rank in range(GROUPED_RUNS) for column in columns]
+    order = Permutation(runs, key)
+    first = row - row % (runs * run_rows)
+    rows = [first + order[rank] * run_rows + column for rank in range(runs) for column in columns]
     rows = [row for row in rows if row in group]
     keys = {row: kind_and_cost(row) for row in rows}
     places = sorted(rows, key=lambda row: keys[row][0])
