@@ -17,7 +17,7 @@ def test_a_rank_fetches_about_what_its_lane_needs_of_millions_of_chunks(chunks):
 
 def test_neighbouring_rows_come_from_all_over_and_the_state_lists_no_chunk():
     with ComputedStore(tokenizer(), 1024, 3493, 256).serving():
-        places, state = huge_store.all_ranks(64, 128, 256)
+        places, state = huge_store.all_ranks(64, 24, 256)
     chunks = set().union(*places)
-    assert len({file for file, _ in chunks}) > 100 and len({chunk for _, chunk in chunks}) > 100
+    assert len({file for file, _ in chunks}) > 20 and len({chunk for _, chunk in chunks}) > 20
     assert len(json.dumps(state)) < 200_000

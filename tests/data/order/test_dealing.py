@@ -49,7 +49,7 @@ def rows_of_lanes(found, lanes):
     return [sum(bool(targets([row])) for row in found[lane::lanes]) for lane in range(lanes)]
 
 
-@pytest.mark.parametrize("lanes", [1, 2, 3, 5, 8, 16])
+@pytest.mark.parametrize("lanes", [1, 2, 3, 7, 32])
 def test_every_document_gets_its_share_from_files_of_very_uneven_size(tmp_path, lanes):
     rng = random.Random(lanes)
     docs = write_sizes(tmp_path, [160, *(int(2 ** rng.uniform(0, 6)) for _ in range(rng.randint(1, 12)))])
@@ -68,6 +68,20 @@ def test_lanes_end_together_whatever_the_files_are_packed_with(tmp_path, lanes, 
     found = rows(streamed(tmp_path, lanes=lanes, shuffle=shuffle))
     assert sorted(targets(found)) == all_targets(docs)
     assert rows_of_lanes(found, lanes) == pytest.approx([len(docs) / lanes] * lanes, rel=0.05)
+
+
+def test_large_files_are_judged_by_samples(tmp_path):
+    rng, counts = random.Random(0), [20_000, 4_000, *[30] * 40]
+    texts = [
+        "".join(json.dumps({"text": rng.randbytes(rng.randrange(20, 60)).hex()}) + "\n" for _ in range(count))
+        for count in counts
+    ]
+    (tmp_path / "0.jsonl.gz").write_bytes(gzip.compress(texts[0].encode(), 1))
+    for number, text in enumerate(texts[1:], 1):
+        (tmp_path / f"{number}.jsonl").write_text(text)
+    deal = streamed(tmp_path).state_dict()["fingerprint"][0]["sources"][0]["deal"]
+    assert deal["sizes"] == pytest.approx(list(map(len, texts)), rel=0.05)
+    assert deal["records"] == pytest.approx(counts, rel=0.2)
 
 
 def test_parquet_files_are_dealt_by_what_they_hold(tmp_path):
@@ -163,7 +177,7 @@ def test_a_released_state_ends_its_begun_epochs_as_they_were_dealt(tmp_path, sta
     found = rows(data, 30) + rows(resumed(data.state_dict(), tmp_path, **options))
     assert sorted(then["seen"] + targets(found)) == all_targets(4 * record_uneven.DOCS)
     first, second = rows_of_lanes(found, 2)
-    assert first - second < 100  # Under the release's deal, the lanes end 160 rows apart.
+    assert first - second < 100  # Only the first two epochs are uneven.
 
 
 def test_a_released_state_that_lacks_a_lane_keeps_its_deal(tmp_path):
@@ -172,3 +186,5 @@ def test_a_released_state_that_lacks_a_lane_keeps_its_deal(tmp_path):
     then["state"]["lanes"][1] = {"lane": 1, "feeds": [{}]}
     found = rows(resumed(then["state"], record_uneven.write_text(tmp_path), **record_uneven.SETTINGS))
     assert sorted(then["seen"] + targets(found)) == all_targets(4 * record_uneven.DOCS)
+    first, second = rows_of_lanes(found, 2)
+    assert first - second > 120

@@ -1,5 +1,6 @@
 """Token stores and Parquet files in a bucket, on a real S3 server."""
 
+import hashlib
 import json
 import random
 from collections import Counter
@@ -34,7 +35,7 @@ DOCS = documents([3, 9, 1, 4, 8] * 120)
 
 @pytest.fixture(scope="module")
 def server():
-    with s3_server() as running:
+    with s3_server(retry_seconds=0.5) as running:
         yield running
 
 
@@ -70,6 +71,16 @@ def test_short_last_chunks_starve_no_lane(upload, tmp_path, lanes):
     assert len(seen) > 0.95 * 8 * len(docs) and max(seen.values()) <= 2
 
 
+def test_the_order_of_the_chunks_never_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.store", {})
+    [text] = dataset(record_uneven.write_text(tmp_path)).data.sources
+    found = rows(
+        dataset(record_uneven.write_store(text, "memory://pinned"), lanes=3, epochs=2, window_rows=2)
+    )
+    assert sorted(targets(found)) == all_targets(2 * record_uneven.DOCS)
+    assert hashlib.sha256(json.dumps(found).encode()).hexdigest()[:16] == "a1683c23f284e917"
+
+
 @pytest.mark.parametrize(("name", "stage"), [("released/store", 1), ("moved", 1), ("released/store", 2)])
 def test_a_released_state_goes_on_in_its_shards_of_several_chunks(tmp_path, monkeypatch, name, stage):
     monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.store", {})
@@ -82,13 +93,22 @@ def test_a_released_state_goes_on_in_its_shards_of_several_chunks(tmp_path, monk
     assert sorted(then["seen"] + targets(found)) == all_targets(4 * record_uneven.DOCS)
 
 
-def test_a_folder_of_stores_that_cannot_be_listed_loses_no_store(server, upload, tmp_path, monkeypatch):
-    folder = f"{server.new_bucket()}/stores[1]"
-    for name, docs in ("a", DOCS[:9]), ("b", DOCS[9:20]):
-        upload(write_files(tmp_path / name, docs, 1), f"{folder}/{name}")
-    for status in 500, 403:
-        server.fail(when=lambda call: call.is_listing and "/b" in call.path, how=status, times=2)
-        assert sorted(targets(rows(dataset(folder)))) == all_targets(DOCS[:20])
+def test_a_folder_of_stores_is_no_glob_and_a_failed_request_loses_no_store(server, upload, tmp_path):
+    top = server.new_bucket()
+    for number, name in enumerate(["stores[1]/a", "stores[1]/b", "stores1/a"]):
+        upload(write_files(tmp_path / name, DOCS[number * 5 : number * 5 + 5], 1), f"{top}/{name}")
+    assert sorted(targets(rows(dataset(f"{top}/stores[1]")))) == all_targets(DOCS[:10])
+    assert sorted(targets(rows(dataset(f"{top}/stores*/a")))) == all_targets(DOCS[:5] + DOCS[10:15])
+    fault = server.fail(lambda call: "/b/" in call.path, how=500, times=2)
+    assert sorted(targets(rows(dataset(f"{top}/stores[1]")))) == all_targets(DOCS[:10]) and fault.hits == 2
+    server.fail(lambda call: "/b/" in call.path, how=403)
+    with pytest.raises(UserError, match="stores.1./b"):
+        dataset(f"{top}/stores[1]")
+    server.reset_counts()
+    with pytest.raises(UserError, match="stores.1./b"):
+        upload(tmp_path / "stores1/a", f"{top}/stores[1]/b")
+    server.faults.clear()
+    assert not any(call.is_write for call in server.log)
 
 
 def test_labels_and_several_documents_a_record(upload, tmp_path):

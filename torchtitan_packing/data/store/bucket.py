@@ -41,6 +41,7 @@ from torchtitan_packing.storage import (
     NoSuchFile,
     StorageError,
     glob,
+    glob_url,
     is_http,
     is_url,
     names_in,
@@ -53,6 +54,7 @@ from torchtitan_packing.storage import (
 _Fetched = tuple[range, dict[str, np.ndarray]]
 """A chunk: the numbers of its records in their shard, and its slice of each array."""
 
+_MARKS = (MANIFEST, STORE_SOURCE)  # A store that is being written has only the second.
 _FETCHING_THREADS = 16
 _ENTRY_BYTES = 32
 _MOST_CHUNKS_OF_A_WHOLE_TABLE = 4096  # Its 128 KiB cost a sixteenth of a chunk.
@@ -192,21 +194,14 @@ def find_stores(location: str) -> list[str]:
     if DataFile(location, 0).format:  # Whoever may read one file need not be allowed to list its folder.
         return []
     folder = location.rstrip("/")
-    if any(stat(f"{folder}/{name}") for name in (MANIFEST, STORE_SOURCE)):
+    if any(stat(f"{folder}/{name}") for name in _MARKS):
         return [folder]
-    # A name that exists is no glob.
-    searches = [partial(_stores_in, folder, "*/")]
-    if has_magic(folder):
-        root = folder[: folder.rindex("/", 0, re.search(r"[*?[]", folder).start())]  # type: ignore[union-attr]
-        pattern = folder.removeprefix(root + "/")
-        searches += [partial(_stores_in, root, pattern + inside) for inside in ("/", "/*/")]
-    return next(filter(None, (search() for search in searches)), [])
-
-
-def _stores_in(folder: str, pattern: str) -> list[str]:
-    """A store that is being written has only its `STORE_SOURCE`."""
-    files = [file for name in (MANIFEST, STORE_SOURCE) for file in glob(folder, pattern + name)]
-    return sorted({f"{folder}/{posixpath.dirname(file)}" for file in files}, key=natural_order)
+    # A folder that exists is no glob.
+    patterns = [f"{folder}/", f"{folder}/*/"] if has_magic(folder) else []
+    files = [f"{folder}/{file}" for name in _MARKS for file in glob(folder, f"*/{name}")]
+    for pattern in patterns:
+        files = files or [file for name in _MARKS for file in glob_url(pattern + name)]
+    return sorted(set(map(posixpath.dirname, files)), key=natural_order)
 
 
 def open_bucket_store(url: str) -> tuple[Manifest, list[BucketShard]]:
