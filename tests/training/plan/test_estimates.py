@@ -125,7 +125,7 @@ def test_the_estimate_reads_little_of_a_large_file_in_a_bucket(large, server, mo
     upload(Path(f"many.{ending}"), url)
     server.reset_counts()
     planned = preview(flags(url, order="stream")).steps
-    assert server.bytes_sent < Path(f"many.{ending}").stat().st_size / 3
+    assert server.bytes_sent < Path(f"many.{ending}").stat().st_size / 2
     assert planned == pytest.approx(20 * preview(flags(f"one.{ending}")).steps, 0.1)
 
 

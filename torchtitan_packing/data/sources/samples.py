@@ -1,8 +1,9 @@
 """Takes records from all over a source, at a cost that does not grow with the source.
 
 Places are spread evenly over the source's bytes. A plain file of lines is read at the place itself. Any other
-file has stretches that can be read only from their start: a row group of Parquet, or else the whole file. The
-stretch at each place gives its head, and one stretch is read on, which shows how far a head is typical.
+file has stretches that can be read only from their start: a row group of Parquet, a chunk of a store in a
+bucket, or else the whole file. The stretch at each place gives its head, and one stretch is read on, which shows
+how far a head is typical.
 """
 
 import io
@@ -13,12 +14,12 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
 from torchtitan_packing.data.sources.files import DataFile
 from torchtitan_packing.data.sources.reading import payload_size
-from torchtitan_packing.data.sources.records import Record, RecordPosition, Shard
+from torchtitan_packing.data.sources.records import ALL_RECORDS, Part, Record, RecordPosition, Shard
 from torchtitan_packing.data.sources.source import FileShard, LoaderShard
 from torchtitan_packing.data.sources.table_formats import read_row_group, row_groups
 from torchtitan_packing.data.sources.text_formats import can_start_at_any_line
@@ -294,9 +295,20 @@ def _read(stretch: _Stretch, limit: int, share: float) -> tuple[Excerpt, _Meter]
     ), meter
 
 
-def _stretches(shard: Shard, file: int) -> list[_Stretch]:
+def _extents(sizes: list[int]) -> list[tuple[float, float]]:
+    total = sum(sizes)
+    return list(pairwise(edge / total for edge in accumulate(sizes, initial=0)))
+
+
+def _stretches(shard: Any, file: int) -> list[_Stretch]:
+    if hasattr(shard, "chunks"):  # a part of a store in a bucket
+        extents = _extents([shard.part.chunk_tokens(chunk) + 1 for chunk in shard.chunks])
+        return [
+            _Stretch(file, partial(_stored_records, shard, Part(chunk=chunk)), extent)
+            for chunk, extent in zip(shard.chunks, extents)
+        ]
     if not isinstance(shard, FileShard):
-        return [_Stretch(file, partial(_stored_records, shard))]
+        return [_Stretch(file, partial(_stored_records, shard, ALL_RECORDS))]
 
     def metered(meter: _Meter) -> DataFile:
         own = shard.file
@@ -312,17 +324,16 @@ def _stretches(shard: Shard, file: int) -> list[_Stretch]:
         with shard.explaining_errors():
             footer, sizes = row_groups(shard.file, shard.options, shard.all_columns)
         if total := sum(sizes):
-            edges = [edge / total for edge in accumulate(sizes, initial=0)]
             return [
-                _Stretch(file, partial(group_records, n), (edges[n], edges[n + 1]), total / shard.size)
-                for n, size in enumerate(sizes)
-                if size
+                _Stretch(file, partial(group_records, group), extent, total / shard.size)
+                for group, extent in enumerate(_extents(sizes))
+                if sizes[group]
             ]
     return [_Stretch(file, lambda meter: replace(shard, file=metered(meter)).records())]
 
 
-def _stored_records(shard: Shard, meter: _Meter) -> Iterator[Record]:
-    for record in shard.records():
+def _stored_records(shard: Shard, part: Part, meter: _Meter) -> Iterator[Record]:
+    for record in shard.records(part=part):
         meter.read += payload_size(record[3])
         yield record
         meter.check()
