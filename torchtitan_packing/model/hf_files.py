@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ SIDE_FILES = "*.json *.txt *.jinja *.model *.tiktoken *.py *.md tokenizer* LICEN
 
 # In the order in which `from_pretrained` looks for them.
 _WEIGHT_FILES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+# Opening a file parses a header that lists every expert, and an open file keeps all that was read in memory.
+_BYTES_PER_OPENING = 1 << 24
 
 
 def is_hf_model(path: PathLike) -> bool:
@@ -117,6 +119,8 @@ class StoredTensors(Mapping[str, Tensor]):
             names = sorted(set(read_json(model_folder(path) / entry).get("weight_map", {}).values()))
         self.folder = model_folder(path, *names)
         self._unpickle = lru_cache(1)(_unpickle)
+        self._open = lru_cache(1)(partial(safe_open, framework="pt"))
+        self._bytes_read = 0
         self.files: dict[str, str] = {}
         self.on_meta: dict[str, Tensor] = {}
         for name in names:
@@ -151,8 +155,13 @@ class StoredTensors(Mapping[str, Tensor]):
         with refusing(f"Cannot read {file}"):
             if file.suffix == ".bin":
                 return [(key, self._unpickle(file)[key]) for key in keys or self._unpickle(file)]
-            opened = safe_open(file, "pt")
-            return [(key, opened.get_tensor(key)) for key in keys or opened.keys()]
+            opened = self._open(file)
+            tensors = [(key, opened.get_tensor(key)) for key in keys or opened.keys()]
+        self._bytes_read += sum(tensor.nbytes for _, tensor in tensors)
+        if self._bytes_read > _BYTES_PER_OPENING:
+            self._open.cache_clear()
+            self._bytes_read = 0
+        return tensors
 
     def _as_stored(self, key: str) -> Tensor:
         return self._read(self._stored_in[key], key)[0][1]
