@@ -76,11 +76,12 @@ model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 peft.PeftModel.from_pretrained(model, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])"""
 
 
-def peak_of_python(*words: str) -> float:
+def peak_of_python(name: str, *words: str) -> float:
     """Runs Python, and returns its peak resident memory in MB."""
     process = subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, words
+    print(f"{name} took {usage.ru_utime + usage.ru_stime:.0f} s of processor time.", flush=True)
     return usage.ru_maxrss * 1024 / 1e6
 
 
@@ -89,12 +90,13 @@ def measure_export(folder: str) -> None:
     job = ["--job.dump_folder", f"{folder}/run", "--checkpoint.initial_load_path", folder]
     flags = "--model.hf_assets_path builtin --checkpoint.enable --lora.rank 8 --training.steps 1"
     flags += " --training.seq_len 16 --training.local_batch_size 1"
-    peak_of_python("-m", "torchtitan_packing.train", *job, *flags.split())
+    flags += " --training.global_batch_size 1"  # Unset, a fine-tune's step takes 32 passes.
+    peak_of_python("Training", "-m", "torchtitan_packing.train", *job, *flags.split())
     export = ["-m", "torchtitan_packing", "export", *job, "--output"]
-    ours = peak_of_python(*export, f"{folder}/ours")
-    peak_of_python(*export, f"{folder}/adapter", "--adapter")
-    theirs = peak_of_python("-c", MERGE, folder, f"{folder}/adapter", f"{folder}/theirs")
-    print(f"The model's files take {size:,.0f} MB, and its checkpoint twice that.")
+    ours = peak_of_python("The export", *export, f"{folder}/ours")
+    peak_of_python("The export of the adapter", *export, f"{folder}/adapter", "--adapter")
+    theirs = peak_of_python("The peer", "-c", MERGE, folder, f"{folder}/adapter", f"{folder}/theirs")
+    print(f"The model's files take {size:,.0f} MB.")
     print(f"The export peaks at {ours:,.0f} MB: {ours / size:.2f}× the files, {ours / theirs:.2f}× the peer.")
 
 
