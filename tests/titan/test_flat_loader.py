@@ -1,4 +1,4 @@
-"""The loader for torchtitan 0.4. That needs torch 2.15, so `scripts/test_torch_range.sh` runs these tests."""
+"""The loader for torchtitan 0.4 and 0.5. They need a newer torch, so `scripts/test_torch_range.sh` runs this."""
 
 import json
 import subprocess
@@ -92,7 +92,7 @@ def test_padding_is_marked(tmp_path):
 
 @torch.no_grad()
 def test_its_llama_gives_per_document_logits(file):
-    from torchtitan.config import ParallelismConfig
+    from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.models.llama3 import build_model_config
 
     config = build_model_config(
@@ -133,7 +133,7 @@ def test_a_checkpoint_resumes_at_another_degree(file, tmp_path, order):
     [
         ({"packing": PackingConfig(reset_positions=False)}, "packing.reset_positions is off"),
         ({"packing": PackingConfig(mask_documents=False)}, "packing.mask_documents is off"),
-        ({"tokens": 48}, "multiple of training.max_context_length"),
+        ({"tokens": 48}, "multiple of model.max_context_length"),
         ({"max_num_documents": 1}, "max_num_documents is 1.*2 rows"),
     ],
 )
@@ -163,7 +163,7 @@ JOBS = {
 def test_its_trainer_gives_the_steps_of_one_rank_under_each_parallelism(tmp_path, subtests, model):
     write_records(tmp_path / "train.jsonl", 60, seed=0)
     jobs = json.dumps({"one": {}} | JOBS[model])
-    command = [sys.executable, "-m", "tests.titan.on_cpu_04", tmp_path, model, jobs]
+    command = [sys.executable, "-m", "tests.titan.on_cpu_flat", tmp_path, model, jobs]
     done = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True)
 
     def metrics(name):

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-_SCALE = "torchtitan 0.4's own trainer has it, and can use our loader: see docs/recipes/scale.md."
+_SCALE = "torchtitan 0.5's own trainer has it, and can use our loader: see docs/recipes/scale.md."
+_CONVERTERS = "torchtitan 0.2.2's own trainer has them, and can use our plug-in: see docs/torchtitan.md."
 
 # Accepted at this value, which switches the feature off, and refused at any other: (type, value, advice).
 SWITCHED_OFF: dict[str, tuple[Any, Any, str]] = {
     "job.custom_config_module": (str, "", ""),
     "experimental.custom_args_module": (str, "", ""),
-    "model.converters": (tuple[str, ...], (), _SCALE),
+    "model.converters": (tuple[str, ...], (), _CONVERTERS),
     "optimizer.early_step_in_backward": (bool, False, ""),
     "training.gc_debug": (bool, False, ""),
     "parallelism.tensor_parallel_degree": (int, 1, _SCALE),

@@ -1,15 +1,15 @@
-"""The loader in torchtitan 0.4's form: rows laid end to end, with a document wherever a position is 0."""
+"""The loader for torchtitan 0.4 and 0.5: rows laid end to end, with a document wherever a position is 0."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchtitan.components.data.collators import get_mtp_token_counts  # 0.4 and 0.5 define it elsewhere
 from torchtitan.components.data.loader import BaseDataLoader
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.loss import IGNORE_INDEX
-from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset, tokenizer_of_stores
 from torchtitan_packing.data.documents.engine import EngineName
@@ -66,18 +66,21 @@ class PackedDataLoader(Microbatches, BaseDataLoader):
         tokenizer: Any,
         max_context_length: int,
         num_tokens_per_microbatch: int,
+        vision_processor: Any = None,
+        dp_ranks: Sequence[int] | None = None,
     ) -> None:
+        """torchtitan 0.5 passes the last two for images and for its own balancer, so neither is used."""
         for key in ("mask_documents", "reset_positions"):
             if not getattr(config.packing, key):
                 raise UserError(
-                    f"packing.{key} is off, but torchtitan 0.4 builds its masks from the positions, so "
+                    f"packing.{key} is off, but torchtitan builds its masks from the positions, so "
                     "neither can be switched off alone. Leave it on."
                 )
         seq_len = min(max_context_length, num_tokens_per_microbatch)
         if num_tokens_per_microbatch % seq_len:
             raise UserError(
                 f"training.num_tokens_per_microbatch_per_dp_rank is {num_tokens_per_microbatch}; make it a "
-                f"multiple of training.max_context_length, {max_context_length}, which is the length of a row."
+                f"multiple of model.max_context_length, {max_context_length}, which is the length of a row."
             )
         rows = num_tokens_per_microbatch // seq_len
         packing = config.packing

@@ -113,7 +113,7 @@ def build_tokenizer(job_config: Any) -> HuggingFaceTokenizer:
         if (degree := getattr(job_config.parallelism, key)) > 1:
             raise UserError(
                 f"parallelism.{key} is {degree}, but {reason}, so packed documents would not be kept apart. "
-                "Set it to 1, or use torchtitan 0.4: see docs/recipes/scale.md."
+                "Set it to 1, or use torchtitan 0.5: see docs/recipes/scale.md."
             )
     return choose_tokenizer(_config(job_config), Start(), verbatim=True)[1]
 
@@ -182,5 +182,5 @@ def _config(job: Any) -> JobConfig:
 def _refuse_model(job_config: Any) -> None:
     raise UserError(
         f"model.name is {job_config.model.name!r}, but the plug-in gives positions and masks only to "
-        "'llama3'. Use that, or torchtitan 0.4: see docs/recipes/scale.md."
+        "'llama3'. Use that, or torchtitan 0.5: see docs/recipes/scale.md."
     )

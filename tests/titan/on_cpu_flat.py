@@ -1,6 +1,6 @@
-"""Runs torchtitan 0.4's real Trainer on gloo, with plain torch in place of its CUDA kernels.
+"""Runs the real Trainer of torchtitan 0.4 or 0.5 on gloo, with plain torch in place of its CUDA kernels.
 
-`python -m tests.titan.on_cpu_04 FOLDER MODEL JOBS` trains MODEL on `FOLDER/train.jsonl`. JOBS is JSON, with the
+`python -m tests.titan.on_cpu_flat FOLDER MODEL JOBS` trains MODEL on `FOLDER/train.jsonl`. JOBS is JSON, with the
 options of `recipe` for each job's name. A job writes its metrics to `FOLDER/NAME.json`.
 """
 
@@ -32,9 +32,10 @@ vars(torch.cpu).update(
     empty_cache=lambda: None,
 )
 with patch("torch._utils._get_available_device_type", lambda: "cpu"):  # torchtitan asks once, on import
+    import torchtitan
     from torchtitan.components.checkpointer import CheckpointManager
     from torchtitan.components.validator import Validator
-    from torchtitan.config import ParallelismConfig
+    from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.config.transform import ContextParallelTransform, apply_transforms
     from torchtitan.distributed import utils as distributed
     from torchtitan.distributed.spmd_types import spmd_mesh_group
@@ -44,6 +45,7 @@ with patch("torch._utils._get_available_device_type", lambda: "cpu"):  # torchti
 
     from torchtitan_packing.titan import PackedDataLoader
 
+IS_04 = torchtitan.__version__.startswith("0.4.")
 SEQ_LEN = 32
 CONTEXT_PARALLEL = {
     attention.VarlenInnerAttention: cp_attention.UlyssesVarlenInnerAttention,
@@ -78,8 +80,9 @@ def _delta_rule(fused, *tensors, impl, kernel_options, **options):
 def _delta_net_on_gathered_tokens(self, *tensors, **options):
     """The real layer hands its recurrent state from rank to rank, in a CUDA kernel."""
     group = spmd_mesh_group("cp")
-    tokens = [all_gather_tensor_autograd(part, 0, group) for part in tensors[:5]]
-    return gdn.InnerGDN.forward(self, *tokens, *tensors[5:], **options).chunk(group.size())[group.rank()]
+    count = 5 if IS_04 else 3  # 0.5 passes the queries, keys and values as one tensor.
+    tokens = [all_gather_tensor_autograd(part, 0, group) for part in tensors[:count]]
+    return gdn.InnerGDN.forward(self, *tokens, *tensors[count:], **options).chunk(group.size())[group.rank()]
 
 
 def _all_to_all(outputs, inputs, group):
@@ -115,7 +118,9 @@ def _qwen3_5(seq_len, parallelism):
     model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = 2048
     for layer in model.layers:  # Its balancing loss depends on which rows share a forward pass.
         layer.feed_forward.router.aux_loss = None
-    config.model, model.vision_encoder = model, None
+    if IS_04:
+        model.vision_encoder = None
+    config.model = model
     return config
 
 
@@ -139,13 +144,18 @@ def recipe(folder, model, name, data=1, tensor=1, pipeline=1, context=1, expert=
     )
     make, layers = MODELS[model]
     config = make(SEQ_LEN, parallelism=parallelism)
-    config.model.layers, config.model.local_compile_regions = config.model.layers[:layers], []
+    config.model.layers = config.model.layers[:layers]
+    if IS_04:
+        config.model.local_compile_regions = []
+        config.training.mixed_precision_param = "float32"
+    else:
+        config.model.local_compile.regions = []
+        config.precision.param_dtype = "float32"
     config.hf_assets_path = str(HuggingFaceTokenizer("builtin").folder)
     config.dump_folder = f"{folder}/{name}"
     config.training.steps, config.debug.seed = 3, 0
     config.training.num_tokens_per_microbatch_per_dp_rank = 2 * SEQ_LEN
     config.training.num_tokens_per_train_step = 4 * SEQ_LEN
-    config.training.mixed_precision_param = "float32"
     config.dataloader.max_num_documents = 6
     config.dataloader = PackedDataLoader.replacing(config.dataloader, dataset=f"{folder}/train.jsonl")
     config.validator = Validator.Config(freq=3, steps=2 // (data * pipeline), dataloader=config.dataloader)
@@ -172,7 +182,10 @@ def _rank(rank, folder, model, name, options):
         for key, value in metrics.items():
             logged.setdefault(key.removeprefix("loss_metrics/global_avg_"), []).append(value)
 
-    trainer.metrics_processor.logger.log = log
+    if IS_04:
+        trainer.metrics_processor.logger.log = log
+    else:
+        trainer.metrics_processor.loggers = [SimpleNamespace(log=log, close=lambda: None)]
     trainer.train()
     trainer.close()
     if rank == dist.get_world_size() - 1:  # Only the last stage of a pipeline has the loss.
@@ -191,7 +204,7 @@ def main(folder, model, jobs):
         ]
         for process in processes:
             process.start()
-        print(f"{name} ended with {wait_for(processes, 60)}", flush=True)
+        print(f"{name} ended with {wait_for(processes, 180)}", flush=True)
 
 
 if __name__ == "__main__":
