@@ -124,9 +124,9 @@ class StoredTensors(Mapping[str, Tensor]):
         self.files: dict[str, str] = {}
         self.on_meta: dict[str, Tensor] = {}
         for name in names:
-            for key, tensor in self._read(name):
-                self.files[key] = name
-                self.on_meta[key] = tensor.to("meta")
+            listed = self._list(self.folder / name)
+            self.files |= dict.fromkeys(listed, name)
+            self.on_meta |= listed
         self._stored_in = dict(self.files)
         self.exact_dtypes = {key: tensor.dtype for key, tensor in self.on_meta.items()}
         """For each tensor, a dtype that holds its values without rounding."""
@@ -149,22 +149,33 @@ class StoredTensors(Mapping[str, Tensor]):
             self.exact_dtypes[key] = weight.dtype
             self.on_meta[key] = torch.empty(weight.shape, dtype=quantized.EXPORTED_AS, device="meta")
 
-    def _read(self, name: str, *keys: str) -> list[tuple[str, Tensor]]:
-        """The tensors `keys` of the file `name`, or else all of them."""
-        file = self.folder / name
+    def _list(self, file: Path) -> dict[str, Tensor]:
+        """A file's tensors on the meta device. One of each kind is mapped, since mapping reads some pages."""
         with refusing(f"Cannot read {file}"):
             if file.suffix == ".bin":
-                return [(key, self._unpickle(file)[key]) for key in keys or self._unpickle(file)]
-            opened = self._open(file)
-            tensors = [(key, opened.get_tensor(key)) for key in keys or opened.keys()]
-        self._bytes_read += sum(tensor.nbytes for _, tensor in tensors)
+                return {key: tensor.to("meta") for key, tensor in self._unpickle(file).items()}
+            opened = safe_open(file, "pt")
+            examples: dict[tuple[Any, ...], Tensor] = {}
+            listed = {}
+            for key in opened.keys():  # noqa: SIM118 (it is no dict)
+                entry = opened.get_slice(key)
+                kind = (entry.get_dtype(), *entry.get_shape())
+                if kind not in examples:
+                    examples[kind] = opened.get_tensor(key)
+                listed[key] = examples[kind].to("meta")
+            return listed
+
+    def _as_stored(self, key: str) -> Tensor:
+        file = self.folder / self._stored_in[key]
+        with refusing(f"Cannot read {file}"):
+            if file.suffix == ".bin":
+                return self._unpickle(file)[key]
+            tensor = self._open(file).get_tensor(key)
+        self._bytes_read += tensor.nbytes
         if self._bytes_read > _BYTES_PER_OPENING:
             self._open.cache_clear()
             self._bytes_read = 0
-        return tensors
-
-    def _as_stored(self, key: str) -> Tensor:
-        return self._read(self._stored_in[key], key)[0][1]
+        return tensor
 
     def unpack(self, key: str, rows: slice) -> Tensor:
         """Some rows of one of the `packed` weights. The others are not read."""
