@@ -20,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.forked import free_port, wait_for
 from torchtitan_packing import HuggingFaceTokenizer
@@ -62,7 +63,8 @@ def _varlen(q, k, v, cu_seq, *_, scale=None, window_size, enable_gqa=False, num_
     assert tuple(window_size) == (-1, 0)
     attend = partial(F.scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=enable_gqa)
     parts = (_segments(x.float().transpose(0, 1), cu_seq, dim=1) for x in (q, k, v))
-    return torch.cat(list(map(attend, *parts)), dim=1).transpose(0, 1).to(q.dtype)
+    with sdpa_kernel(SDPBackend.MATH):  # 0.5 allows only kernels that a CPU lacks for DeepSeek's heads.
+        return torch.cat(list(map(attend, *parts)), dim=1).transpose(0, 1).to(q.dtype)
 
 
 def _convolution(x_BTC, weight_CW, *, activation, cu_seqlens):
