@@ -4,10 +4,12 @@ import json
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tests.model.test_shards import as_rank
@@ -154,13 +156,11 @@ def test_a_rank_unpacks_only_its_own_experts(tmp_path, monkeypatch, model_type, 
     quantize(tmp_path, settings)
     # The allocator counts a mapped file whole, though only what is read takes memory.
     mapped = load_file(tmp_path / "model.safetensors")
-    monkeypatch.setattr("torchtitan_packing.model.hf_files.safe_open", lambda *_: InMemory(mapped))
+    opened = safe_open(tmp_path / "model.safetensors", "pt")
+    in_memory = SimpleNamespace(keys=opened.keys, get_slice=opened.get_slice, get_tensor=mapped.__getitem__)
+    monkeypatch.setattr("torchtitan_packing.model.hf_files.safe_open", lambda *_, **__: in_memory)
     with loader_of_rank_2_of_8(tmp_path) as (_, load_share):
         assert 0 < peak_megabytes(load_share) < 0.5e-6 * stack.nbytes
-
-
-class InMemory(dict):
-    get_tensor = dict.__getitem__
 
 
 @pytest.mark.parametrize(
