@@ -93,7 +93,7 @@ def test_the_plot(tmp_path, capsys):
 
 def test_a_planted_document_is_found_and_skipped(tmp_path, capsys):
     records = [{"text": "The old barge left at dawn. " * (1 + i % 3)} for i in range(200)]
-    records[135] = {"text": "QZXJ#@~^" * 3}
+    records[115] = {"text": "QZXJ#@~^" * 3}
     path = write_jsonl(tmp_path / "a.jsonl", records)
     flags = f"--training.dataset {path} --training.steps 24 --training.local_batch_size 2 --packing.lanes 2"
     flags += " --packing.order stream --packing.no_shuffle"
@@ -109,8 +109,8 @@ def test_a_planted_document_is_found_and_skipped(tmp_path, capsys):
     assert (planted["source"], planted["file"], planted["record"], planted["line"]) == (
         str(path),
         str(path),
-        136,
-        136,
+        116,
+        116,
     )
     with_checkpoints = [shown(step) for step in (1, 5, 6, spike, 24)]
     assert [found["targets"] for found in with_checkpoints] == [
