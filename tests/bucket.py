@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from unittest import mock
 
@@ -119,7 +119,8 @@ class Server:
                 self.bytes_sent += len(response.get_data())
             call.outcome = how or response.status_code
         if how in ("lost", "hang up"):
-            environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+            with suppress(OSError):  # The client may have been killed.
+                environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         return response(environ, start_response)
 
 
