@@ -1,10 +1,11 @@
 """One rank's rows of streamed web text, with default settings, beside torchtitan 0.2.2's loader.
 
 The data is 1,024 files of the same documents, about 6 GB. Each case runs in a fresh process, and is timed from
-the end of its first blocks, so that reading ahead gains it nothing. `loader.py` runs the other parts of this
+the end of its first blocks, so that reading ahead gains it little. `loader.py` runs the other parts of this
 file: what many sources, long rows and many ranks cost the stream.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -59,7 +60,7 @@ CASES = {
     "7": Case(7, 8192),
     "24": Case(24, 8192),
     "64": Case(64, 8192),
-    "1,024": Case(1024, 512),
+    "1,024": Case(1024, 1024),
 }
 
 
@@ -72,6 +73,7 @@ def _timed(tokens_of_batches: Iterator[int], rows: int, started: float) -> tuple
     """Also returns the tokens of all batches."""
     tokens = next(tokens_of_batches)
     first_batch = time.perf_counter() - started
+    gc.disable()  # as both trainers do between their own collections
     tokens += sum(islice(tokens_of_batches, rows // 2 // BATCH - 1))
     wall = time.perf_counter()
     cpu = time.process_time()

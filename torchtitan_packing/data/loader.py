@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,9 @@ class StepLoader:
             own_tokens = self._own_rows * self.dataset.seq_len
             chunk = min(max(_CHUNK_TOKENS // own_tokens, 1), 8)
             steps = map(self._step, repeat(self._engine), repeat(self._share))
-            self._running = pool, read_ahead(steps, pool, self._prefetch, chunk)
+            # The first steps may each open new lanes, so a chunk of them would keep the very first waiting.
+            first = read_ahead(islice(steps, len(self._share.lanes) // self._own_rows), pool, self._prefetch)
+            self._running = pool, chain(first, read_ahead(steps, pool, self._prefetch, chunk))
         try:
             step, self._state = next(self._running[1])
         except BaseException:
