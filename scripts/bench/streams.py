@@ -56,7 +56,7 @@ class Figures(NamedTuple):
 
 CASES = {
     "1, with one lane": Case(1, 8192, lanes=1),
-    "1": Case(1, 32_768),
+    "1": Case(1, 65_536),
     "7": Case(7, 8192),
     "24": Case(24, 8192),
     "64": Case(64, 8192),

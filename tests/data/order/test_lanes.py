@@ -66,7 +66,7 @@ def step_rows(loader):
 def test_a_rank_tokenizes_about_its_share_with_default_settings(web, ranks, own_rows, global_rows, most):
     data = dataset(web, 512, ranks // 2, ranks, True, window_rows=4)
     with closing(StepLoader(data, own_rows, global_rows=global_rows)) as loader:
-        given = sum(next(loader).tokens for _ in range(32))
+        given = sum(next(loader).tokens for _ in range(64))
     assert sum(source.tokens for lane in loader.counts().values() for source in lane) < most * given
 
 
@@ -78,7 +78,7 @@ def test_so_does_a_rank_of_the_dataset(web, infinite):
 
 
 def test_lanes_follow_from_the_size_and_the_files(web, tmp_path):
-    assert [lanes(dataset(web, 512, 0, ranks)) for ranks in (1, 7, 1024)] == [64] * 3
+    assert [lanes(dataset(web, 512, 0, ranks)) for ranks in (1, 7, 1024)] == [128] * 3
     assert lanes(dataset(web, lanes=3)) == 3
     assert lanes(streamed(write_files(tmp_path, DOCS, 64))) == 1
 
@@ -118,7 +118,7 @@ def test_a_stream_that_joins_a_global_run_gets_its_own_lanes(web, tmp_path):
     rows(first, 3)
     assert (
         lanes(dataset("", mix=[small, SourceConfig(dataset=str(web))], stage=2, state=first.state_dict()))
-        == 64
+        == 128
     )
 
 

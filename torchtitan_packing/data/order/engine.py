@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torchtitan_packing.data.documents.blocks import BATCHES_AHEAD
 from torchtitan_packing.data.documents.transforms import CONVERSATION_RULES
 from torchtitan_packing.data.order.dealing import rows_behind
-from torchtitan_packing.data.order.feeds import GlobalFeed, OpenBlock, StreamFeed, paused
+from torchtitan_packing.data.order.feeds import GlobalFeed, OpenBlock, StreamFeed, block_tokens, paused
 from torchtitan_packing.data.order.lanes import RankShare
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.schedule import GROUPED_RUNS, Schedule, deal, sorted_strip
@@ -42,6 +42,7 @@ class _Found(NamedTuple):
 
 
 _FAR_BEHIND_BLOCKS = 4
+_MOST_TOKENS_AHEAD = 1 << 26
 _LEAST_SORTED_ROWS = 64  # Each lane sorts its own rows. Of fewer, the lanes' nth cheapest would not be alike.
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -389,8 +390,12 @@ class RowEngine:
             )
 
     def _new_lane(self, state: LaneState) -> _Lane:
+        # To bound the memory of a rank with many lanes, its last ones make no block before it is needed.
+        streams = (source for source in self.stage.sources if source.order == "stream")
+        tokens_ahead = len(self._lanes) * sum(block_tokens(self.stage, source) for source in streams)
+        pools = self._pools if tokens_ahead < _MOST_TOKENS_AHEAD else (None, self._pools[1])
         feeds = [
-            StreamFeed(self.data, self.stage, number, state.lane, feed, self._pools)
+            StreamFeed(self.data, self.stage, number, state.lane, feed, pools)
             if feed
             else self.prepare()[number]
             for number, feed in enumerate(state.feeds)

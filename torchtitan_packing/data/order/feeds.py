@@ -190,7 +190,7 @@ class StreamFeed:
         number: int,
         lane: int,
         state: FeedState,
-        pools: tuple[Executor, Executor],
+        pools: tuple[Executor | None, Executor],
     ) -> None:
         self.state = state
         self._data = data

@@ -11,11 +11,10 @@ from torchtitan_packing.data.order.state import Stage
 from torchtitan_packing.data.sources.records import Shard
 from torchtitan_packing.data.sources.source import FileShard, LoaderShard, Source
 
-LEAST_LANE_SIZE = 1 << 24
+LEAST_LANE_SIZE = 1 << 23
 """In bytes of text, or in tokens of a store. Smaller lanes would differ too much in their numbers of rows."""
 
-_MOST_TEXT_LANES = 64
-_MOST_STORE_LANES = 128
+_MOST_LANES = 128
 _MOST_MEGABYTES = 1024
 _CHUNK_TOKENS = 1 << 20
 
@@ -35,14 +34,14 @@ def choose_lanes(streams: Sequence[Source]) -> int:
         return 1
     size = sum(source.size or 0 for source in streams)
     weight = sum(source.config.weight for source in streams)
-    # In each lane, a source holds its open files and a small block. Up to eight hold two large blocks.
-    lane_megabytes = len(streams) + 3 * min(len(streams), 8)
+    # In each lane, a source holds its open files and a small block. Up to eight of them hold large blocks.
+    lane_megabytes = len(streams) + 4 * min(len(streams), 8)
 
     def suits(lanes: int) -> bool:
         cost = sum(source.config.weight * _cost_of_splitting(source, lanes) for source in streams) / weight
         return cost <= 1 and lanes * LEAST_LANE_SIZE <= size and lanes * lane_megabytes <= _MOST_MEGABYTES
 
-    lanes = _MOST_STORE_LANES if all(source.stored for source in streams) else _MOST_TEXT_LANES
+    lanes = _MOST_LANES
     while lanes > 1 and not suits(lanes):
         lanes //= 2
     return lanes
