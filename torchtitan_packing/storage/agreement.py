@@ -43,8 +43,9 @@ def _job_store() -> Any:
     import torch.distributed as dist
     from torch.utils.data import get_worker_info
 
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    world = dist.group.WORLD
+    if world is None or dist.get_world_size() == 1:
         return None
     if get_worker_info() or dist.get_backend() == "fake":
         return None
-    return dist.ProcessGroup.get_group_store(dist.group.WORLD)
+    return dist.ProcessGroup.get_group_store(world)

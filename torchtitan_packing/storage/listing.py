@@ -33,7 +33,7 @@ def _list(folder: PathLike, is_flat: bool = False) -> _Entries:
     def ask(filesystem: Any, path: str) -> _Entries:
         infos = filesystem.find(path, detail=True).values() if is_flat else filesystem.ls(path, detail=True)
         prefix = f"{path.rstrip('/')}/".lstrip("/")
-        entries = {}
+        entries: _Entries = {}
         for info in infos:
             name = info["name"].lstrip("/")
             if not name.startswith(prefix):  # The listing of a file has that file.

@@ -151,7 +151,7 @@ def in_saved_order(source: Source, paths: Sequence[str], saved: SourceConfig, re
 
 
 def _at_paths(source: Source, paths: Sequence[str]) -> list[Any]:
-    by_path = {file_name(shard.name): shard for shard in source.shards}
+    by_path: dict[str, Any] = {file_name(shard.name): shard for shard in source.shards}
     names = relative_names(list(map(file_name, paths)))
     folders = [path.removesuffix(names[0]) for path in by_path if f"/{path}".endswith(f"/{names[0]}")]
     # Of several folders with such names, the one whose path ends most like the earlier one's comes first.

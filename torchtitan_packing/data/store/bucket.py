@@ -136,7 +136,9 @@ class BucketShard:
     def records(self, start: RecordPosition = FIRST_RECORD, part: Part = ALL_RECORDS) -> Iterator[Record]:
         """Starts to fetch at once, and from then on stays one chunk ahead."""
         chunks = self.chunks if part.chunk is None else range(part.chunk, part.chunk + 1)
-        fetch = partial(_pool(os.getpid()).submit, self._fetch, chunks)
+
+        def fetch(record: int) -> Future[_Fetched | None]:
+            return _pool(os.getpid()).submit(self._fetch, chunks, record)
 
         def records(ahead: Future[_Fetched | None] | None) -> Iterator[Record]:
             while ahead and (fetched := ahead.result()):
