@@ -1,5 +1,7 @@
 """One rank's rows of streamed web text, with default settings, beside torchtitan 0.2.2's loader.
 
+Our figures are with --tokenizer openai-community/gpt2.
+
 The data is 1,024 files of the same documents, about 6 GB. Each case runs in a fresh process, and is timed from
 the end of its first blocks, so that reading ahead gains it little. `loader.py` runs the other parts of this
 file: what many sources, long rows and many ranks cost the stream.

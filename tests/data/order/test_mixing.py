@@ -135,3 +135,9 @@ def test_shares_hold_where_rows_are_grouped_by_cost(tmp_path, packing):
     for first in range(0, 4000, 1000):
         tokens = targets(found[first : first + 1000])
         assert sum(token < 10_000 for token in tokens) / len(tokens) == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_step_with_fewer_rows_than_lanes_is_mixed_too(tmp_path):
+    mix = [SourceConfig(dataset=str(write_ids(tmp_path / f"{n}.jsonl", [[n] * 9] * 64))) for n in (1, 2)]
+    sources = [inputs[0] for inputs, _, _ in rows(streamed("", mix=mix, infinite=True, lanes=64), 128)]
+    assert all(3 <= sources[at : at + 8].count(1) <= 5 for at in range(0, 128, 8))

@@ -16,7 +16,7 @@ from torchtitan_packing.data.documents.blocks import BATCHES_AHEAD
 from torchtitan_packing.data.documents.transforms import CONVERSATION_RULES
 from torchtitan_packing.data.order.dealing import rows_behind
 from torchtitan_packing.data.order.feeds import GlobalFeed, OpenBlock, StreamFeed, block_tokens, paused
-from torchtitan_packing.data.order.lanes import RankShare
+from torchtitan_packing.data.order.lanes import RankShare, spread
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.schedule import GROUPED_RUNS, Schedule, deal, sorted_strip
 from torchtitan_packing.data.order.state import FeedState, LaneState, LoaderState, Stage
@@ -131,7 +131,8 @@ class _Lane:
         if not self._turns:
             self._turns = [state.lane if isinstance(feed, GlobalFeed) else 0 for feed in feeds]
             # Staggered starts keep light sources from coming together, and lanes from moving in step.
-            phases = ((0.5 + number * _GOLDEN + state.lane / stage.lanes) % 1 for number in range(len(feeds)))
+            offset = spread(state.lane) if stage.version > 3 else state.lane / stage.lanes
+            phases = ((0.5 + number * _GOLDEN + offset) % 1 for number in range(len(feeds)))
             self._due = sorted(
                 (phase * stage.seq_len / stage.sources[n].share, n) for n, phase in enumerate(phases)
             )
@@ -282,9 +283,8 @@ class RowEngine:
         """Whether any row from `position` on is not empty. With `among`, only the rows of those lanes count."""
         if not (lanes := self.stage.lanes):
             return self._find(self.position) is not None
-        numbers = sorted(
-            range(lanes) if among is None else among, key=lambda number: number not in self._lanes
-        )
+        among = range(lanes) if among is None else among
+        numbers = sorted(among, key=lambda number: number not in self._lanes)
         return any(self._has_row(number, _rows_before(self.position, number, lanes)) for number in numbers)
 
     def scout(self, rows: range) -> None:
@@ -392,7 +392,8 @@ class RowEngine:
     def _new_lane(self, state: LaneState) -> _Lane:
         # To bound the memory of a rank with many lanes, its last ones make no block before it is needed.
         streams = (source for source in self.stage.sources if source.order == "stream")
-        tokens_ahead = len(self._lanes) * sum(block_tokens(self.stage, source) for source in streams)
+        lanes = len(self._lanes) + len(self._scouts)
+        tokens_ahead = lanes * sum(block_tokens(self.stage, source) for source in streams)
         pools = self._pools if tokens_ahead < _MOST_TOKENS_AHEAD else (None, self._pools[1])
         feeds = [
             StreamFeed(self.data, self.stage, number, state.lane, feed, pools)

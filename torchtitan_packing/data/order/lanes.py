@@ -65,6 +65,11 @@ def _cost_of_a_byte(shard: Shard) -> float:
     return _PLAIN_COST if shard.file.is_local and not shard.file.compression else _PACKED_COST
 
 
+def spread(number: int) -> float:
+    """A place from 0 to 1: the number's bits, reversed behind the point. Any run of numbers is spread evenly."""
+    return int(f"{number:b}"[::-1], 2) / 2 ** number.bit_length()
+
+
 class RankShare:
     """One rank's part of each step. The ranks' parts together are always the step's rows.
 
@@ -87,9 +92,8 @@ class RankShare:
         self.lanes = range(rank % groups, stage.lanes, groups)
         """Those of the rank's group. The rank reads no other."""
 
-        # A step may have rows of only a run of lanes. In the order of their reversed bits, any run is spread
-        # evenly, so a stretch has nearly the same lanes in every step.
-        order = sorted(self.lanes, key=lambda lane: f"{lane // groups:b}"[::-1])
+        # A step may have rows of only a run of lanes. In this order, a stretch has nearly the same ones in all.
+        order = sorted(self.lanes, key=lambda lane: spread(lane // groups))
         self._places = {lane: place for place, lane in enumerate(order)}
         self.own_lanes = frozenset(
             lane
