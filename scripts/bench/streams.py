@@ -57,8 +57,8 @@ class Figures(NamedTuple):
 
 
 CASES = {
-    "1, with one lane": Case(1, 8192, lanes=1),
-    "1": Case(1, 65_536),
+    "1, with one lane": Case(1, 32_768, lanes=1),
+    "1": Case(1, 98_304),  # from the middle of the lanes' second blocks to that of their fifth
     "7": Case(7, 8192),
     "24": Case(24, 8192),
     "64": Case(64, 8192),
