@@ -1,5 +1,6 @@
 """Which records each lane reads in an epoch, and in which order."""
 
+import csv
 import gzip
 import hashlib
 import json
@@ -8,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
@@ -25,7 +27,7 @@ from tests.data.streams import (
 )
 from tests.released import record_uneven
 from torchtitan_packing import UserError
-from torchtitan_packing.data.sources import source
+from torchtitan_packing.data.sources import amounts, source
 
 
 def write_sizes(folder, counts, length=8):
@@ -90,6 +92,44 @@ def test_parquet_files_are_dealt_by_what_they_hold(tmp_path):
         pq.write_table(pa.table({"text": texts}), tmp_path / f"{number}.parquet", compression=packing)
     found = rows(streamed(tmp_path, 32, lanes=2, strategy="none"))
     assert rows_of_lanes(found, 2) == pytest.approx([700, 700], rel=0.05)
+
+
+def write_table(file, texts, compression="uncompressed", **other_columns):
+    table = pa.table({"text": texts} | other_columns)
+    if file.suffix == ".parquet":
+        pq.write_table(table, file)
+    elif file.suffix == ".arrow":
+        pa.feather.write_feather(table, file, compression, chunksize=20)
+    elif file.suffix == ".csv":
+        with file.open("w") as stream:
+            csv.writer(stream).writerows([["text"], *zip(texts)])
+    elif file.suffix == ".txt":
+        file.write_text("\n\n".join(texts))
+    else:
+        array = json.dumps(table.to_pylist()).encode()
+        file.write_bytes(gzip.compress(array) if file.suffix == ".gz" else array)
+
+
+@pytest.mark.parametrize("ending", ["arrow", "parquet"])
+def test_tables_are_dealt_by_the_unpacked_columns_that_are_read(tmp_path, ending):
+    texts = [f"{n:04} barge" * 4 for n in range(400)]
+    write_table(tmp_path / f"0.{ending}", texts, "zstd")
+    write_table(tmp_path / f"1.{ending}", texts[:200], page=[text * 10 for text in texts[:200]])
+    found = rows(streamed(tmp_path, 64, lanes=2, strategy="none"))
+    assert rows_of_lanes(found, 2) == pytest.approx([300, 300], rel=0.05)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("ending", ["arrow", "csv", "json", "json.gz", "txt"])
+def test_files_end_together_where_a_record_is_not_a_line(tmp_path, monkeypatch, ending, is_large):
+    if is_large:
+        monkeypatch.setattr(amounts, "_WINDOW_BYTES", 500)
+    write_table(tmp_path / f"0.{ending}", ["7\n" * 20 + "7"] * 100)
+    write_table(tmp_path / f"1.{ending}", ["barge " * 5] * 300)
+    options = {"text_unit": "paragraph"} if ending == "txt" else {}
+    found = rows(streamed(tmp_path, 64, strategy="none", window_rows=2, **options))
+    is_long = [len(targets([row])) > 40 for row in found]
+    assert [sum(is_long[at : at + 100]) for at in range(0, 400, 100)] == pytest.approx([25] * 4, abs=8)
 
 
 @pytest.mark.parametrize(("counts", "most"), [([20] * 16, 0), ([20] * 17, 0.5), ([100] + [5] * 60, 0.5)])

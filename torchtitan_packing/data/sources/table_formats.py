@@ -63,22 +63,31 @@ def read_row_group(
 def read_arrow(
     file: DataFile, start: RecordPosition, options: ReadOptions, all_columns: bool
 ) -> Iterator[Record]:
-    """Both of Arrow's forms: the file, and the stream that `datasets` saves."""
+    with file.open() as stream:
+        mapped = file.map() if file.is_local and not file.compression else None
+        batches = arrow_batches(stream, options, all_columns, mapped)
+        yield from _records(batches, 0, start, file, options, all_columns)
+
+
+def arrow_batches(stream: Any, options: ReadOptions, all_columns: bool, mapped: Any = None) -> Iterator[Any]:
+    """The columns that are read, of both of Arrow's forms: the file, and the stream that `datasets` saves."""
     import pyarrow
 
-    with file.open() as stream:
-        is_file = stream.peek(6).startswith(b"ARROW1")
-        source = stream
-        if file.is_local and not file.compression:
-            source = file.map()
-        if is_file:
-            reader = pyarrow.ipc.open_file(source)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = reader = pyarrow.ipc.open_stream(source)
-        columns = _columns(reader.schema.names, options, all_columns)
-        selected = (batch.select(columns) for batch in batches)
-        yield from _records(selected, 0, start, file, options, all_columns)
+    source = stream if mapped is None else mapped
+    if stream.peek(6).startswith(b"ARROW1"):
+        reader = pyarrow.ipc.open_file(source)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = reader = pyarrow.ipc.open_stream(source)
+    columns = _columns(reader.schema.names, options, all_columns)
+    return (batch.select(columns) for batch in batches)
+
+
+def unpacked_size(footer: Any, options: ReadOptions, all_columns: bool) -> int:
+    """The bytes of the columns that are read of a Parquet file."""
+    columns = _columns(footer.schema.to_arrow_schema().names, options, all_columns)
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return sum(chunk.total_uncompressed_size for group in groups for chunk in _chunks(group, columns))
 
 
 def _columns(names: list[str], options: ReadOptions, all_columns: bool) -> list[str]:

@@ -34,6 +34,7 @@ _SPACE = " \t\r\n"
 _BETWEEN_ITEMS = re.compile(r"[ \t\r\n,]*")
 # The start of an array of objects, or of objects that are indented, as jq prints them.
 _SPANS_LINES = re.compile(rf"({_BOM})?\s*((?P<array>\[)(?=\s*(\{{|\]\s*$))|(?=\{{[ \t]*[\r\n]))")
+_LAYOUT_BYTES = 4096
 _HEADER_LINES = 30
 _NO_DELIMITER = "\u0100"  # not in Latin-1
 
@@ -103,9 +104,16 @@ def can_start_at_any_line(file: DataFile, format: str, options: ReadOptions) -> 
     return format == "text" and options.text_unit != "file"
 
 
+def has_a_record_in_each_line(head: bytes, format: str, options: ReadOptions) -> bool:
+    """`head` is the start of the unpacked file."""
+    if format == "json":
+        return not _SPANS_LINES.match(head[:_LAYOUT_BYTES].decode("latin-1"))
+    return format == "text" and options.text_unit in (None, "line")
+
+
 def _head(file: DataFile) -> str:
     with DataFile(file.url, file.size).open() as stream:  # unchecked: only detects the layout
-        return stream.read(4096).decode("latin-1")
+        return stream.read(_LAYOUT_BYTES).decode("latin-1")
 
 
 def read_json(
