@@ -114,6 +114,27 @@ def test_large_files_are_estimated_from_all_over(large, monkeypatch, ending, sor
     assert planned == pytest.approx(real, 0.1)
 
 
+@pytest.mark.parametrize(
+    ("ending", "is_large", "epochs"), [("jsonl", False, 1), ("jsonl", True, 1), ("arrow", True, 2)]
+)
+def test_the_run_is_planned_to_last_as_long_as_its_longest_lane(request, ending, is_large, epochs):
+    """The files have one size, and rows hold one document of the first, but several of any other."""
+    if is_large:
+        request.getfixturevalue("large")
+    for number, (count, length) in enumerate([(1200, 17), (1360, 15), (1360, 15), (1360, 15)]):
+        write(f"web/{number}.{ending}", [{"input_ids": [100] * (length + 1)}] * count)
+    planned, real = planned_and_real("web", epochs, lanes=4)
+    assert planned == pytest.approx(real, 0.05)
+
+
+def test_the_noise_in_the_samples_of_many_lanes_does_not_lengthen_the_plan(large):
+    records = random.Random(0).sample(by_length(8000), 8000)
+    for number in range(32):
+        write(f"web/{number}.jsonl", records[number::32])
+    planned, real = planned_and_real("web", lanes=32)
+    assert planned == pytest.approx(real, 0.06)
+
+
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz", "parquet"])
 def test_the_estimate_reads_little_of_a_large_file_in_a_bucket(large, server, monkeypatch, ending):
     monkeypatch.setattr(samples, "_PROBES", 8)

@@ -13,7 +13,7 @@ from torchtitan_packing.data.order.feeds import reread
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import FeedState, LaneState, LoaderState, SourceState
 from torchtitan_packing.data.sources.files import FileChecksum, FilesByContent
-from torchtitan_packing.data.sources.hands import dealt_files, read_source
+from torchtitan_packing.data.sources.hands import files_of, read_source
 from torchtitan_packing.data.sources.listing import relative_names
 from torchtitan_packing.data.sources.reading import Cursor, FileCursor
 from torchtitan_packing.data.sources.settings import SourceConfig
@@ -190,7 +190,7 @@ def _is_repair(
         if has_ended and not is_new_stage:  # It would read on only in a new stage.
             feed = FeedState(next_epoch=saved.stage.epochs or 0)
         for epoch in range(feed.next_epoch):
-            hand = _files_of(source, epoch_cursor(saved.stage, source, epoch, lane.lane))
+            hand = files_of(source, epoch_cursor(saved.stage, source, epoch, lane.lane))
             if own := {entry.file for entry in hand}.intersection(changed):
                 left = _files_left(data, source, feed, epoch)
                 if not own <= {at.file for at in left if not at.position.record or at.file in starts_alike}:
@@ -210,10 +210,6 @@ def _shows_its_place(saved: LoaderState, lane: LaneState, source: int) -> bool:
     return lane.turns[source] + behind <= feed.first_turn + sum(block.rows or 0 for block in feed.begun)
 
 
-def _files_of(source: Source, cursor: Cursor) -> list[FileCursor]:
-    return [*cursor.files, *dealt_files(source, cursor)[cursor.taken :]]
-
-
 def _files_left(data: OpenData, source: Source, feed: FeedState, epoch: int) -> list[FileCursor]:
     """The files that a feed has yet to read in a begun epoch. There are none if its blocks have changed."""
     cursors = list(feed.queued)
@@ -223,5 +219,5 @@ def _files_left(data: OpenData, source: Source, feed: FeedState, epoch: int) -> 
         cursors += [reader.cursor] if feed.begun else []
         cursors = [cursor for cursor in cursors if cursor.epoch == epoch]
         settled = (next(read_source(source, cursor), (Cursor(),))[0] for cursor in cursors)
-        return [entry for cursor in settled for entry in _files_of(source, cursor)]
+        return [entry for cursor in settled for entry in files_of(source, cursor)]
     return []

@@ -1,15 +1,18 @@
 """What a sample of a source's records tells about a source that has not been tokenized."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from torchtitan_packing.data.documents.blocks import Block
-from torchtitan_packing.data.order.dealing import files_side_by_side
+from torchtitan_packing.data.order.dealing import epoch_cursor, files_side_by_side
 from torchtitan_packing.data.order.feeds import block_tokens
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import Stage
 from torchtitan_packing.data.packing.layout import Layout, Spans, kept_spans, lay_out
+from torchtitan_packing.data.sources.hands import files_of
 from torchtitan_packing.data.sources.records import BrokenRecord, first_records
 from torchtitan_packing.data.sources.samples import Excerpt, counting_lines_from, take_samples
 from torchtitan_packing.data.sources.source import LoaderShard, Source
@@ -19,6 +22,9 @@ _FIRST_RECORDS = 256
 _MOST_BLOCKS = 32
 _LEAST_BLOCK_DOCUMENTS = 100  # Fewer lengths would fit together worse than those of a real block.
 _MOST_BLOCK_DOCUMENTS = 4096
+_MOST_EPOCHS = 4  # The deal is another in each. Later ones would change a lane's mean little.
+_LEAST_LANE_EXCERPTS = 12  # Fewer places do not stand for files that may be sorted inside.
+_DOUBT = 0.6  # Divided by the root of a lane's sampled documents: how far chance may overstate its rows.
 
 
 class _Documents(NamedTuple):
@@ -39,6 +45,9 @@ class _Documents(NamedTuple):
         """From 0 at the start of the file to 1 at its end."""
         middles = np.cumsum(self.lengths) - self.lengths / 2
         return np.interp(middles, (0, self.lengths.sum()), self.excerpt.extent)
+
+    def times(self, factor: float) -> "_Documents":
+        return self._replace(weight=self.weight * factor)
 
 
 def longest_of_first_chats(data: OpenData, source: Source) -> int:
@@ -62,7 +71,10 @@ def _first_block(data: OpenData, source: Source) -> Block:
 
 
 def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, float] | None:
-    """The rows and the input tokens of one pass over a streamed source. None if its size is unknown."""
+    """The rows and the input tokens of one pass over a streamed source. None if its size is unknown.
+
+    Finite data lasts until its longest lane ends, so the rows include the empty ones of the other lanes.
+    """
     source = data.sources[number]
     if source.size is None or (isinstance(source.shards[0], LoaderShard) and not source.size):
         return None
@@ -79,7 +91,10 @@ def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, fl
         return _Documents(lengths, excerpt.weight, excerpt)
 
     parts: list[_Documents] = []
+    sampled_bytes: dict[int, float] = defaultdict(float)
     for excerpts, head_and_whole in take_samples(source.shards):
+        for excerpt in excerpts:
+            sampled_bytes[excerpt.file] += excerpt.size
         own = [documents for documents in map(documents_of, excerpts) if documents.tokens]
         if head_and_whole:
             head, whole = map(documents_of, head_and_whole)
@@ -88,7 +103,50 @@ def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, fl
         parts += own
     if not parts:
         return 0, 0
+    rows = _rows_of_parts(parts, stage, number)
+    if stage.epochs and stage.lanes > 1 and stage.sources[number].deal.sizes:
+        # An excerpt also stands for the files around it. Here it is to stand for its own.
+        of_file: dict[int, list[_Documents]] = defaultdict(list)
+        for part in parts:
+            file = part.excerpt.file
+            of_file[file].append(part.times(source.shards[file].size / sampled_bytes[file]))
+        lanes = (_rows_of_lane(stage, source, number, lane, of_file, rows) for lane in range(stage.lanes))
+        rows = max(rows, stage.lanes * max(lanes))
+    return rows, sum(part.tokens for part in parts)
 
+
+def _rows_of_lane(
+    stage: Stage,
+    source: Source,
+    number: int,
+    lane: int,
+    of_file: Mapping[int, list[_Documents]],
+    all_rows: float,
+) -> float:
+    """The rows that a lane has at least in a mean epoch. Files without a sample of their own count as typical.
+
+    Lanes get equal bytes, but their files may differ in their tokens a byte and in how well they fill rows.
+    """
+    sizes = stage.sources[number].deal.sizes
+    rows_of_a_byte = all_rows / sum(sizes)
+    epochs = range(min(stage.epochs or 1, _MOST_EPOCHS))
+    rows = 0.0
+    for epoch in epochs:
+        hand = files_of(source, epoch_cursor(stage, source, epoch, lane))
+        shares = [(entry.file, (entry.part.high - entry.part.low) / entry.part.period) for entry in hand]
+        parts = [part.times(share) for file, share in shares for part in of_file.get(file, ())]
+        if len(parts) < _LEAST_LANE_EXCERPTS:
+            parts = [part for part in parts if part.excerpt.extent == (0, 1)]
+        sampled = {part.excerpt.file for part in parts}
+        rows += rows_of_a_byte * sum(sizes[file] * share for file, share in shares if file not in sampled)
+        if parts:
+            documents = sum(len(part.lengths) for part in parts)
+            rows += _rows_of_parts(parts, stage, number) * (1 - _DOUBT / documents**0.5)
+    return rows / len(epochs)
+
+
+def _rows_of_parts(parts: list[_Documents], stage: Stage, number: int) -> float:
+    saved = stage.sources[number]
     lengths = np.concatenate([part.lengths for part in parts])
     weights = np.concatenate([np.full(len(part.lengths), part.weight) for part in parts])
     files = np.concatenate([np.full(len(part.lengths), part.excerpt.file) for part in parts])
@@ -96,11 +154,10 @@ def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, fl
     # Files that are read side by side are about equally far on. Where a lane reads one or two at a time, its
     # blocks are also as uniform as a file is.
     orders = [np.lexsort((files, places))]
-    if min(files_side_by_side(stage.packing), len(source.shards) / stage.lanes) <= 2:
+    if min(files_side_by_side(stage.packing), len(saved.identity.files) / stage.lanes) <= 2:
         orders.append(np.lexsort((places, files)))
-    tokens_of_block = block_tokens(stage, stage.sources[number])
-    rows = max(_rows(lengths[order], weights[order], layout, tokens_of_block) for order in orders)
-    return rows, float(lengths @ weights)
+    tokens_of_block = block_tokens(stage, saved)
+    return max(_rows(lengths[order], weights[order], saved.layout, tokens_of_block) for order in orders)
 
 
 def _continued(own: _Documents, head: _Documents, whole: _Documents) -> _Documents:

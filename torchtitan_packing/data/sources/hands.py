@@ -45,6 +45,11 @@ def read_source(source: Source, cursor: Cursor) -> Iterator[tuple[Cursor, Batch]
     yield from read_batches(source.shards, cursor, dealt_files(source, cursor))
 
 
+def files_of(source: Source, cursor: Cursor) -> list[FileCursor]:
+    """All that the cursor has yet to read."""
+    return [*cursor.files, *dealt_files(source, cursor)[cursor.taken :]]
+
+
 def dealt_files(source: Source, cursor: Cursor) -> Sequence[FileCursor]:
     """All of the cursor's hand, in the order in which the files are opened."""
     if (hand := cursor.hand) is None:

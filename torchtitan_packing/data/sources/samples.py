@@ -54,6 +54,12 @@ class Excerpt(NamedTuple):
     offset: int = 0
     """The byte from which the lines of `records` are counted."""
 
+    size: float = 1
+    """The bytes of the source for which all of these stand."""
+
+    def times(self, factor: float) -> "Excerpt":
+        return self._replace(weight=self.weight * factor, size=self.size * factor)
+
 
 class Sample(NamedTuple):
     """Stands for a part of a source."""
@@ -71,7 +77,7 @@ def take_samples(shards: Sequence[Shard]) -> list[Sample]:
         if isinstance(shards[0], LoaderShard) or (total <= _WHOLE_BYTES and len(sizes) <= _PROBES):
 
             def whole(file: int) -> Excerpt:
-                return Excerpt(file, *_thinned(shards[file].records(), sizes[file] / total))
+                return Excerpt(file, *_thinned(shards[file].records(), sizes[file] / total), size=sizes[file])
 
             return [Sample(list(pool.map(whole, sizes)))]
         # A byte holds other numbers of tokens in other formats and compressions.
@@ -138,8 +144,7 @@ def _probes(shards: Sequence[Shard], sizes: dict[int, int], pool: Executor) -> l
     if not all(pool.map(_has_lines, (shards[file] for file in dict(windows.keys())))):
         return []
 
-    def probe(window: tuple[int, int]) -> tuple[Excerpt, float]:
-        """Also returns how many bytes the excerpt stands for."""
+    def probe(window: tuple[int, int]) -> Excerpt:
         file, start = window
         end = min(start + _PROBE_BYTES, sizes[file])
         offset = max(start - 1, 0)  # The line that this byte is in belongs to the window before.
@@ -154,15 +159,15 @@ def _probes(shards: Sequence[Shard], sizes: dict[int, int], pool: Executor) -> l
                 if record[1] >= start:
                     records.append(record)
         kept, weight = _thinned(iter(records), 1 / _PROBES)
-        times = windows[window] / (end - start)  # A short window is less likely to be met.
-        excerpt = Excerpt(file, kept, weight * times, (start / sizes[file], end / sizes[file]), offset)
-        return excerpt, times * (stop - records[0][1]) if records else 0
+        size = stop - records[0][1] if records else 0
+        excerpt = Excerpt(file, kept, weight, (start / sizes[file], end / sizes[file]), offset, size)
+        return excerpt.times(windows[window] / (end - start))  # A short window is less likely to be met.
 
     found = list(pool.map(probe, windows))
-    if not (covered := sum(size for _, size in found)):
+    if not (covered := sum(excerpt.size for excerpt in found)):
         return []
     scale = sum(sizes.values()) / covered
-    return [Sample([excerpt._replace(weight=excerpt.weight * scale) for excerpt, _ in found])]
+    return [Sample([excerpt.times(scale) for excerpt in found])]
 
 
 def _has_lines(shard: Shard) -> bool:
@@ -266,14 +271,14 @@ def _heads(shards: Sequence[Shard], sizes: dict[int, int], pool: Executor) -> li
     partial_heads = {}
     heads = pool.map(partial(_read, limit=_HEAD_BYTES, share=1 / len(stands_for)), stands_for)
     for (stretch, size), (head, meter) in zip(stands_for.items(), heads):
-        weighted = head._replace(weight=head.weight * size)
+        weighted = head.times(size)
         if meter.used < _HEAD_BYTES:
             complete.append(weighted)
         else:
             partial_heads[stretch] = weighted
     if not partial_heads:
         return [Sample(complete)]
-    deep = list(partial_heads)[len(partial_heads) // 2]
+    deep = max(partial_heads, key=stands_for.__getitem__)
     head, _ = _read(deep, _HEAD_BYTES, 1 / 4)
     whole, _ = _read(deep, _DEEP_BYTES, 1 / 2)
     return [Sample(complete), Sample(list(partial_heads.values()), (head, whole))]
