@@ -123,13 +123,21 @@ def test_tables_are_dealt_by_the_unpacked_columns_that_are_read(tmp_path, ending
 @pytest.mark.parametrize("ending", ["arrow", "csv", "json", "json.gz", "txt"])
 def test_files_end_together_where_a_record_is_not_a_line(tmp_path, monkeypatch, ending, is_large):
     if is_large:
-        monkeypatch.setattr(amounts, "_WINDOW_BYTES", 500)
+        monkeypatch.setattr(amounts, "_PACKED_BYTES" if ending == "arrow" else "_WINDOW_BYTES", 500)
     write_table(tmp_path / f"0.{ending}", ["7\n" * 20 + "7"] * 100)
-    write_table(tmp_path / f"1.{ending}", ["barge " * 5] * 300)
+    write_table(tmp_path / f"1.{ending}", ["barge " * 3] * 300)
     options = {"text_unit": "paragraph"} if ending == "txt" else {}
     found = rows(streamed(tmp_path, 64, strategy="none", window_rows=2, **options))
     is_long = [len(targets([row])) > 40 for row in found]
     assert [sum(is_long[at : at + 100]) for at in range(0, 400, 100)] == pytest.approx([25] * 4, abs=8)
+
+
+def test_arrow_batches_that_are_too_large_for_a_sample_are_dealt_by_their_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(amounts, "_MOST_UNPACKED_BYTES", 800)
+    for number, count in enumerate([400, 200]):
+        write_table(tmp_path / f"{number}.arrow", ["barge " * 8] * count)
+    found = rows(streamed(tmp_path, 64, lanes=2, strategy="none"))
+    assert rows_of_lanes(found, 2) == pytest.approx([300, 300], rel=0.05)
 
 
 @pytest.mark.parametrize(("counts", "most"), [([20] * 16, 0), ([20] * 17, 0.5), ([100] + [5] * 60, 0.5)])
