@@ -8,6 +8,7 @@ import pytest
 from tests.data.streams import documents, write_ids, write_jsonl, write_megatron
 from tests.training import launch
 from torchtitan_packing.cli.main import main
+from torchtitan_packing.data.order import start
 
 
 def inspect(capsys, *words):
@@ -130,6 +131,19 @@ def test_a_validation_line_is_not_taken_for_a_training_line(tmp_path, capsys):
     lines = [{"step": 10, "loss": 1.0, "global_batch_size": 12}, {"step": 15, "sets": {"a": {"loss": 1.0}}}]
     write_jsonl(tmp_path / "metrics.jsonl", lines)
     assert inspect(capsys, *launch.flags_for(tmp_path, []), "--step", 14)["rows"] == 12
+
+
+def test_a_step_before_the_first_checkpoint_has_the_rules_of_the_release_that_trained_it(
+    tmp_path, capsys, monkeypatch
+):
+    flags = "--checkpoint.enable --training.steps 3 --training.global_batch_size 8"
+    flags += " --packing.order stream --packing.lanes 4 --packing.group_rows 8"
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(start, "VERSION", 3)
+        assert main(["train", *launch.flags_for(tmp_path, [flags])]) == 0
+        capsys.readouterr()
+        then = inspect(capsys, "--job.dump_folder", tmp_path, "--step", 2)
+    assert inspect(capsys, "--job.dump_folder", tmp_path, "--step", 2) == then
 
 
 def test_a_step_of_another_stage_is_refused(tmp_path, capsys):

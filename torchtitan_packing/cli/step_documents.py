@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,8 @@ def rows_of_step(
         if inputs.data.saved is None and stage is plan.stages[0]:
             data = with_saved_files
             state = start_state(data)
+            # The stage has the rules of the release that began it.
+            state = replace(state, stage=replace(state.stage, version=later_state.stage.version))
     origin = plan.start.checkpoint if plan.start.parts else "the start of the data"
     logger.info("Reading on from %s, at %d rows a step.", origin, batch)
 
