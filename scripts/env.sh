@@ -9,7 +9,7 @@ has_modules() {
     python -c 'import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, sys.argv[1:])))' "$@"
 }
 
-NEEDED=(torch torchdata datasets tokenizers fastokens jinja2 pydantic requests rich safetensors tensorboard tomli tqdm upath)
+NEEDED=(torch torchdata datasets tokenizers fastokens filelock jinja2 pydantic requests rich safetensors tensorboard tomli tqdm)
 [ -z "${EXTRAS:-}" ] || NEEDED+=(accelerate flask hypothesis matplotlib moto mypy peft pytest ruff s3fs transformers trl tyro xdist)
 if ! has_modules "${NEEDED[@]}"; then
     echo "Installing torchtitan_packing into $ENVIRONMENT" >&2
