@@ -11,6 +11,7 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 
+from tests.bucket import s3_server
 from tests.training.releases import (
     CHAT,
     CHAT_TOKENS,
@@ -35,7 +36,7 @@ from tests.training.releases import (
     write_data,
     write_tokenizer,
 )
-from torchtitan_packing import Decoder
+from torchtitan_packing import Decoder, storage
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config
 from torchtitan_packing.training.plan import plan_preview
@@ -271,7 +272,12 @@ def test_untrained_tensors_and_float32_routers_are_kept_and_a_missing_base_is_na
 
     shutil.move("base", "moved")
     assert weights(export("--checkpoint.initial_load_path", "moved", output="again")).keys() == halved.keys()
-    capsys.readouterr()
+    with s3_server(retry_seconds=0.1) as s3:  # An outage is no reason to leave those tensors out.
+        for name in ("config.json", "model.safetensors"):
+            storage.upload(Path("moved", name), storage.as_path(f"{s3.url}/base/{name}"))
+        s3.fail(lambda call: call.method == "GET" and call.path.endswith("config.json"))
+        flags = ["--job.dump_folder", "run", "--checkpoint.initial_load_path", f"{s3.url}/base"]
+        assert main(["export", *flags, "--output", "outage"]) == 1 and s3.url in capsys.readouterr().err
     assert weights(export(output="alone")).keys() == halved.keys() - extra.keys()
     assert "is gone" in capsys.readouterr().err and read("alone/config.json")["num_nextn_predict_layers"] == 0
 

@@ -9,11 +9,12 @@ A bucket cannot rename, append or lock. So files are written once, files that gr
 uploaded whole, and a job claims a folder by writing its name there.
 """
 
-from torchtitan_packing.storage.claims import check_claim, claim, locked
+from torchtitan_packing.storage.claims import check_claim, claim
 from torchtitan_packing.storage.downloads import default_cache, downloaded, from_hub
 from torchtitan_packing.storage.folders import UNFINISHED, mark, move, new_folder, remove
 from torchtitan_packing.storage.listing import files_in, files_under, glob, glob_url, names_in
 from torchtitan_packing.storage.locations import FileStat, PathLike, filesystem_of, is_http, is_url
+from torchtitan_packing.storage.locks import locked
 from torchtitan_packing.storage.mirror import Mirror, mirror_of
 from torchtitan_packing.storage.paths import as_path
 from torchtitan_packing.storage.reading import read, read_ranges, stat
@@ -21,8 +22,11 @@ from torchtitan_packing.storage.retries import (
     AlreadyExists,
     FileChanged,
     NoSuchFile,
+    Outage,
     StorageError,
     briefly,
+    is_outage,
+    unless_gone,
     with_retries,
 )
 from torchtitan_packing.storage.writing import create, delete, upload, write
@@ -34,6 +38,7 @@ __all__ = [
     "FileStat",
     "Mirror",
     "NoSuchFile",
+    "Outage",
     "PathLike",
     "StorageError",
     "as_path",
@@ -51,6 +56,7 @@ __all__ = [
     "glob",
     "glob_url",
     "is_http",
+    "is_outage",
     "is_url",
     "locked",
     "mark",
@@ -62,6 +68,7 @@ __all__ = [
     "read_ranges",
     "remove",
     "stat",
+    "unless_gone",
     "upload",
     "with_retries",
     "write",

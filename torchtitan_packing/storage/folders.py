@@ -7,10 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.storage.claims import locked
 from torchtitan_packing.storage.listing import files_under, keys_under, names_in
 from torchtitan_packing.storage.locations import PathLike, child, in_parallel, is_url
-from torchtitan_packing.storage.locks import BucketLease
+from torchtitan_packing.storage.locks import BucketLease, locked
 from torchtitan_packing.storage.paths import as_path
 from torchtitan_packing.storage.writing import abort_uploads, copy, create, delete, upload
 

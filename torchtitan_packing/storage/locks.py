@@ -1,5 +1,6 @@
 """Locks that hold across machines: on a file system whose `flock` does not, and in a bucket."""
 
+import logging
 import os
 import socket
 import threading
@@ -9,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, SoftFileLease
+from filelock import FileLock, SoftFileLease, Timeout
 
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.storage.retries import AlreadyExists, NoSuchFile, briefly
 from torchtitan_packing.storage.writing import create
+
+logger = logging.getLogger(__name__)
 
 LEASE_SECONDS = 60.0
 """A holder that gives no sign of life for this long is taken for dead."""
@@ -37,6 +40,28 @@ class SharedLock:
         """Without `wait`, a lock that is taken raises filelock's `Timeout`."""
         with self._flock.acquire(blocking=wait), self._lease.acquire(blocking=wait, poll_interval=0.2):
             yield
+
+
+@contextmanager
+def locked(lock: Path, folder: Path, advice: str) -> Iterator[None]:
+    """Keeps other jobs out of a local `folder`. One that died on another machine does until its lease ends."""
+    with ExitStack() as stack:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        lease = SoftFileLease(f"{lock}.lease", lease_duration=LEASE_SECONDS)
+        try:
+            # A soft lock would outlive a killed job, and refuse its restart.
+            stack.enter_context(FileLock(lock, blocking=False, fallback_to_soft=False))
+            stack.enter_context(lease.acquire(timeout=1.25 * LEASE_SECONDS))
+        except Timeout:
+            raise _in_use(lock.read_text(), folder, advice) from None
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s): make sure that no other job uses it.", folder, error)
+        lock.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+        yield
+
+
+def _in_use(holder: str, folder: Path, advice: str) -> UserError:
+    return UserError(f"Another job ({holder}) is using {folder}. Wait for it to end, or {advice}.")
 
 
 class BucketLease:
@@ -81,9 +106,7 @@ class BucketLease:
 
     def _refusal(self, content: str | None) -> UserError:
         holder = (content or "now ended").partition("\n")[0]
-        return UserError(
-            f"Another job ({holder}) is using {self._folder}. Wait for it to end, or {self._advice}."
-        )
+        return _in_use(holder, self._folder, self._advice)
 
     def _check(self) -> None:
         content = self._read()

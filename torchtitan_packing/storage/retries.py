@@ -56,6 +56,27 @@ class FileChanged(StorageError):
     """The file is no longer the version that was asked for."""
 
 
+class Outage(StorageError):
+    """A server that has answered before fails or is silent, so the same request may succeed later."""
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether `error` is an `Outage`, or explains one."""
+    while error is not None and not isinstance(error, Outage):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+@contextmanager
+def unless_gone() -> Iterator[None]:
+    """Leaves the block if what it reads is missing, damaged or forbidden. An outage is still raised."""
+    try:
+        yield
+    except UserError as error:
+        if is_outage(error):
+            raise
+
+
 @contextmanager
 def briefly() -> Iterator[None]:
     """In the block, this thread's requests get only a few tries. It is for work that can be left for later."""
@@ -74,7 +95,7 @@ def with_retries(
     `first_contact` marks a look-up with which the use of a location begins. If that gets no answer from a host
     that has never given one, a name is likely mistyped or credentials are missing, so it gets only a few tries.
     """
-    host = "/".join(str(url).split("/")[:3])
+    host = _host(url)
     waits = _waits()
     tries = 0
     while True:
@@ -110,9 +131,15 @@ def as_storage_error(error: Exception, url: object, verb: str) -> StorageError:
         kind = NoSuchFile
     elif isinstance(error, FileExistsError) or _status(error) == 412:
         kind = AlreadyExists
+    elif _may_pass(error) and not _is_denial(error) and _host(url) in _answered:
+        kind = Outage
     failure = kind(f"Cannot {verb} {url}: {_cause(error)}")
     failure.filename = shown(str(url))
     return failure
+
+
+def _host(url: object) -> str:
+    return "/".join(str(url).split("/")[:3])
 
 
 def _waits() -> Iterator[float]:

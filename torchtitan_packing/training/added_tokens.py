@@ -17,8 +17,9 @@ def find_added_tokens(data: OpenData, pretrained: str) -> AddedTokens:
     words = {i for name, i in tokenizer.added_tokens.items() if name.replace("▁", " ").strip()}
     words -= set(tokenizer.markup_tokens.values())
     in_use = frozenset(special_ids_in_use(data) | words)
+    folder = model_folder(base_model(pretrained))
     try:
-        own = HuggingFaceTokenizer(model_folder(base_model(pretrained)), engine="tokenizers")
+        own = HuggingFaceTokenizer(folder, engine="tokenizers")
     except UserError:  # Without a tokenizer of its own, only the model's weights can tell.
         return AddedTokens(in_use=in_use)
     template = own.chat_template or ""

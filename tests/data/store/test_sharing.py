@@ -18,6 +18,7 @@ from torchtitan_packing import HuggingFaceTokenizer, SourceConfig, UserError
 from torchtitan_packing.data.open import open_source
 from torchtitan_packing.data.sources.registry import register_transform
 from torchtitan_packing.data.store import corpus, index, sharing, store
+from torchtitan_packing.storage import locked
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -251,3 +252,29 @@ def test_a_process_goes_on_if_another_finishes_while_it_makes_the_locks_folder(t
     assert list(sharing.share_out(tmp_path, 1, done.__contains__, pytest.fail)) == [0]
     with pytest.raises(FileExistsError):  # Otherwise something else is in the folder's way.
         list(sharing.share_out(tmp_path, 1, lambda task: False, pytest.fail))
+
+
+def test_machines_whose_flock_is_their_own_do_not_share_a_dump_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchtitan_packing.storage.locks.LEASE_SECONDS", 1.0)
+    is_running, may_end = FORK.Event(), FORK.Event()
+
+    def first():
+        with locked(tmp_path / ".lock", tmp_path, "choose another"):
+            is_running.set()
+            may_end.wait(60)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def later():
+        with locked(tmp_path / ".lock", tmp_path, "choose another"):
+            pass
+
+    def refused():
+        is_running.wait(60)
+        try:
+            with pytest.raises(UserError, match="Another job .* is using"):
+                later()
+        finally:
+            may_end.set()
+
+    assert statuses(on_another_machine("a", first), on_another_machine("b", refused)) == [-signal.SIGKILL, 0]
+    assert statuses(on_another_machine("b", later)) == [0]

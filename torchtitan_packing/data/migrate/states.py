@@ -5,7 +5,6 @@ import hashlib
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -30,6 +29,7 @@ from torchtitan_packing.data.store.corpus import MappedShard
 from torchtitan_packing.data.store.index import Consumed
 from torchtitan_packing.data.store.megatron import MegatronShard
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.storage import unless_gone
 
 Described = dict[str, Any]
 """One source in an older state's fingerprint."""
@@ -125,7 +125,7 @@ def _reopened(
         in_place = [s for s in listed.sources if s.config.location == config.location]
         yield from (s for s in in_place if s.commit == described["commit"])
         yield from (s for s in listed.sources if s.config.location not in saved_places)
-        with suppress(UserError):
+        with unless_gone():
             yield reopen(config, Pins({config.location: described["commit"]}))
 
     for source in candidates():

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import LoaderShard, Pins, Reopen, Source, SourceIdentity
 from torchtitan_packing.data.store.bucket import cut_as_named, file_name
 from torchtitan_packing.errors import UserError
-from torchtitan_packing.storage import is_url
+from torchtitan_packing.storage import is_url, unless_gone
 
 
 def pins_of(sources: Iterable[SourceState]) -> Pins:
@@ -145,7 +144,7 @@ def in_saved_order(source: Source, paths: Sequence[str], saved: SourceConfig, re
     shards = _at_paths(source, paths)
     is_listed = not (source.commit or isinstance(source.shards[0], LoaderShard))
     if not shards and is_listed and source.config.location == saved.location:
-        with suppress(UserError):  # The folder may no longer give all files of the run.
+        with unless_gone():  # The folder may no longer give all files of the run.
             return _at_paths(reopen(source.config, Pins(every_file=True)), paths)
     return shards
 
@@ -213,7 +212,7 @@ def _shows_its_place(saved: LoaderState, lane: LaneState, source: int) -> bool:
 def _files_left(data: OpenData, source: Source, feed: FeedState, epoch: int) -> list[FileCursor]:
     """The files that a feed has yet to read in a begun epoch. There are none if its blocks have changed."""
     cursors = list(feed.queued)
-    with suppress(UserError):
+    with unless_gone():
         for block in feed.begun:
             reader = reread(source, data.encoder(source), block)[1]
         cursors += [reader.cursor] if feed.begun else []

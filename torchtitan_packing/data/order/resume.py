@@ -18,6 +18,7 @@ from torchtitan_packing.data.sources.folders import first_few
 from torchtitan_packing.data.sources.source import Reopen, Source
 from torchtitan_packing.data.store.bucket import file_name
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.storage import is_outage
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +147,7 @@ def _paused_sources(
 ) -> Sequence[SourceState | None]:
     """The saved stage's sources, each at the position where the run stopped.
 
-    If an old source cannot be opened and the new stage keeps none of them, no position is needed, and every
+    If an old source is gone and the new stage keeps none of them, no position is needed, and every
     entry is None.
     """
     before = saved.stage
@@ -156,6 +157,8 @@ def _paused_sources(
         try:
             sources.append(successors.get(old) or as_it_was(data, source, before.packing.seed, reopen))
         except UserError as error:
+            if is_outage(error):
+                raise
             if successors.keys().isdisjoint(range(len(before.sources))):
                 return [None] * len(before.sources)
             raise UserError(

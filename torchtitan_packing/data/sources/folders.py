@@ -216,10 +216,9 @@ def _saved_files(folder: Folder, inside: str) -> list[str] | None:
     state_file = join(inside, "state.json")
     if not {state_file, join(inside, "dataset_info.json")} <= folder.present:
         return None
+    content = folder.read(state_file)
     try:
-        names = [
-            join(inside, entry["filename"]) for entry in json.loads(folder.read(state_file))["_data_files"]
-        ]
+        names = [join(inside, entry["filename"]) for entry in json.loads(content)["_data_files"]]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{join(folder.location, state_file)} is damaged. Save the dataset again.") from None
     if missing := [name for name in names if name not in folder.present]:
@@ -231,8 +230,9 @@ def _saved_files(folder: Folder, inside: str) -> list[str] | None:
 
 
 def _by_dataset_dict(folder: Folder, split: str | None) -> Choice:
+    content = folder.read("dataset_dict.json")
     try:
-        listed = list(json.loads(folder.read("dataset_dict.json"))["splits"])
+        listed = list(json.loads(content)["splits"])
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder.location}/dataset_dict.json is damaged. Save the dataset again.") from None
     if not split and len(listed) == 1:

@@ -3,11 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import pairwise
 
 from torchtitan_packing.data.sources.files import UNPACKING_ERRORS, DataFile
 from torchtitan_packing.errors import UserError
+from torchtitan_packing.storage import StorageError
 
 _SAMPLED_FILES = 16
 _SAMPLED_BYTES = 1 << 15
@@ -34,9 +34,13 @@ def refuse_wrapped_text(files: Sequence[DataFile]) -> None:
 
 
 def _first_lines(file: DataFile) -> list[str]:
-    head = b""
-    with suppress(OSError, EOFError, *UNPACKING_ERRORS), file.open() as stream:  # The reader reports damage.
-        head = stream.read(_SAMPLED_BYTES)
+    try:
+        with file.open() as stream:
+            head = stream.read(_SAMPLED_BYTES)
+    except StorageError:
+        raise
+    except (OSError, EOFError, *UNPACKING_ERRORS):  # The reader reports damage.
+        return []
     return [line.decode(errors="replace").rstrip() for line in head.splitlines()]
 
 

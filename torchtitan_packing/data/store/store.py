@@ -46,6 +46,7 @@ from torchtitan_packing.data.store.corpus import MappedArray, MappedShard
 from torchtitan_packing.data.store.sharing import read_json, share_out, write_json
 from torchtitan_packing.errors import UserError, writing
 from torchtitan_packing.progress import progress_bar
+from torchtitan_packing.storage import StorageError
 
 VERSION = 3
 CHECKED_ON_OPENING_BYTES = 1 << 28
@@ -139,6 +140,8 @@ def read_manifest(folder: Path) -> Manifest:
             )
             return Manifest(identity, fields["dtype"], (PART_JSON.validate_python(fields),), version)
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        if isinstance(error, StorageError) and not isinstance(error, FileNotFoundError):
+            raise
         if isinstance(error, FileNotFoundError) and (folder / STORE_SOURCE).exists():
             raise UserError(
                 f"The token store {folder} has no {MANIFEST}, so it is unfinished. "

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.progress import local_rank
+from torchtitan_packing.storage import Outage, is_outage
 
 T = TypeVar("T")
 
@@ -56,10 +57,11 @@ class Ranks:
         compat.set_group_timeout(self.group, patience)
 
     def raise_first(self, error: BaseException | None) -> None:
-        """If any rank passes an error, every rank raises the first."""
-        for message in self.gather(None if error is None else str(error)):
-            if message is not None:
-                raise SharedError(message)
+        """If any rank passes an error, every rank raises the first, and can tell whether it is an outage."""
+        for failure in self.gather(None if error is None else (str(error), is_outage(error))):
+            if failure is not None:
+                message, was_outage = failure
+                raise SharedError(message) from (Outage(message) if was_outage else None)
 
     @contextmanager
     def together(self) -> Iterator[None]:

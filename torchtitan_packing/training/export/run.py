@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from copy import copy
 from pathlib import Path
 from typing import cast
@@ -16,7 +15,7 @@ from torchtitan_packing.model.hf_files import CONFIG, base_model
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.model.transformers.adapters import beyond_adapter
 from torchtitan_packing.model.transformers.spec import TransformersSpec
-from torchtitan_packing.storage import PathLike
+from torchtitan_packing.storage import PathLike, is_outage, unless_gone
 from torchtitan_packing.training.checkpoint.folder import GenerationDefaults
 from torchtitan_packing.training.checkpoint.load import SavedWeights
 from torchtitan_packing.training.export.folder import export_hf
@@ -123,13 +122,15 @@ def _defaults_from_data(
         opened = data.with_sources(SourceOpener().open(data.mix), inputs.tokenizer, inputs.spec.vocab_size)
         return find_generation_defaults(opened, pretrained)
     except UserError as error:
+        if is_outage(error):
+            raise
         logger.warning("The data cannot be read, so stop tokens come from the chat template alone: %s", error)
         return GenerationDefaults(end_ids=tuple(template_ends(template, [], inputs.tokenizer)))
 
 
 def _base_at(path: str, defaults: GenerationDefaults) -> str | None:
     """The base model that `path` leads to, if its config.json is still the one that the run started from."""
-    with suppress(UserError):
+    with unless_gone():
         if base_configs(path).get(CONFIG, {}) == defaults.base_model.get(CONFIG):
             return base_model(path)
     return None

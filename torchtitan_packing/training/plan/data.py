@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +18,7 @@ from torchtitan_packing.data.order.state import LoaderState
 from torchtitan_packing.data.sources.applying import refuse_idle_settings
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import Source
-from torchtitan_packing.errors import UserError
+from torchtitan_packing.storage import unless_gone
 from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.checkpoint.load import torchtitan_dataset_states
 from torchtitan_packing.training.plan import held_out
@@ -106,7 +105,7 @@ def open_sets_alone(draft: Derived, state: RunState, run_once: RunOnce) -> dict[
     sets = held_out.open_sets(config, opener, FileSet(trained) if draft.kept.is_of_earlier_release else None)
     sources = []
     if state.step and not trained:  # The checkpoint does not say what it was trained on, but the config may.
-        with suppress(UserError):
+        with unless_gone():
             sources = opener.open(_sources_of_all_stages(config))
     held_out.keep_apart(sources, sets, trained, held_out.sets_key(config))
     return sets
