@@ -94,6 +94,13 @@ def test_logs_that_cannot_be_uploaded_cost_no_checkpoint_and_no_other_log(s3, un
     assert_is_unbroken(s3, unbroken, 4)
 
 
+def test_an_old_checkpoint_that_cannot_be_deleted_costs_no_new_one(s3):
+    s3.fail(lambda call: call.method == "DELETE" and call.path.endswith("step-1/.metadata"), 403)
+    s3.fail(lambda call: call.method == "DELETE" and call.path.endswith("step-3.unfinished"), 403)
+    assert "Could not delete" in run(s3, "--checkpoint.interval 1 --checkpoint.keep_latest_k 2")
+    assert list(files.checkpoints(s3.run / "checkpoint")) == [3, 4]
+
+
 def test_an_unreadable_state_is_not_taken_for_a_missing_one(s3, unbroken):
     upload(unbroken.folder / "checkpoint/step-2", s3.run / "checkpoint/step-2")
     s3.fail(lambda call: call.path.endswith("/state.json"), 403)
@@ -144,6 +151,28 @@ def test_a_job_goes_on_from_what_the_running_one_saves_while_it_loads(s3, unbrok
     assert wait_for(processes, PATIENCE) == [0] and "step-4, after step 4" in log.read_text()
     assert files.SET_ASIDE not in names_in(s3.run / "checkpoint")
     assert_is_unbroken(s3, unbroken, 6)
+
+
+def test_a_job_whose_step_to_skip_is_trained_while_it_loads_writes_nothing(s3, unbroken, tmp_path):
+    upload(unbroken.folder / "checkpoint/step-2", s3.run / "checkpoint/step-2")
+    pause = partial(pause_before, f"{job.__name__}.rehearse", tmp_path / "go")
+    processes, log = launch(s3, "--training.steps 6 --training.skip_data_steps 3", prepare=pause)
+    try:
+        wait_for_text(log, "paused")
+        upload(unbroken.folder / "checkpoint/step-4", s3.run / "checkpoint/step-4")
+        s3.reset_counts()
+    finally:
+        (tmp_path / "go").touch()
+    assert wait_for(processes, PATIENCE) == [1] and "skip_data_steps names step 3" in log.read_text()
+    assert not [call for call in s3.log if call.is_write]
+
+
+def test_a_job_with_too_few_steps_does_not_take_a_run_over_to_validate_it(s3, unbroken):
+    upload(unbroken.folder / "checkpoint/step-4", s3.run / "checkpoint/step-4")
+    storage.upload(unbroken.folder / "job_config.json", s3.run / "job_config.json")
+    s3.reset_counts()
+    assert "Nothing was trained" in run(s3, "--training.steps 3 --validation.enable --validation.steps 1")
+    assert not [call for call in s3.log if call.is_write]
 
 
 def test_refused_jobs_change_no_file_of_a_local_run(tmp_path):

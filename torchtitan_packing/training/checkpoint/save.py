@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -169,8 +168,7 @@ class Saver:
             contents = {name: tensor.detach() for name, tensor in tensors.items()}
             frozen = {name: contents.pop(name) for name in tensors if name in once}
             state = replace(state, frozen_weights=(self._frozen or state.frozen_weights) if frozen else None)
-            is_saved = bool(frozen) and self.ranks.from_first(lambda: self._holds(state.frozen_weights, once))
-            if is_saved:
+            if self._is_saved(state.frozen_weights, set(frozen)):
                 frozen = {}
             # Frozen weights are written at once, since staging them would take the model's size on the host.
             if frozen or self.settings.async_mode == "disabled":
@@ -205,6 +203,11 @@ class Saver:
         except BaseException:
             hang_up(self.ranks.group)
             raise
+
+    def _is_saved(self, frozen: FrozenWeights | None, names: Set[str]) -> bool:
+        if not names:
+            return False
+        return self.ranks.from_first(lambda: self._holds(frozen, names))
 
     def _holds(self, frozen: FrozenWeights | None, names: Set[str]) -> bool:
         """Whether this run's folder still has every file of `frozen`, and those have exactly these tensors."""
@@ -249,7 +252,7 @@ class Saver:
                         raise self._give_up(final, error) from None
                     logger.warning("Saving %s failed: %s. It is tried again from memory.", final, error)
                     time.sleep(pause)
-                if frozen and self.ranks.from_first(partial(self._holds, self._frozen, set(frozen))):
+                if self._is_saved(self._frozen, set(frozen)):
                     frozen = {}  # That part has succeeded.
                     state = replace(state, frozen_weights=self._frozen)
         self._saved_step = state.step
@@ -280,7 +283,7 @@ class Saver:
     def _give_up(self, final: Path, error: SharedError) -> SharedError:
         if self.ranks.rank == 0:
             with suppress(OSError, UserError), briefly():
-                self._clear_leftovers()
+                self._clear_leftovers(final)
         return SharedError(
             f"Saving {final} failed: {error}. Earlier checkpoints are unharmed. "
             "Make room or mend the folder, then start the same command again."
@@ -302,27 +305,39 @@ class Saver:
             files.checksums |= checksums
         return files
 
-    def _clear_leftovers(self) -> dict[int, Path]:
-        """Deletes what interrupted saves and deletions have left, and returns the checkpoints."""
+    def _clear_leftovers(self, final: Path) -> dict[int, Path]:
+        """Deletes what interrupted saves and deletions have left, and returns the checkpoints.
+
+        Only `final` must be clear. Any other leftover that cannot be deleted keeps its mark, for the next save.
+        """
         found, leftovers = step_folders(self.folder)
         check_claim(self.folder)
-        for leftover in leftovers:
-            remove(leftover)
+        if final in leftovers:
+            remove(final)
         for name in names_in(self.folder):
-            if name in (".saving", ".deleting"):  # of earlier releases
-                remove(self.folder / name)
-            elif re.fullmatch(rf"step-\d+\{UNFINISHED}", name):
-                (self.folder / name).unlink()
-            elif re.fullmatch(rf"{FROZEN_FOLDER}\{UNFINISHED}", name):
-                # Frozen weights with a manifest are never deleted, as a checkpoint anywhere may need them.
-                frozen = self.folder / name.removesuffix(UNFINISHED)
-                if CHECKSUM_FILE not in names_in(frozen):
-                    remove(frozen)
-                (self.folder / name).unlink()
+            try:
+                with briefly():
+                    self._clear(self.folder / name, leftovers)
+            except OSError as error:
+                logger.warning("Could not delete a leftover in %s: %s.", self.folder, error)
         return found
 
+    def _clear(self, entry: Path, leftovers: list[Path]) -> None:
+        marked = self.folder / entry.name.removesuffix(UNFINISHED)
+        if entry.name in (".saving", ".deleting"):  # of earlier releases
+            remove(entry)
+        elif re.fullmatch(rf"step-\d+\{UNFINISHED}", entry.name):
+            if marked in leftovers:
+                remove(marked)
+            entry.unlink()
+        elif re.fullmatch(rf"{FROZEN_FOLDER}\{UNFINISHED}", entry.name):
+            # Frozen weights with a manifest are never deleted, as a checkpoint anywhere may need them.
+            if CHECKSUM_FILE not in names_in(marked):
+                remove(marked)
+            entry.unlink()
+
     def _begin(self, final: Path, previous: int) -> None:
-        if final in self._clear_leftovers().values():
+        if final in self._clear_leftovers(final).values():
             self._set_aside([final], previous)
         mark(final)
 

@@ -152,7 +152,11 @@ def _plan_training(config: JobConfig, ranks: Ranks) -> tuple[Plan, Inputs]:
     derive_from = partial(derive, config, kept, _facts_of(model), dp_size=dp_size)
 
     def lacks_last_validation() -> bool:
-        return config.validation.enable and not is_validated(config.dump.folder, start.state.step)
+        folder = config.dump.folder
+        if not config.validation.enable or is_validated(folder, start.state.step):
+            return False
+        # In a bucket, no lock shows whether a job with more steps still runs, and validating would take it over.
+        return not (is_url(folder) and finished.lowers_steps(config))
 
     draft = derive_from(DataFacts())
     if finished.is_at_last_step(config, start, draft):

@@ -42,6 +42,14 @@ def is_complete(config: JobConfig, start: Start, data: TrainingData, derived: De
         return not engine.has_rows_left()
 
 
+def lowers_steps(config: JobConfig) -> bool:
+    """Whether the job sets fewer steps than the run's latest start had."""
+    then = read_saved_config(config.dump.folder)
+    if then is None or "training.steps" not in config.given:
+        return False
+    return config.training.steps < then["training"]["steps"]
+
+
 def report_finished(plan: Plan, given: frozenset[str]) -> None:
     """Says why nothing is trained. That is an error if the job sets some key otherwise than the run did."""
     folder = plan.dump.folder
