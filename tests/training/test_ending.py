@@ -3,10 +3,12 @@
 import os
 import resource
 import signal
+import sys
 import time
 from datetime import timedelta
 from functools import partial
 from itertools import count
+from unittest import mock
 
 import pytest
 import torch
@@ -26,7 +28,7 @@ from tests.training.launch import (
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder.layers import RotaryEmbedding
-from torchtitan_packing.training import trainer
+from torchtitan_packing.training import saving, trainer
 from torchtitan_packing.training.checkpoint.folder import read_state
 from torchtitan_packing.training.distributed import ranks
 from torchtitan_packing.training.validation import Validator
@@ -89,6 +91,30 @@ def test_an_error_on_one_rank_makes_all_save_the_last_whole_step(tmp_path, unbro
     assert_saved_as(run, unbroken, step)
 
 
+def run_out_of_memory_once():
+    errors = [RuntimeError("it broke")]
+    on_rank_1(saving, "optimizer_tensors", 2, lambda: errors and throw(errors.pop()))
+
+
+def test_an_error_on_one_rank_as_a_save_begins_does_not_cost_that_save(tmp_path, unbroken):
+    flags = "--checkpoint.interval 2 --checkpoint.async_mode async"
+    run = attempt(tmp_path, JOB, flags, ranks=2, prepare=run_out_of_memory_once)
+    assert run.statuses == [1, 1] and "it broke" in run.output, run.output
+    assert_saved_as(run, unbroken, 2)
+
+
+def test_a_signal_while_a_later_stage_tokenizes_saves_at_once(tmp_path, unbroken):
+    slowly = partial(on_rank_1, StepLoader, "prepare", 3, tokenize_for_long_after_a_signal)
+    processes, log = start(tmp_path, JOB, "--validation.freq 9", ranks=2, prepare=slowly)
+    assert wait_for(processes, 60) == [0, 0], log.read_text()
+    assert read_state(tmp_path / "checkpoint/step-3") == read_state(unbroken.folder / "checkpoint/step-3")
+
+
+def tokenize_for_long_after_a_signal():
+    terminate()
+    time.sleep(300)
+
+
 def test_half_an_optimizer_step_is_not_saved(tmp_path):
     failing = partial(on_rank_1, torch.optim.AdamW, "step", 1, partial(throw, RuntimeError("it broke")))
     run = attempt(tmp_path, JOB, ranks=2, prepare=failing)
@@ -142,15 +168,19 @@ def test_a_full_log_disk_is_reported_after_a_save(tmp_path):
     assert os.listdir(tmp_path / "checkpoint") == ["step-3"]
 
 
-def break_tensorboard():
+def break_the_charts():
     from torch.utils.tensorboard import SummaryWriter
 
     SummaryWriter.add_scalar = SummaryWriter.close = lambda *_: throw(OSError("it broke"))
+    run = mock.Mock(**{"log.side_effect": BrokenPipeError(), "finish.side_effect": TimeoutError()})
+    sys.modules["wandb"] = mock.Mock(init=lambda **_: run)
 
 
 def test_a_chart_that_fails_does_not_end_the_run(tmp_path):
-    run = train(tmp_path, "--checkpoint.enable --metrics.enable_tensorboard", prepare=break_tensorboard)
-    assert run.saved == ["step-6"] and len(run.lines) == 6 and "Warning: TensorBoard" in run.output
+    flags = "--checkpoint.enable --metrics.enable_tensorboard --metrics.enable_wandb --model.n_layers 1"
+    run = train(tmp_path, flags, prepare=break_the_charts)
+    assert run.saved == ["step-6"] and len(run.lines) == 6
+    assert run.output.count("Warning: TensorBoard") == run.output.count("Warning: wandb") == 1
 
 
 def test_a_signal_in_a_validation_exports_nothing_and_the_resume_validates(tmp_path, unbroken):

@@ -334,7 +334,8 @@ class Comm:
     init_timeout_seconds: PositiveInt = 300
     """The limit until the first step is done."""
     train_timeout_seconds: PositiveInt = 100
-    """The limit inside later steps. Waiting for data or for a save has 30 minutes."""
+    """The limit inside later steps. Waiting for data or for a save has 30 minutes, and for another machine's
+    start a week."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -83,6 +83,8 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
         tokenizer_copy = inputs.tokenizer.files()
     loader = open_stage(stage, inputs.data, inputs.data.saved, plan.step.dataloader, ranks, mesh.dp_rank)
     stack.enter_context(closing(loader))
+    with ranks.together():
+        loader.prepare()
     data = loader.dataset.data
     batch_source = BatchSource(ranks, mesh, spec)
     validator = None

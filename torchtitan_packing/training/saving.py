@@ -44,12 +44,15 @@ def save(parts: Parts, progress: Progress, is_last: bool = False, deletes_old: b
     saver.wait()
     tensors, _ = saved_tensors(parts.model)
     once = saved_once(parts.model)
-    _check_sound(parts.model, state.step, saver.ranks)
-    if is_last and saver.settings.last_save_model_only:
+    is_model_only = is_last and saver.settings.last_save_model_only
+    if is_model_only:
         tensors |= _parameters_in(getattr(torch, saver.settings.export_dtype), parts, state, but=once)
-        data = None
     else:
         tensors |= optimizer_tensors(parts.optimizer, parts.model)
+    # A rank that has failed up to here saves again, and the others still wait for it in this first collective.
+    _check_sound(parts.model, state.step, saver.ranks)
+    data = None
+    if not is_model_only:
         data = replace(parts.batch_source, ranks=saver.ranks).whole_state(
             progress.loader, progress.data_state
         )

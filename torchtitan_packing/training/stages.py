@@ -3,6 +3,8 @@
 At a stage's start, each source goes on where it was, under the new mix and row length.
 """
 
+import threading
+from concurrent.futures import Future, wait
 from dataclasses import replace
 
 import torch
@@ -15,10 +17,13 @@ from torchtitan_packing.data.order.state import LoaderState
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.distributed.ranks import Ranks
+from torchtitan_packing.training.distributed.stopping import StopRequest
 from torchtitan_packing.training.generation import chat_template, find_generation_defaults
 from torchtitan_packing.training.plan import Plan, StagePlan
 from torchtitan_packing.training.plan.data import TrainingData
 from torchtitan_packing.training.plan.values import BatchShape
+
+_POLL_SECONDS = 1.0
 
 
 def build_loader(dataset: HuggingFaceTextDataset, batch: BatchShape, settings: DataLoader) -> StepLoader:
@@ -45,10 +50,30 @@ def open_stage(
     with ranks.together():
         opened, state = data.going_on(stage.data, saved)
         dataset = HuggingFaceTextDataset.of(opened, dp_rank, stage.batch.dp_size, state)
-        loader = build_loader(dataset, stage.batch, settings)
-    with ranks.together():
-        loader.prepare()
-    return loader
+        return build_loader(dataset, stage.batch, settings)
+
+
+def prepare_unless_stopped(loader: StepLoader, ranks: Ranks, stop: StopRequest) -> bool:
+    """Tokenizing can take hours, and a job that is told to stop has steps to save. It then returns False."""
+    prepared: Future[None] = Future()
+
+    def prepare() -> None:
+        try:
+            loader.prepare()
+            prepared.set_result(None)
+        except BaseException as error:
+            prepared.set_exception(error)
+
+    threading.Thread(target=prepare, daemon=True).start()  # The process does not wait for it at its exit.
+    is_done = False
+    while not is_done:
+        with ranks.together():
+            for finished in wait([prepared], _POLL_SECONDS).done:
+                finished.result()
+        if any(ranks.gather(stop.is_set())):
+            return False
+        is_done = all(ranks.gather(prepared.done() and not prepared.exception()))
+    return True
 
 
 def state_in_stage(

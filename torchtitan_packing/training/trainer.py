@@ -36,7 +36,7 @@ from torchtitan_packing.training.plan.data import TrainingData
 from torchtitan_packing.training.reporting.metric_files import is_validated
 from torchtitan_packing.training.reporting.profiling import profiling
 from torchtitan_packing.training.saving import Progress, save, save_after
-from torchtitan_packing.training.stages import open_stage, state_in_stage
+from torchtitan_packing.training.stages import open_stage, prepare_unless_stopped, state_in_stage
 from torchtitan_packing.training.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -112,8 +112,9 @@ class Trainer:
             ending = self._run_stage(stage, later[0].start_step if later else None, after_step)
             while ending is None:
                 stage = later.pop(0)
-                self._begin_stage(stage)
-                ending = self._run_stage(stage, later[0].start_step if later else None, after_step)
+                ending = self._begin_stage(stage)
+                if ending is None:
+                    ending = self._run_stage(stage, later[0].start_step if later else None, after_step)
         parts = self.parts
         self._report_step()
         with explaining_memory(plan, stage, parts.spec.attn_type):
@@ -164,8 +165,7 @@ class Trainer:
             parts.loader, len(parts.reporter.sources), self.stop.is_set(), error
         )
         if stats.stop:
-            self.was_stopped = True
-            return f"Told to stop after step {step - 1}."
+            return self._note_stop()
         if stats.has_data:
             self._advance(step, data, stats, started)
             self._after_step(step)
@@ -181,7 +181,12 @@ class Trainer:
     def _is_told_to_stop(self) -> bool:
         return any(self.ranks.gather(self.stop.is_set()))
 
-    def _begin_stage(self, stage: StagePlan) -> None:
+    def _note_stop(self) -> str:
+        self.was_stopped = True
+        return f"Told to stop after step {self.state.step}."
+
+    def _begin_stage(self, stage: StagePlan) -> str | None:
+        """If the run must end instead, this says why."""
         parts = self.parts
         ranks = self.ranks
         self._report_step()
@@ -194,6 +199,8 @@ class Trainer:
 
         dp_rank = parts.batch_source.mesh.dp_rank
         loader = open_stage(stage, self.data, saved, self.plan.step.dataloader, ranks, dp_rank)
+        if not prepare_unless_stopped(loader, ranks, self.stop):
+            return self._note_stop()
         self.parts = replace(parts, loader=loader)
         self.state = state_in_stage(self.state, self.plan, stage, loader.dataset.data, parts.spec, ranks)
         rows = stage.batch.global_rows
@@ -202,6 +209,7 @@ class Trainer:
             "A planned stage begins at step %d, with %d rows of %d tokens.", stage.start_step, rows, seq_len
         )
         parts.reporter.begin_stage(rows, seq_len, loader.dataset.source_names)
+        return None
 
     def _train_step(self, step: int, data: Step, stats: BatchStats, lr: float) -> dict[str, Any]:
         """One update. Losses are divided by the global batch's counts, so the ranks' gradients add up."""
