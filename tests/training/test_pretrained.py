@@ -39,6 +39,8 @@ from tests.training.releases import (
 from torchtitan_packing import Decoder, storage
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config
+from torchtitan_packing.training.export import run as exporting
+from torchtitan_packing.training.generation import base_configs
 from torchtitan_packing.training.plan import plan_preview
 
 # Loading
@@ -272,14 +274,21 @@ def test_untrained_tensors_and_float32_routers_are_kept_and_a_missing_base_is_na
 
     shutil.move("base", "moved")
     assert weights(export("--checkpoint.initial_load_path", "moved", output="again")).keys() == halved.keys()
-    with s3_server(retry_seconds=0.1) as s3:  # An outage is no reason to leave those tensors out.
-        for name in ("config.json", "model.safetensors"):
-            storage.upload(Path("moved", name), storage.as_path(f"{s3.url}/base/{name}"))
-        s3.fail(lambda call: call.method == "GET" and call.path.endswith("config.json"))
-        flags = ["--job.dump_folder", "run", "--checkpoint.initial_load_path", f"{s3.url}/base"]
-        assert main(["export", *flags, "--output", "outage"]) == 1 and s3.url in capsys.readouterr().err
+    capsys.readouterr()
     assert weights(export(output="alone")).keys() == halved.keys() - extra.keys()
     assert "is gone" in capsys.readouterr().err and read("alone/config.json")["num_nextn_predict_layers"] == 0
+
+
+def test_an_export_does_not_take_an_outage_for_a_base_that_is_gone(capsys, monkeypatch):
+    release("llama")
+    with s3_server(retry_seconds=0.1) as s3:
+        for file in Path("base").iterdir():
+            storage.upload(file, storage.as_path(f"{s3.url}/base/{file.name}"))
+        train(start=f"{s3.url}/base")
+        # The outage begins once the export has been planned.
+        monkeypatch.setattr(exporting, "base_configs", lambda path: s3.fail() and base_configs(path))
+        assert main(["export", "--output", "out", "--job.dump_folder", "run"]) == 1
+    assert "is gone" not in capsys.readouterr().err and not Path("out").exists()
 
 
 @pytest.mark.parametrize(("model_type", "key"), [("llama", "n_layers"), ("qwen2", "num_hidden_layers")])
