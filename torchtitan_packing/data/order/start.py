@@ -67,7 +67,10 @@ def start_state(
     stage = Stage(data.stage, data.seq_len, data.epochs, data.repeat, packing, kept, tuple(parked), VERSION)
     beginning = (FeedState(),) * stage.lanes
     feeds = [None if source.order == "global" else source.feeds or beginning for source in sources]
-    lanes = {lane: LaneState(lane, tuple(own and own[lane] for own in feeds)) for lane in range(stage.lanes)}
+    lanes = {
+        lane: LaneState(lane, tuple(own[lane] if own else None for own in feeds))
+        for lane in range(stage.lanes)
+    }
     return LoaderState(stage, 0, lanes)
 
 
