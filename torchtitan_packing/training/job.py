@@ -126,11 +126,13 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
     loss_of = make_loss(model, mesh, plan.execution.compiler_of("loss"), plan.step.z_loss)
     rehearse(plan, spec, model, loss_of, ranks)
 
+    charts = stack.enter_context(ExitStack())
     with ranks.together():
-        sinks = open_rank_charts(plan.metrics, plan.dump.local, plan.record, ranks.rank, state.step, stack)
+        sinks = open_rank_charts(plan.metrics, plan.dump.local, plan.record, ranks.rank, state.step, charts)
 
     take_over(plan, inputs.saved_steps, ranks)
     stack.enter_context(plan.dump.uploading())
+    stack.callback(charts.close)  # so that the last upload has their last events
     with ranks.together():
         if ranks.rank == 0:
             keep_log(plan.dump)

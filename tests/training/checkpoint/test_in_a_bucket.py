@@ -94,6 +94,21 @@ def test_logs_that_cannot_be_uploaded_cost_no_checkpoint_and_no_other_log(s3, un
     assert_is_unbroken(s3, unbroken, 4)
 
 
+def write_events_only_on_closing():
+    """As the writer's thread does with those that are still in its queue."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    add, close, queued = SummaryWriter.add_scalar, SummaryWriter.close, []
+    SummaryWriter.add_scalar = lambda *arguments: queued.append(arguments)
+    SummaryWriter.close = lambda writer: ([add(*arguments) for arguments in queued], close(writer))
+
+
+def test_the_last_events_of_a_chart_reach_the_bucket(s3):
+    run(s3, "--metrics.enable_tensorboard --training.steps 1", prepare=write_events_only_on_closing)
+    [events] = [name for name in files_under(s3.run) if "tfevents" in name]
+    assert b"grad_norm" in (s3.run / events).read_bytes()
+
+
 def test_an_old_checkpoint_that_cannot_be_deleted_costs_no_new_one(s3):
     s3.fail(lambda call: call.method == "DELETE" and call.path.endswith("step-1/.metadata"), 403)
     s3.fail(lambda call: call.method == "DELETE" and call.path.endswith("step-3.unfinished"), 403)
