@@ -41,7 +41,7 @@ def tokenize(path, folder="store", tok=None):
 
 
 def entries():
-    return [entry for entry in Path("cache").iterdir() if entry.is_dir()]
+    return [entry for entry in Path("cache").glob("*-*") if entry.is_dir()]
 
 
 def test_every_reading_option_is_part_of_the_identity(tmp_path):
