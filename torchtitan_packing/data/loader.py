@@ -39,8 +39,13 @@ class Step:
     """Finite data has ended when no rank has any. A step can be empty before that, if it has only ended lanes."""
 
     targets: int
+    """Those of the separate documents, however many of them share a token."""
+
+    weight: float
+    """The sum of the targets' weights, by which the loss is divided."""
+
     tokens: int
-    """Input tokens that are not padding."""
+    """Input tokens that are not padding. A shared token counts once."""
 
     source_tokens: list[int]
     source_epochs: list[int]
@@ -182,7 +187,12 @@ class StepLoader:
         if self._pin_memory:
             batches = [({k: v.pin_memory() for k, v in b.items()}, y.pin_memory()) for b, y in batches]
             sources = sources and [numbers.pin_memory() for numbers in sources]
-        targets = sum(np.count_nonzero(labels.numpy() != IGNORE_INDEX) for _, labels in batches)
+        labelled = [int(np.count_nonzero(labels.numpy() != IGNORE_INDEX)) for _, labels in batches]
+        targets = sum(labelled)
+        weight = sum(
+            inputs["loss_weights"].numpy().sum(dtype=np.float64) if "loss_weights" in inputs else count
+            for (inputs, _), count in zip(batches, labelled)
+        )
         tokens = [0] * len(data.sources)
         epochs = [0] * len(data.sources)
         for row in filter(None, rows):
@@ -194,5 +204,7 @@ class StepLoader:
         filled = sum(map(bool, rows))
         misses_lanes = len(batch) < engine.stage.lanes and data.epochs is not None
         has_data = filled > 0 or (misses_lanes and engine.has_rows_left(share.own_lanes))
-        step = Step(batches, filled, has_data, int(targets), sum(tokens), tokens, epochs, sources, rows)
+        step = Step(
+            batches, filled, has_data, targets, float(weight), sum(tokens), tokens, epochs, sources, rows
+        )
         return step, engine.state()

@@ -56,7 +56,7 @@ def migrated(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> Loa
             f"The loader state does not fit this run: the tokenizer was {saved['tokenizer']} and is "
             f"{listed.tokenizer.fingerprint}. Restore that, or {START_AFRESH}."
         )
-    settings = {"order": "stream", "version": 1, "lanes": 1} | saved["packing"]
+    settings = {"order": "stream", "version": 1, "lanes": 1, "share_prefixes": "off"} | saved["packing"]
     rules = settings.pop("version")
     order = settings["order"]
     sources = [_reopened(described, listed, saved["sources"], reopen) for described in saved["sources"]]

@@ -41,7 +41,9 @@ class OpenData:
 
     def layout(self, source: Source) -> Layout:
         overflow = source.config.overflow or self.packing.overflow
-        return Layout(self.seq_len, self.packing.strategy, overflow, self.packing.max_documents)
+        packing = self.packing
+        sharing = packing.share_prefixes or "merge_unweighted"
+        return Layout(self.seq_len, packing.strategy, overflow, packing.max_documents, sharing)
 
     def batch_tensors(self, rows: Sequence[Row]) -> Tensors:
         return batch_tensors(rows, self.seq_len, self.packing, self.vocab_size)

@@ -35,6 +35,9 @@ def resume(
         listed = replace(listed, packing=replace(listed.packing, overflow=before.packing.overflow))
     if listed.packing.lanes is None and before.lanes and not is_new_stage:
         listed = replace(listed, packing=replace(listed.packing, lanes=before.lanes))
+    sharing = before.packing.share_prefixes
+    if listed.packing.share_prefixes is None and (sharing == "off" or not is_new_stage):
+        listed = replace(listed, packing=replace(listed.packing, share_prefixes=sharing))
     known = before.known_sources
     stays, sources = match_sources(listed, saved, is_new_stage, reopen)
     data = replace(listed, sources=sources, repeat=before.repeat)

@@ -214,6 +214,8 @@ class LoaderState:
             )
         try:
             [stage] = stored["fingerprint"]
+            # Earlier releases shared no prefixes.
+            stage = stage | {"packing": {"share_prefixes": "off"} | stage["packing"]}
             lanes = {lane.lane: lane for lane in map(_LANE.validate_python, stored["lanes"])}
             return cls(_STAGE.validate_python(stage), stored["row"], lanes, stage["ended"])
         except (KeyError, TypeError, ValueError) as error:

@@ -6,12 +6,12 @@ A loader state names rows by number, so what these functions return must never c
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from torchtitan_packing.data.packing.packer import pack, pack_at_most
-from torchtitan_packing.data.packing.settings import OverflowOrAuto, Strategy
+from torchtitan_packing.data.packing.settings import OverflowOrAuto, SharePrefixes, Strategy
 from torchtitan_packing.data.sources.records import Counts
 
 _BLOCK_PIECES = 1 << 16  # packed together, which wastes about one row
@@ -25,6 +25,13 @@ class Layout:
     strategy: Strategy
     overflow: OverflowOrAuto
     max_documents: int = 0
+    share_prefixes: Literal[SharePrefixes, "merge_unweighted"] = "off"
+    """`merge_unweighted` merges only documents that have no target in common, so that no weights arise."""
+
+    def __repr__(self) -> str:
+        """Row indexes are named after this, and those without sharing keep the names of earlier releases."""
+        shown = (f"{key}={value!r}" for key, value in vars(self).items() if value != "off")
+        return f"Layout({', '.join(shown)})"
 
 
 class Bounds(NamedTuple):

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchtitan_packing.data.sources.settings import Overflow, check_settings
+from torchtitan_packing.errors import UserError
 
 Strategy = Literal["bfd", "wrapped", "none"]
 
 Order = Literal["stream", "global"]
 
 OverflowOrAuto = Literal["auto", Overflow]
+
+SharePrefixes = Literal["off", "merge", "tree"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,9 @@ class PackingConfig:
 
     max_documents: int = 0
     """The most documents in a row, not counting its padding. 0 means no limit."""
+
+    share_prefixes: SharePrefixes | None = None
+    """Compute tokens once that neighbouring chats begin with. Unset, the trainer chooses `tree` or `merge`."""
 
     mask_documents: bool = True
     """Keep attention inside each document. Off gives plain causal attention over the row."""
@@ -59,3 +65,14 @@ class PackingConfig:
         check_settings(self, "packing", seed=0, shuffle_files=1, window_rows=1, group_rows=0, max_documents=0)
         if self.lanes is not None:
             check_settings(self, "packing", lanes=1)
+        if self.share_prefixes == "tree" and (reason := self.why_no_trees()):
+            raise UserError(f"packing.share_prefixes is 'tree', but {reason}. Set it to 'merge'.")
+
+    def why_no_trees(self) -> str | None:
+        """Which of these settings rules out rows with branches, if any does."""
+        for key in ("mask_documents", "reset_positions"):
+            if not getattr(self, key):
+                return f"packing.{key} is off"
+        if self.strategy == "wrapped":
+            return "packing.strategy is 'wrapped', which cuts documents at the end of each row"
+        return None

@@ -7,10 +7,11 @@ from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import islice
-from operator import add, attrgetter
-from typing import Any, NamedTuple, Protocol
+from operator import add, attrgetter, not_
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import numpy as np
+from pydantic import Field
 from pydantic_core import from_json
 
 from torchtitan_packing.data.sources.files import FileChecksum
@@ -174,7 +175,7 @@ class Counts:
     """Documents that went on to be packed."""
 
     tokens: int = 0
-    """Their input tokens."""
+    """Their input tokens in rows, where a shared token stands once."""
 
     empty: int = 0
     """Records skipped because they are empty or have no target."""
@@ -189,6 +190,9 @@ class Counts:
     dropped: int = 0
     lost_tokens: int = 0
     """Input tokens lost to `truncate` and `drop`."""
+
+    shared_tokens: Annotated[int, Field(exclude_if=not_)] = 0
+    """Input tokens that shared prefixes saved. A 0 is not stored, so that token stores keep their bytes."""
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*map(add, as_numbers(self), as_numbers(other)))
