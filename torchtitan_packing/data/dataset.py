@@ -29,7 +29,7 @@ from torchtitan_packing.data.order.state import (
     with_lanes,
 )
 from torchtitan_packing.data.packing.rows import Tensors, row_tensors
-from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.packing.settings import LossReduction, PackingConfig
 from torchtitan_packing.data.sources.applying import refuse_idle_settings
 from torchtitan_packing.data.sources.records import Counts, total_counts
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
@@ -60,6 +60,7 @@ class HuggingFaceTextDataset(IterableDataset):
         stage: a state of a lower stage loads although the mix, `seq_len` or packing has changed.
         vocab_size: token ids at or beyond it are refused.
         state: a `state_dict` to go on from. Files that have not changed since are not read for their checksums.
+        loss_reduction: `record` divides each record's loss weights by its number of targets.
         read_options: the keys of `[data]`, such as `text_column` or `split`.
     """
 
@@ -82,6 +83,7 @@ class HuggingFaceTextDataset(IterableDataset):
         stage: int = 1,
         vocab_size: int | None = None,
         state: Mapping[str, Any] | None = None,
+        loss_reduction: LossReduction = "token",
         **read_options: Any,
     ) -> None:
         if not 0 <= dp_rank < dp_world_size:
@@ -94,7 +96,14 @@ class HuggingFaceTextDataset(IterableDataset):
             mix = [SourceConfig(dataset=dataset_name, dataset_path=path, **read_options)]
         mix = complete_mix(mix, options.cache_dir)
         passes = None if infinite else epochs
-        settings = DataSettings(mix=mix, seq_len=seq_len, packing=packing, epochs=passes, stage=stage)
+        settings = DataSettings(
+            mix=mix,
+            seq_len=seq_len,
+            packing=packing,
+            epochs=passes,
+            stage=stage,
+            loss_reduction=loss_reduction,
+        )
         sources = SourceOpener().open(mix, pins_of(sources_in(state)))
         refuse_idle_settings(sources)
         tokenizer = tokenizer_of_stores(as_tokenizer(tokenizer), sources)

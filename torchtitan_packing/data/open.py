@@ -13,7 +13,7 @@ from typing import Any
 
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.order.open_data import OpenData
-from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.packing.settings import LossReduction, PackingConfig
 from torchtitan_packing.data.sources.amounts import amounts
 from torchtitan_packing.data.sources.applying import refuse_idle_settings, refuse_slice
 from torchtitan_packing.data.sources.files import MANIFEST, SMALL_SOURCE_BYTES, pin_files, refuse_lfs_pointer
@@ -54,13 +54,23 @@ class DataSettings:
     """None repeats the data without end."""
 
     stage: int = 1
+    loss_reduction: LossReduction = "token"
 
     def with_sources(
         self, sources: Sequence[Source], tokenizer: HuggingFaceTokenizer, vocab_size: int | None
     ) -> OpenData:
         """`sources` are those of `mix`, opened. They get its weights."""
         weighted = [source.with_weight(config.weight) for source, config in zip(sources, self.mix)]
-        return OpenData(weighted, tokenizer, self.seq_len, self.packing, self.epochs, self.stage, vocab_size)
+        return OpenData(
+            weighted,
+            tokenizer,
+            self.seq_len,
+            self.packing,
+            self.epochs,
+            self.stage,
+            vocab_size,
+            loss_reduction=self.loss_reduction,
+        )
 
 
 def _run_here(action: Callable[[], Any]) -> Any:

@@ -38,6 +38,9 @@ class Block:
     records: np.ndarray
     """For each record: its file, its number and line in that file, and how many documents it gave."""
 
+    loss_weights: np.ndarray | None = None
+    """Unshifted, one for each token. None means that every weight is 1."""
+
     def __post_init__(self) -> None:
         self._document_offsets = np.append(0, np.cumsum(self.lengths))
         self._first_documents = np.append(0, np.cumsum(self.documents_per_record.clip(0)))
@@ -55,10 +58,11 @@ class Block:
         lengths: Any,
         text_bytes: list[int],
         documents: list[int],
+        weights: np.ndarray | None = None,
     ) -> "Block":
         rows = [(file, record[0], record[2], count) for (file, record), count in zip(batch, documents)]
         sizes = np.array(lengths, np.int64), np.array(text_bytes, np.int64)
-        return cls(source.shards, tokens, labels, *sizes, np.array(rows, np.int64).reshape(-1, 4))
+        return cls(source.shards, tokens, labels, *sizes, np.array(rows, np.int64).reshape(-1, 4), weights)
 
     @classmethod
     def of(cls, source: Source, batch: Batch, results: Sequence[Encoded]) -> "Block":
@@ -80,6 +84,7 @@ class Block:
             [len(document.ids) for document in documents],
             [document.text_bytes for document in documents],
             counts,
+            _joined_weights([(document.ids, document.weights) for document in documents]),
         )
 
     @classmethod
@@ -92,6 +97,7 @@ class Block:
             np.concatenate([block.lengths for block in blocks]),
             np.concatenate([block.text_bytes for block in blocks]),
             np.concatenate([block.records for block in blocks]),
+            _joined_weights([(block.tokens, block.loss_weights) for block in blocks]),
         )
 
     def __getitem__(self, records: slice) -> "Block":
@@ -105,6 +111,7 @@ class Block:
             lengths=self.lengths[documents],
             text_bytes=self.text_bytes[documents],
             records=self.records[records],
+            loss_weights=None if self.loss_weights is None else self.loss_weights[tokens],
         )
 
     @property
@@ -135,6 +142,9 @@ class Block:
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         return self.tokens, self.tokens if self.labels is None else self.labels
 
+    def weights(self) -> np.ndarray | None:
+        return self.loss_weights
+
     def extent(self, record: int) -> list[int]:
         return self.offsets[record : record + 2].tolist()
 
@@ -157,6 +167,15 @@ class Block:
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, np.int32), *arrays], dtype=np.int32, casting="unsafe")
+
+
+def _joined_weights(runs: list[tuple[np.ndarray, np.ndarray | None]]) -> np.ndarray | None:
+    """Each run is some tokens and their weights."""
+    if all(weights is None for _, weights in runs):
+        return None
+    return np.concatenate(
+        [np.ones(len(ids), np.float32) if weights is None else weights for ids, weights in runs]
+    )
 
 
 class BlockReader:
@@ -218,5 +237,7 @@ def _read_leftovers(source: Source, encode: Callable[[Batch], Block], leftovers:
         span = slice(begin + start, begin + min(start + length + 1, size))
         ids = own.tokens[span]
         entries.append((file, (*position, None)))
-        results.append([Tokens(ids, ids if own.labels is None else own.labels[span])] if len(ids) > 1 else [])
+        labels = ids if own.labels is None else own.labels[span]
+        weights = None if own.loss_weights is None else own.loss_weights[span]
+        results.append([Tokens(ids, labels, weights=weights)] if len(ids) > 1 else [])
     return Block.of(source, entries, results)

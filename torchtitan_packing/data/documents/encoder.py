@@ -1,9 +1,10 @@
 """Records to documents: tokens with their unshifted labels."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.documents.transforms import transformed
 from torchtitan_packing.data.documents.turns import Rendered
 from torchtitan_packing.data.documents.values import as_text, given_tokens, id_array
+from torchtitan_packing.data.documents.weights import weighted
 from torchtitan_packing.data.sources.columns import SYSTEM_COLUMNS, Columns, is_quoted, not_honoured
 from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Tokens, first_records, parse, place
 from torchtitan_packing.data.sources.source import Source
@@ -28,7 +30,15 @@ from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import IGNORE_INDEX
 
 # A document before the batch's texts are tokenized together.
-_Draft = str | Rendered | Tokens
+_Content = str | Rendered | Tokens
+
+
+class _Weighted(NamedTuple):
+    content: _Content
+    weight: float
+
+
+_Draft = _Content | _Weighted
 _SAMPLE_RECORDS = 200
 
 
@@ -102,7 +112,7 @@ class Encoder:
         self._may_be_templated = False
 
     def _encode_drafts(self, batch: Batch, records: list[list[_Draft] | BrokenRecord]) -> list[Encoded]:
-        drafts = [draft for record in records if isinstance(record, list) for draft in record]
+        drafts = [_content(draft) for record in records if isinstance(record, list) for draft in record]
         texts = iter(self._text_ids([draft for draft in drafts if isinstance(draft, str)], True, True))
         self._refuse_if_templated(batch)
         chats = chat_tokens([draft for draft in drafts if isinstance(draft, Rendered)], self._tokenizer)
@@ -112,15 +122,18 @@ class Encoder:
                 results.append(drafts_or_error)
                 continue
             documents = []
-            for draft in drafts_or_error:
+            for given in drafts_or_error:
+                draft = _content(given)
                 if isinstance(draft, str):
                     ids = next(texts)
                     tokens = Tokens(ids, ids, 0 if self._as_markup else _utf8_size(draft))
                 else:
                     tokens = next(chats) if isinstance(draft, Rendered) else draft
+                if isinstance(given, _Weighted):
+                    tokens = weighted(tokens, given.weight)
                 if len(tokens.ids) < 2 or (tokens.has_labels and tokens.labels[1:].max() == IGNORE_INDEX):
                     continue
-                if self._vocab_size and (self._may_exceed_vocabulary or tokens is draft):
+                if self._vocab_size and (self._may_exceed_vocabulary or isinstance(draft, Tokens)):
                     check_ids(tokens, self._vocab_size, place(self._source.shards[file].name, record, line))
                 documents.append(tokens)
             results.append(documents)
@@ -160,7 +173,12 @@ class Encoder:
             ("text", {"text": s}) if isinstance(s, str) else self._columns.read(parse(s)) for s in samples
         ]
 
-    def _drafts(self, kind: str, values: dict[str, Any]) -> list[_Draft]:
+    def _drafts(self, kind: str, values: dict[str, Any]) -> Sequence[_Draft]:
+        weight = values.pop("weight", 1)
+        contents = self._contents(kind, values) if weight else []
+        return contents if weight == 1 else [_Weighted(content, weight) for content in contents]
+
+    def _contents(self, kind: str, values: dict[str, Any]) -> list[_Content]:
         if kind == "preference":
             kind = "completion"
             values = chosen_as_completion(values)
@@ -225,6 +243,10 @@ class Encoder:
         return Tokens(id_array(ids), id_array([IGNORE_INDEX] * context + ids[context:]))
 
 
+def _content(draft: _Draft) -> _Content:
+    return draft.content if isinstance(draft, _Weighted) else draft
+
+
 def _utf8_size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode())
 
@@ -236,7 +258,7 @@ def _is_bare(values: dict[str, Any]) -> bool:
 
 
 def check_ids(tokens: Tokens, vocab_size: int, where: str) -> None:
-    ids, labels, _ = tokens
+    ids, labels = tokens[:2]
     worst = int(ids.min()) if ids.min() < 0 else int(max(ids.max(), labels.max()))
     if not 0 <= worst < vocab_size:
         raise UserError(

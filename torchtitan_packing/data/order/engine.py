@@ -20,7 +20,7 @@ from torchtitan_packing.data.order.lanes import RankShare, spread
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.schedule import GROUPED_RUNS, Schedule, deal, sorted_strip
 from torchtitan_packing.data.order.state import FeedState, LaneState, LoaderState, Stage
-from torchtitan_packing.data.packing.rows import Row
+from torchtitan_packing.data.packing.rows import Row, Span
 from torchtitan_packing.data.sources.records import Counts
 from torchtitan_packing.data.store.corpus import check_spans
 
@@ -355,9 +355,11 @@ class RowEngine:
     def _rows_of(self, found: list[_Found | None]) -> list[Row]:
         spans = [row.block.row_index.spans(row.block.row_at(row.turn)) if row else [] for row in found]
         check_spans(spans)
-        return [
-            Row(own, row.source, row.block.state.epoch) if row else Row() for own, row in zip(spans, found)
-        ]
+        return [self._row(own, row) if row else Row() for own, row in zip(spans, found)]
+
+    def _row(self, spans: list[Span], found: _Found) -> Row:
+        scales = self.data.scales(spans, self.stage.sources[found.source].layout)
+        return Row(spans, found.source, found.block.state.epoch, scales)
 
     def _has_row(self, number: int, index: int) -> bool:
         lane = self._lanes.get(number)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.packing.layout import Layout
-from torchtitan_packing.data.packing.rows import Row, Tensors, batch_tensors
-from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.packing.reduction import record_scales
+from torchtitan_packing.data.packing.rows import Row, Span, Tensors, batch_tensors
+from torchtitan_packing.data.packing.settings import LossReduction, PackingConfig
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
 
@@ -29,10 +31,15 @@ class OpenData:
     is_preview: bool = False
     """Whether conversations that do not fit a row are only reported, as by `inspect`, and not refused."""
 
+    loss_reduction: LossReduction = "token"
+    """`record` divides each record's weights by its number of targets. It moves no token."""
+
     def __post_init__(self) -> None:
         for key, value in (("seq_len", self.seq_len), ("epochs", self.epochs), ("data_stage", self.stage)):
             if value is not None and value < 1:
                 raise UserError(f"training.{key} is {value}; it must be at least 1.")
+        if self.loss_reduction not in get_args(LossReduction):
+            raise UserError(f"training.loss_reduction is {self.loss_reduction!r}; choose token or record.")
         for source in self.sources:
             check_tokenizer(source, self.tokenizer)
 
@@ -44,6 +51,10 @@ class OpenData:
         packing = self.packing
         sharing = packing.share_prefixes or "merge_unweighted"
         return Layout(self.seq_len, packing.strategy, overflow, packing.max_documents, sharing)
+
+    def scales(self, spans: Sequence[Span], layout: Layout) -> Sequence[float]:
+        """What the loss reduction multiplies each span's weights by. It is empty if they stay as they are."""
+        return record_scales(spans, layout) if self.loss_reduction == "record" else ()
 
     def batch_tensors(self, rows: Sequence[Row]) -> Tensors:
         return batch_tensors(rows, self.seq_len, self.packing, self.vocab_size)

@@ -1,6 +1,7 @@
 """A row as a list of pieces of documents, and its conversion to tensors."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, repeat
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from torchtitan_packing.data.documents.encoder import check_ids
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
+from torchtitan_packing.data.packing.collate import RowInputs
 from torchtitan_packing.data.packing.settings import PackingConfig
 from torchtitan_packing.data.sources.records import Tokens, place
 from torchtitan_packing.segments import IGNORE_INDEX, positions_from_seq_lens
@@ -31,6 +33,9 @@ class TokenShard(Protocol):
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and their unshifted labels. Plain text gives the same array twice."""
+
+    def weights(self) -> np.ndarray | None:
+        """The float32 weight of each label, or None if all are 1."""
 
     def extent(self, record: int) -> list[int]:
         """Where a record begins and ends in the arrays."""
@@ -66,6 +71,8 @@ class Piece(NamedTuple):
     file: str
     record: int
     line: int
+    scale: float = 1.0
+    """What the loss reduction multiplies the document's weights by."""
 
     @property
     def is_target(self) -> np.ndarray:
@@ -74,6 +81,13 @@ class Piece(NamedTuple):
     @property
     def targets(self) -> int:
         return int(self.is_target.sum())
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The loss weight at each input token, which is 0 where it has no target."""
+        own = self.document.weights
+        shifted = np.float32(1) if own is None else own[self.start + 1 : self.start + self.length + 1]
+        return self.is_target * shifted * np.float32(self.scale)
 
     @property
     def cut_targets(self) -> int:
@@ -108,9 +122,12 @@ class Piece(NamedTuple):
 class Row:
     """Pieces of one source's documents. Iterating describes them, which training itself never needs."""
 
-    __slots__ = ("source", "epoch", "spans", "slices", "lengths")
+    __slots__ = ("source", "epoch", "spans", "slices", "lengths", "scales", "weights")
 
-    def __init__(self, spans: Sequence[Span] = (), source: int = 0, epoch: int = 0) -> None:
+    def __init__(
+        self, spans: Sequence[Span] = (), source: int = 0, epoch: int = 0, scales: Sequence[float] = ()
+    ) -> None:
+        """`scales` has a factor for each span's weights, if the loss is reduced by record."""
         self.source = source
         self.epoch = epoch
         self.spans = spans
@@ -118,19 +135,29 @@ class Row:
         """Each piece's inputs and shifted labels."""
 
         self.lengths: list[int] = []
-        for shard, record, start, length in spans:
+        self.scales = scales
+        self.weights: dict[int, np.ndarray] = {}
+        """The shifted, scaled weights of those pieces that have any. They count only at the targets."""
+
+        for piece, (shard, record, start, length) in enumerate(spans):
             (begin, end) = shard.extent(record)
             (tokens, labels) = shard.arrays()
             begin += start
             end = begin + length if length else end - 1
             self.slices.append((tokens[begin:end], labels[begin + 1 : end + 1]))
             self.lengths.append(end - begin)
+            if (weights := shard.weights()) is not None:
+                self.weights[piece] = weights[begin + 1 : end + 1]
+        for piece, scale in enumerate(scales):
+            self.weights[piece] = self.weights.get(piece, np.ones(self.lengths[piece], np.float32)) * scale
 
     def __len__(self) -> int:
         return len(self.spans)
 
     def __iter__(self) -> Iterator[Piece]:
-        for (shard, record, start, _), length in zip(self.spans, self.lengths):
+        for (shard, record, start, _), length, scale in zip(
+            self.spans, self.lengths, self.scales or repeat(1.0)
+        ):
             (first, last) = shard.extent(record)
             (tokens, labels) = shard.arrays()
             edges = [first, *shard.inner_starts(first + 1, last).tolist(), last]
@@ -138,8 +165,10 @@ class Row:
             ids = tokens[begin:end]
             own = labels[begin:end]
             document = Tokens(ids, ids if np.array_equal(ids, own) else own, shard.text_size(begin))
+            if (weights := shard.weights()) is not None:
+                document = document._replace(weights=weights[begin:end])
             yield Piece(
-                document, first + start - begin, length, self.source, self.epoch, *shard.origin(record)
+                document, first + start - begin, length, self.source, self.epoch, *shard.origin(record), scale
             )
 
     def attention_cost(self, seq_len: int) -> int:
@@ -162,7 +191,10 @@ def row_tensors(row: Row, seq_len: int, packing: PackingConfig, vocab_size: int 
     """Here `seq_lens` is as wide as the row, so that any rows can be collated."""
     arrays = np.empty(seq_len, np.int64), np.empty(seq_len, np.int64), np.zeros(seq_len, np.int64)
     _fill(row, *arrays)
-    return _tensors([row], packing, vocab_size, *arrays)
+    tensors, labels = _tensors([row], packing, vocab_size, *arrays)
+    inputs = RowInputs(tensors)
+    inputs.labels = labels
+    return inputs, labels
 
 
 def _fill(row: Row, inputs: np.ndarray, labels: np.ndarray, seq_lens: np.ndarray) -> None:
@@ -177,6 +209,19 @@ def _fill(row: Row, inputs: np.ndarray, labels: np.ndarray, seq_lens: np.ndarray
         inputs[at:] = 0
         labels[at:] = IGNORE_INDEX
         seq_lens[len(row)] = len(inputs) - at
+
+
+def _loss_weights(rows: Sequence[Row], labels: np.ndarray) -> np.ndarray | None:
+    """Of the shape of `labels`, or None if every target has the weight 1."""
+    if not any(row.weights for row in rows):
+        return None
+    is_target = labels != IGNORE_INDEX
+    weights = is_target.astype(np.float32)
+    for row, weights_T in zip(rows, weights.reshape(len(rows), -1)):
+        starts = [0, *accumulate(row.lengths)]
+        for piece, own in row.weights.items():
+            weights_T[starts[piece] : starts[piece + 1]] *= own
+    return None if np.array_equal(weights, is_target) else weights
 
 
 def _tensors(
@@ -194,6 +239,8 @@ def _tensors(
             check_ids(piece.document, vocab_size, piece.place)
 
     batch = {"input": torch.from_numpy(inputs), "seq_lens": torch.from_numpy(seq_lens)}
+    if (weights := _loss_weights(rows, labels)) is not None:
+        batch["loss_weights"] = torch.from_numpy(weights)
     if not packing.reset_positions:
         batch["positions"] = torch.arange(inputs.shape[-1]).expand(inputs.shape).contiguous()
     elif not packing.mask_documents:

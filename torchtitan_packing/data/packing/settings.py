@@ -8,6 +8,8 @@ from torchtitan_packing.errors import UserError
 
 Strategy = Literal["bfd", "wrapped", "none"]
 
+LossReduction = Literal["token", "record"]
+
 Order = Literal["stream", "global"]
 
 OverflowOrAuto = Literal["auto", Overflow]

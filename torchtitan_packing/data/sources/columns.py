@@ -1,6 +1,7 @@
 """Which columns of a record hold its content."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -34,6 +35,7 @@ _SHAPES = (
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
 TURN_FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train", "training", "trainable")
 FLAG_VALUES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+WEIGHT_COLUMNS = ("weight", "loss_weight", "loss_weights", "loss_scale", "sample_weight")
 GEMINI_SYSTEM = ("system_instruction", "systeminstruction")
 SYSTEM_COLUMNS = ("system", "system_prompt", *GEMINI_SYSTEM, "instructions")
 MEDIA_NAME = re.compile(
@@ -90,7 +92,11 @@ def columns_to_read(names: list[str], options: ReadOptions) -> list[str]:
     """
     columns = Columns(options, SourceWarnings(), "")
     layouts = columns.layouts(tuple(names))
-    needed = {key for layout in layouts for key in (*layout.keys.values(), *layout.checked, *layout.others)}
+    needed = {
+        key
+        for layout in layouts
+        for key in (*layout.keys.values(), *layout.checked, *layout.others, *layout.weights)
+    }
     return [name for name in names if name in needed] or names
 
 
@@ -124,6 +130,16 @@ def not_honoured(key: str, problem: str) -> BrokenRecord:
     )
 
 
+def as_weight(value: Any) -> float | None:
+    """A number from 0 up, or a switch, perhaps as the text of a CSV cell. None if the value is neither."""
+    word = _plain(value)
+    with suppress(ValueError):
+        number = float(_SWITCHES.get(word, word))
+        if 0 <= number < math.inf:
+            return number
+    return None
+
+
 def _variable(value: Any) -> Any:
     """A CSV cell holds a switch or a list only as text."""
     if not isinstance(value, str):
@@ -152,6 +168,8 @@ class _ColumnRoles(NamedTuple):
     """Beside a conversation, all remaining columns."""
 
     unused: frozenset[str]
+    weights: tuple[str, ...]
+    """The columns that weight the loss."""
 
     def null_share(self, record: dict[str, Any]) -> float:
         return sum(record[key] is None for key in self.content) / len(self.content)
@@ -191,7 +209,7 @@ class Columns:
         best = layouts[0]
         if len(layouts) > 1:
             best = min(layouts, key=lambda fit: fit.null_share(record))
-        kind, content, keys, checked, variables, others, unused = best
+        kind, content, keys, checked, variables, others, unused, weights = best
         if content == ("contents",) and isinstance(_variable(record["contents"]), str) and not self._is_named:
             raise BrokenRecord(
                 self._no_content(record)
@@ -210,6 +228,8 @@ class Columns:
             for role, key in keys.items()
             if record[key] is not None or key in content
         }
+        if weights:
+            values["weight"] = math.prod(self._weight(key, record[key]) for key in weights)
         if others:
             values["others"] = {key: record[key] for key in others}
         if (variables or checked) and (given := self._variables(record, variables, checked)):
@@ -219,10 +239,17 @@ class Columns:
     def _text_column(self, columns: tuple[str, ...]) -> str | None:
         """The column of plain text, if a record with these columns can be nothing else, whatever their values."""
         layouts = self.layouts(columns)
-        if len(layouts) != 1 or layouts[0].kind != "text" or layouts[0].checked:
+        if len(layouts) != 1 or layouts[0].kind != "text" or layouts[0].checked or layouts[0].weights:
             return None
         self._note(layouts[0].unused)
         return layouts[0].keys["text"]
+
+    def _weight(self, key: str, value: Any) -> float:
+        if value is None or _plain(value) == "":
+            return 1.0
+        if (weight := as_weight(value)) is None:
+            raise not_honoured(key, f"is {str(value)[:40]!r}, and a loss weight is a finite number from 0 up")
+        return weight
 
     def _note(self, unused: frozenset[str]) -> None:
         if unused not in self._noted:
@@ -269,6 +296,8 @@ class Columns:
             names = {role: (role == "labels" and self._labels) or role for role in optional}
             keys = content | {role: key for role, name in names.items() if (key := _key(others, name))}
             unused = [key for key in others if key not in keys.values()]
+            weights = tuple(key for key in unused if _plain(key) in WEIGHT_COLUMNS)
+            unused = [key for key in unused if key not in weights]
             has_turns = kind not in _WITHOUT_TURNS
             variables = tuple(key for key in unused if has_turns and key in self._template_variables())
             unused = [key for key in unused if key not in variables]
@@ -276,7 +305,9 @@ class Columns:
             checked = tuple(key for key in unused if _plain(key) in watched)
             rest = tuple(key for key in unused if has_turns and key not in checked)
             left = frozenset(str(key) for key in unused if key not in checked or _plain(key) not in _RATINGS)
-            found.append(_ColumnRoles(kind, tuple(content.values()), keys, checked, variables, rest, left))
+            found.append(
+                _ColumnRoles(kind, tuple(content.values()), keys, checked, variables, rest, left, weights)
+            )
         return found
 
     def _passes(self, key: str, record: dict[str, Any], keys: dict[str, str], kind: str) -> bool:

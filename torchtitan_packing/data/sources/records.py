@@ -57,6 +57,9 @@ class Tokens(NamedTuple):
     text_bytes: int = 0
     """The UTF-8 bytes of the plain text that it was made of. 0 where that is not known."""
 
+    weights: np.ndarray | None = None
+    """Unshifted float32, which counts only at the targets and is above 0 there. None means 1 for each."""
+
     @property
     def has_labels(self) -> bool:
         """Where every token is a target, one array serves as both."""

@@ -121,6 +121,7 @@ class MappedShard:
     tokens: MappedArray
     offsets: MappedArray
     labels: MappedArray | None = field(default=None, kw_only=True)
+    loss_weights: MappedArray | None = field(default=None, kw_only=True)
     starts: MappedArray | None = field(default=None, kw_only=True)
     """Where each document begins that is not the first of its record, in rising order."""
 
@@ -138,6 +139,9 @@ class MappedShard:
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         tokens = self.tokens.array
         return tokens, self.labels.array if self.labels else tokens
+
+    def weights(self) -> np.ndarray | None:
+        return self.loss_weights.array if self.loss_weights else None
 
     def extent(self, record: int) -> list[int]:
         record += self.first
@@ -164,7 +168,7 @@ class MappedShard:
         return 0
 
     def check(self) -> None:
-        for mapped in (self.tokens, self.offsets, self.labels, self.starts):
+        for mapped in (self.tokens, self.offsets, self.labels, self.loss_weights, self.starts):
             if mapped:
                 mapped.check()
 

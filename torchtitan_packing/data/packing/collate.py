@@ -1,0 +1,31 @@
+"""Lets torch collate rows of which only some have `loss_weights` or `shared_lens`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from torchtitan_packing.segments import IGNORE_INDEX
+
+
+class RowInputs(dict[str, torch.Tensor]):
+    """A single row's `input_dict`. Looking up an optional key that it lacks gives what that absence means."""
+
+    labels: torch.Tensor
+
+    def __missing__(self, key: str) -> torch.Tensor:
+        if key == "loss_weights":
+            return (self.labels != IGNORE_INDEX).float()
+        if key == "shared_lens":
+            return torch.zeros_like(self["seq_lens"])
+        raise KeyError(key)
+
+
+def _collate_rows(rows: Sequence[RowInputs], *, collate_fn_map: Any = None) -> dict[str, Any]:
+    """The batch has every key that some row has. For a plain dict, torch takes those of the first row."""
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: collate([row[key] for row in rows], collate_fn_map=collate_fn_map) for key in keys}
+
+
+default_collate_fn_map[RowInputs] = _collate_rows  # as the docs of `default_collate` extend it
