@@ -102,3 +102,37 @@ def test_no_number_of_targets_compiles_again():
         found = with_gradients(chunked_cross_entropy, hidden, weight, chosen, loss_of_chunk=loss_of_chunk)
         torch.testing.assert_close(found, with_gradients(plain_loss, hidden, weight, chosen))
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_weights_reach_the_loss_the_z_loss_and_every_gradient(compiled):
+    hidden, weight, labels = inputs()
+    bias = torch.randn(len(weight), requires_grad=True)
+    weights = 3 * torch.rand(labels.shape) * (labels != -100)
+    logits = 1.5 * torch.tanh(F.linear(hidden, weight, bias) / 1.5)
+    each = F.cross_entropy(logits.mT, labels, reduction="none")
+    right = (weights * each).sum()
+    right_z = (weights * logits.logsumexp(-1).square()).sum()
+    z = torch.zeros(())
+    by_token = torch.zeros(labels.shape)
+    options = {"loss_of_chunk": compiled_chunk_loss("aot_eager")} if compiled else {"chunk_tokens": 7}
+    options |= {"bias": bias, "cap": 1.5, "z_weight": 0.1, "z_total": z, "token_losses": by_token}
+    ours = chunked_cross_entropy(hidden, weight, labels, loss_weights=weights, **options)
+    torch.testing.assert_close([ours, z, by_token], [right, right_z, each])
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, (hidden, weight, bias)) for x in (ours, right + 0.1 * right_z))
+    )
+
+
+def test_bfloat16_does_not_round_the_weights():
+    factor = 1 + 2**-9 - 2**-13  # No bfloat16 number changes by so little.
+    hidden, weight, labels = inputs(torch.bfloat16, tokens=500, vocab_size=500)
+    # The products' own rounding must average out, so another weight has already spread their low bits.
+    spread = 1 + torch.rand(labels.shape)
+    bias = torch.zeros(len(weight), dtype=torch.bfloat16, requires_grad=True)
+    results = []
+    for weights in (spread.bfloat16().float(), spread.bfloat16().float() * factor):
+        total = chunked_cross_entropy(hidden, weight, labels, bias=bias, loss_weights=weights)
+        results.append([total, *torch.autograd.grad(total / 35, (hidden, weight, bias))])
+    for plain, scaled in zip(*results):
+        assert (scaled.double().norm() / plain.double().norm()).item() == pytest.approx(factor, abs=5e-4)

@@ -64,6 +64,7 @@ def chunked_cross_entropy(
     weight_VC: Tensor,
     labels: Tensor,
     *,
+    loss_weights: Tensor | None = None,
     bias: Tensor | None = None,
     cap: float | None = None,
     chunk_tokens: int = CHUNK_TOKENS,
@@ -75,13 +76,17 @@ def chunked_cross_entropy(
     """Returns the float32 sum of the targets' losses under the logits `hidden @ weight_VC.T + bias`.
 
     Pass `labels` on the host: the targets are found there, so labels on a GPU cost a host sync.
+    `loss_weights` have their shape and lie beside them. They multiply each target's loss and z-loss.
     With a `cap`, the logits become `cap * tanh(logits / cap)`.
-    Each target's loss is written to its place in `token_losses`, which has the shape of `labels`.
+    Each target's unweighted loss is written to its place in `token_losses`, which has the shape of `labels`.
     The z-loss, which is the sum of the targets' squared log-sum-exps, is added to `z_total`. It is not in the
     returned value, but `z_weight` times it is in the gradient.
     """
     labels = labels.cpu().flatten().long()
     places_N = (labels != IGNORE_INDEX).nonzero().flatten()
+    factors_N = None
+    if loss_weights is not None:
+        factors_N = upload(loss_weights.cpu().flatten()[places_N].float(), hidden.device)
     inputs = (hidden, weight_VC, bias)
     with_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     return _ChunkedCrossEntropy.apply(
@@ -91,6 +96,7 @@ def chunked_cross_entropy(
         cap,
         upload(places_N, hidden.device),
         upload(labels[places_N], hidden.device),
+        factors_N,
         chunk_tokens,
         loss_of_chunk,
         with_gradient,
@@ -110,10 +116,30 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
+def _weighted(x: Tensor, factors_N: Tensor | None) -> Tensor:
+    """Multiplies each target's entries by its float32 factor. Only the product is rounded."""
+    if factors_N is None:
+        return x
+    return (x * (factors_N if x.ndim == 1 else factors_N[:, None])).to(x.dtype)
+
+
+def _weighted_sum(x_NV: Tensor, factors_N: Tensor | None) -> Tensor:
+    """Sums over the targets, and makes no other [N, V] tensor."""
+    if factors_N is None:
+        return x_NV.sum(0)
+    # A product needs one dtype, so what rounding takes from the factors goes into a second row.
+    rounded_N = factors_N.to(x_NV.dtype)
+    rest_N = (factors_N - rounded_N).to(x_NV.dtype)
+    return (torch.stack([rounded_N, rest_N]) @ x_NV).sum(
+        0, dtype=torch.promote_types(x_NV.dtype, torch.float32)
+    )
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Computes the gradients while a chunk's logits exist, so nothing is computed twice.
 
-    Of the T tokens, the N at `places_N` are targets.
+    Of the T tokens, the N at `places_N` are targets. Their loss weights, `factors_N`, are applied to [N, C]
+    tensors, which are far smaller than the logits.
     """
 
     @staticmethod
@@ -125,6 +151,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         cap: float | None,
         places_N: Tensor,
         labels_N: Tensor,
+        factors_N: Tensor | None,
         chunk_tokens: int,
         loss_of_chunk: ChunkLoss,
         with_gradient: bool,
@@ -143,22 +170,23 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         for start in range(0, len(labels_N), chunk_tokens):
             places = places_N[start : start + chunk_tokens]
             labels = labels_N[start : start + chunk_tokens]
+            factors = None if factors_N is None else factors_N[start : start + chunk_tokens]
             hidden = hidden_TC.index_select(0, places)
             loss, z, grad_logits = loss_of_chunk(
                 F.linear(hidden, weight_VC, bias_V), labels, with_gradient, cap, z_weight
             )
-            total += loss.sum()
+            total += _weighted(loss, factors).sum()
             if z_total is not None:
-                z_total += z.square().sum()
+                z_total += _weighted(z.square(), factors).sum()
             if token_losses is not None:
                 token_losses.view(-1).index_copy_(0, places, loss.to(token_losses.dtype))
             if grad_logits is None:
                 continue
-            grad_hidden_TC.index_copy_(0, places, grad_logits @ weight_VC)
+            grad_hidden_TC.index_copy_(0, places, _weighted(grad_logits @ weight_VC, factors))
             if grad_weight_VC is not None:
-                _add_product(grad_weight_VC, grad_logits.T, hidden)
+                _add_product(grad_weight_VC, grad_logits.T, _weighted(hidden, factors))
             if grad_bias_V is not None:
-                grad_bias_V += grad_logits.sum(0)
+                grad_bias_V += _weighted_sum(grad_logits, factors)
             del grad_logits
         return total
 
@@ -173,4 +201,4 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             torch.mul(grad_weight_VC, grad, out=scaled_VC)
         scaled_V = None if grad_bias_V is None else (grad_bias_V * grad).to(grad_hidden_TC.dtype)
         # A 0-dim factor would be rounded to bfloat16 first, which biases every gradient alike.
-        return (grad_hidden_TC * grad[None]).to(grad_hidden_TC.dtype), scaled_VC, scaled_V, *[None] * 9
+        return (grad_hidden_TC * grad[None]).to(grad_hidden_TC.dtype), scaled_VC, scaled_V, *[None] * 10

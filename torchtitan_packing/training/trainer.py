@@ -212,7 +212,7 @@ class Trainer:
         return None
 
     def _train_step(self, step: int, data: Step, stats: BatchStats, lr: float) -> dict[str, Any]:
-        """One update. Losses are divided by the global batch's counts, so the ranks' gradients add up."""
+        """One update. Losses are divided by the global batch's sums, so the ranks' gradients add up."""
         parts = self.parts
         parts.optimizer.zero_grad()
         _seed_dropout(self.state.seed, step, self.ranks.rank)
@@ -223,10 +223,10 @@ class Trainer:
             own = parts.loss_of(input_dict, labels)
             objective = own.total + parts.spec.aux_loss_weight * own.sums.get("aux_loss", 0)
             balancing = parts.balancer.loss(own.sums) if parts.balancer else 0
-            (objective / max(stats.targets, 1) + balancing / max(stats.tokens, 1)).backward()
-            sums.add(own, labels, sources)
+            (objective / stats.divisor + balancing / max(stats.tokens, 1)).backward()
+            sums.add(own, labels, input_dict.get("loss_weights"), sources)
         grad_norm = clip_gradients(parts.model, self.plan.step.max_norm).item()
-        figures, totals = sums.reduce(stats.targets)
+        figures, totals = sums.reduce(stats)
         loss = figures["loss"]
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise SharedError(

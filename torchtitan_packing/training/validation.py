@@ -1,4 +1,7 @@
-"""The validation loss: the mean over each set's targets. Every validation reads a set from its start."""
+"""The validation loss: the mean over each set's targets. Every validation reads a set from its start.
+
+Each target counts once, whatever its weight, and the sets' rows share no prefixes.
+"""
 
 import math
 from collections.abc import Mapping
@@ -103,6 +106,7 @@ class Validator:
                     first + mesh.dp_rank + i * mesh.dp_size < self.most_rows for i in range(batch_size)
                 )
                 [(input_dict, labels)] = step.batches
+                input_dict.pop("loss_weights", None)
                 labels[kept:] = IGNORE_INDEX
                 loss += loss_of(input_dict, labels).total
                 if mesh.cp_rank == 0:  # The other ranks of its group hold the same rows.

@@ -27,14 +27,23 @@ class BatchStats:
     has_data: bool
     """False once finite data has ended."""
     targets: int
+    """Those of the separate documents, however many of them share a token."""
+    weight: float
+    """The sum of the targets' weights."""
     tokens: int
     flops: float
     slowest_flops: float
     """Those of the data-parallel rank that has the most."""
     seconds_waited: float
     """By the rank that waited longest for its data."""
+    source_targets: list[int]
     source_tokens: list[int]
     source_epochs: list[int]
+
+    @property
+    def divisor(self) -> float:
+        """What the summed loss is divided by. It may be below 1, and a step with no target has a loss of 0."""
+        return self.weight or 1.0
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,10 @@ class BatchSource:
     def draw(
         self, loader: StepLoader, sources: int, stop: bool, error: BaseException | None = None
     ) -> tuple[Step, BatchStats]:
-        own: dict[str, Any] = dict.fromkeys(("has_data", "targets", "tokens", "seconds_waited", "flops"), 0)
-        own |= dict.fromkeys(("source_tokens", "source_epochs"), [0] * sources)
+        own: dict[str, Any] = dict.fromkeys(
+            ("has_data", "targets", "weight", "tokens", "seconds_waited", "flops"), 0
+        )
+        own |= dict.fromkeys(("source_targets", "source_tokens", "source_epochs"), [0] * sources)
         try:
             step = next(loader)
         except (UserError, OSError) as mistake:
@@ -57,7 +68,7 @@ class BatchSource:
         else:
             if self.mesh.cp_rank == 0:  # The other ranks of its group hold the same rows.
                 own = {name: getattr(step, name) for name in own if name != "flops"}
-                own["flops"] = sum(self.spec.flops(inputs["seq_lens"]) for inputs, _ in step.batches)
+                own["flops"] = sum(self._flops(inputs) for inputs, _ in step.batches)
         own |= {"failed": error is not None, "stop": stop}
         total, largest = reduce_by_name(own, self.ranks.group, (dist.ReduceOp.SUM, dist.ReduceOp.MAX))
         if total["failed"]:
@@ -66,10 +77,12 @@ class BatchSource:
             stop=bool(total["stop"]),
             has_data=bool(total["has_data"]),
             targets=int(total["targets"]),
+            weight=float(total["weight"]),
             tokens=int(total["tokens"]),
             flops=float(total["flops"]),
             slowest_flops=float(largest["flops"]),
             seconds_waited=float(largest["seconds_waited"]),
+            source_targets=total["source_targets"].long().tolist(),
             source_tokens=total["source_tokens"].long().tolist(),
             source_epochs=largest["source_epochs"].long().tolist(),
         )
@@ -86,6 +99,11 @@ class BatchSource:
             return own
         parts = self.ranks.gather_on_first(loader.own_part(own) if self._speaks else None)
         return with_lanes(own, filter(None, parts))
+
+    def _flops(self, inputs: Mapping[str, torch.Tensor]) -> float:
+        if "shared_lens" in inputs:  # The spec of a model that takes no trees need not have this parameter.
+            return self.spec.flops(inputs["seq_lens"], inputs["shared_lens"])
+        return self.spec.flops(inputs["seq_lens"])
 
     @property
     def _speaks(self) -> bool:
