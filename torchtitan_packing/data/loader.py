@@ -47,6 +47,7 @@ class Step:
     tokens: int
     """Input tokens that are not padding. A shared token counts once."""
 
+    source_targets: list[int]
     source_tokens: list[int]
     source_epochs: list[int]
     """Counted from 1; 0 for a source that has no row here."""
@@ -187,11 +188,13 @@ class StepLoader:
         if self._pin_memory:
             batches = [({k: v.pin_memory() for k, v in b.items()}, y.pin_memory()) for b, y in batches]
             sources = sources and [numbers.pin_memory() for numbers in sources]
-        labelled = [int(np.count_nonzero(labels.numpy() != IGNORE_INDEX)) for _, labels in batches]
-        targets = sum(labelled)
+        labelled = [np.count_nonzero(labels.numpy() != IGNORE_INDEX, axis=1) for _, labels in batches]
+        targets = [0] * len(data.sources)
+        for row, count in zip(rows, np.concatenate(labelled).tolist()):
+            targets[row.source] += count
         weight = sum(
-            inputs["loss_weights"].numpy().sum(dtype=np.float64) if "loss_weights" in inputs else count
-            for (inputs, _), count in zip(batches, labelled)
+            inputs["loss_weights"].numpy().sum(dtype=np.float64) if "loss_weights" in inputs else counts.sum()
+            for (inputs, _), counts in zip(batches, labelled)
         )
         tokens = [0] * len(data.sources)
         epochs = [0] * len(data.sources)
@@ -205,6 +208,16 @@ class StepLoader:
         misses_lanes = len(batch) < engine.stage.lanes and data.epochs is not None
         has_data = filled > 0 or (misses_lanes and engine.has_rows_left(share.own_lanes))
         step = Step(
-            batches, filled, has_data, targets, float(weight), sum(tokens), tokens, epochs, sources, rows
+            batches,
+            filled,
+            has_data,
+            sum(targets),
+            float(weight),
+            sum(tokens),
+            targets,
+            tokens,
+            epochs,
+            sources,
+            rows,
         )
         return step, engine.state()
