@@ -25,6 +25,23 @@ def cpu_attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, T
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*args, **kwargs)
 
 
+def flash_attention(*args: Any, reach: int, scale: float | None) -> tuple[Tensor, Tensor]:
+    """The kernel behind a causal `varlen_attn`, with its first seven arguments. It also gives the log-sum-exp."""
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(
+        *args, 0.0, reach == -1, False, scale=scale, window_size_left=reach, window_size_right=0
+    )
+    return out, lse
+
+
+def flash_attention_backward(*args: Any, reach: int, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Unlike autograd, this lets the caller choose what the forward pass keeps."""
+    rng_state = args[0].new_zeros(2, dtype=torch.uint64)  # Only dropout reads it.
+    unused = args[0].new_empty(0, dtype=torch.float32)
+    return torch.ops.aten._flash_attention_backward(
+        *args, 0.0, reach == -1, rng_state, unused, scale=scale, window_size_left=reach, window_size_right=0
+    )
+
+
 def is_grouped_mm(function: Any) -> bool:
     return function is torch._grouped_mm or function is torch.nn.functional.grouped_mm
 

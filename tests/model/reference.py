@@ -87,3 +87,29 @@ def loss_and_gradients(model, logits, labels):
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten().to(logits.device))
     names, weights = zip(*model.named_parameters())
     return loss, dict(zip(names, torch.autograd.grad(loss, weights)))
+
+
+def document_columns(lengths, shared_lens):
+    """For each segment of a row, the columns of its whole document."""
+    documents, columns, start = [], [], 0
+    for length, shared in zip(lengths, shared_lens):
+        if length:
+            columns = columns[:shared] + list(range(start, start + length))
+            documents.append(columns)
+            start += length
+    return documents
+
+
+def tree_mask(seq_lens, shared_lens, window=None, chunk=None):
+    """[B, 1, T, T] that lays each document's own mask over its columns."""
+    length = sum(seq_lens[0])
+    mask = torch.zeros(len(seq_lens), 1, length, length, dtype=torch.bool)
+    for row, (lengths, shared) in enumerate(zip(seq_lens, shared_lens)):
+        for columns in map(torch.tensor, document_columns(lengths, shared)):
+            k = torch.arange(len(columns))
+            q = k[:, None]
+            sees = (
+                (k <= q) & (q - k < (window or length)) & (q // (chunk or length) == k // (chunk or length))
+            )
+            mask[row, 0, columns[:, None], columns] |= sees
+    return mask

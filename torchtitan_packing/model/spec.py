@@ -173,7 +173,14 @@ class ModelSpec(ABC):
         """Overwrites the sharded model's weights with those of a Hugging Face model."""
         raise self._lacks(f"load the Hugging Face model {path}", "load_pretrained")
 
-    def flops(self, seq_lens: Tensor) -> float:
+    def why_no_trees(self) -> str | None:
+        """Why the model cannot take rows with `shared_lens`, as a clause, or None if it can.
+
+        It can if tokens meet only in causal attention, and `get_attention_masks` takes `shared_lens`.
+        """
+        return f"{type(self).__name__} has no why_no_trees method that allows them"
+
+    def flops(self, seq_lens: Tensor, shared_lens: Tensor | None = None) -> float:
         """The FLOPs of the forward and backward pass over these rows: by default, 6 per weight and token."""
         return 6.0 * self._weight_count * int(seq_lens.sum())
 

@@ -1,7 +1,10 @@
-"""Positions and attention masks as pure functions of `seq_lens`. Needs only torch.
+"""Positions and attention masks as pure functions of `seq_lens`. Needs only torch and numpy.
 
 `seq_lens` is an integer tensor [B, S]: each row lists the lengths of its segments, then zeros. Every
 row sums to the row length T. Results lie on the device of `seq_lens`.
+
+`shared_lens`, of the same shape, says how many leading tokens each segment takes from the document before
+it. The segment's own document is those tokens and then the segment.
 """
 
 from torchtitan_packing.segments.lengths import (

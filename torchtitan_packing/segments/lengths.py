@@ -1,4 +1,4 @@
-"""Validates `seq_lens` on the host, and computes positions from it."""
+"""Validates `seq_lens` and `shared_lens` on the host, and computes positions from them."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def seq_lens_to(seq_lens: Tensor, device: torch.device | str) -> Tensor:
-    """Moves `seq_lens` to `device`, and attaches a host copy of its values to the result.
+    """Moves `seq_lens` or `shared_lens` to `device`, and attaches a host copy of its values to the result.
 
     Shapes and the longest segment are read from that copy, so computing positions and masks needs no
     device-to-host sync. A device tensor without the copy costs one sync per call.
@@ -34,6 +34,35 @@ def _on_host(seq_lens: Tensor) -> Tensor:
     return values if values is not None and version == seq_lens._version else seq_lens.cpu()
 
 
+def _check_integers(name: str, tensor: Tensor) -> None:
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise ValueError(f"{name} must hold integers, but its dtype is {tensor.dtype}.")
+
+
+def _checked_shared(shared_lens: Tensor, lengths_BS: Tensor) -> Tensor | None:
+    """Returns the shared length of each segment, or None if all are 0."""
+    _check_integers("shared_lens", shared_lens)
+    if shared_lens.shape != lengths_BS.shape:
+        raise ValueError(
+            f"shared_lens must have the shape of seq_lens, {list(lengths_BS.shape)}, "
+            f"not {list(shared_lens.shape)}."
+        )
+    shared_BS = _on_host(shared_lens).long()
+    is_segment = lengths_BS != 0
+    most_BS = torch.zeros_like(shared_BS)
+    most_BS[is_segment] = (shared_BS + lengths_BS)[is_segment].roll(1)
+    most_BS[is_segment.cumsum(1) == 1] = 0
+    wrong_BS = (shared_BS < 0) | (shared_BS > most_BS)
+    if wrong_BS.any():
+        row, index = wrong_BS.nonzero()[0].tolist()
+        raise ValueError(
+            f"shared_lens[{row}, {index}] is {int(shared_BS[row, index])}, but must be from 0 to "
+            f"{int(most_BS[row, index])}. A segment shares at most the whole document before it in its row, "
+            "and a length of 0 shares nothing."
+        )
+    return shared_BS[is_segment] if shared_BS.any() else None
+
+
 @dataclass(frozen=True)
 class Segments:
     """The segments of a batch, row after row."""
@@ -44,12 +73,13 @@ class Segments:
     """(B, T)."""
     device: torch.device
     """The device on which results are returned."""
+    shared: Tensor | None = None
+    """int64 on the host: the tokens that each segment takes from the document before it. None if none does."""
 
     @classmethod
-    def of(cls, seq_lens: Tensor) -> "Segments":
-        """Checks `seq_lens`, and drops its zeros."""
-        if seq_lens.is_floating_point() or seq_lens.is_complex() or seq_lens.dtype == torch.bool:
-            raise ValueError(f"seq_lens must hold integers, but its dtype is {seq_lens.dtype}.")
+    def of(cls, seq_lens: Tensor, shared_lens: Tensor | None = None) -> "Segments":
+        """Checks both, and drops the lengths that are 0."""
+        _check_integers("seq_lens", seq_lens)
         if seq_lens.ndim != 2:
             raise ValueError(f"seq_lens must be [rows, segments], but its shape is {list(seq_lens.shape)}.")
         lengths_BS = _on_host(seq_lens).long()
@@ -63,10 +93,12 @@ class Segments:
                     f"Every row of seq_lens must sum to the row length, but row 0 sums to {sums[0]} and "
                     f"row {row} to {total}. List a row's padding as a segment of its own."
                 )
-        return cls(lengths, (len(sums), sums[0] if sums else 0), seq_lens.device)
+        shared = None if shared_lens is None else _checked_shared(shared_lens, lengths_BS)
+        return cls(lengths, (len(sums), sums[0] if sums else 0), seq_lens.device, shared)
 
     def in_chunks(self, chunk: int) -> "Segments":
-        """Cuts each segment every `chunk` tokens, counted from the segment's start."""
+        """Cuts each segment every `chunk` tokens, counted from the segment's start. Nothing may be shared."""
+        assert self.shared is None
         counts = (self.lengths + chunk - 1) // chunk
         lengths = self.lengths.new_full((int(counts.sum()),), chunk)
         lengths[counts.cumsum(0) - 1] = self.lengths - (counts - 1) * chunk
@@ -81,8 +113,9 @@ class Segments:
         return self._per_token(self._start_columns() + self.lengths)
 
     def positions(self) -> Tensor:
-        """[B, T] int64: each token's index in its segment."""
-        return torch.arange(self.shape[1], device=self.device) - self.starts()
+        """[B, T] int64: each token's index in its document."""
+        origins = self._start_columns() if self.shared is None else self._start_columns() - self.shared
+        return torch.arange(self.shape[1], device=self.device) - self._per_token(origins)
 
     def _start_columns(self) -> Tensor:
         return (self.lengths.cumsum(0) - self.lengths) % max(self.shape[1], 1)
@@ -93,9 +126,12 @@ class Segments:
         return values.repeat_interleave(lengths, output_size=tokens).view(self.shape)
 
 
-def positions_from_seq_lens(seq_lens: Tensor) -> Tensor:
-    """[B, T] int64 positions that restart in each segment: [[2, 1, 3, 0]] gives [[0, 1, 0, 0, 1, 2]]."""
-    return Segments.of(seq_lens).positions()
+def positions_from_seq_lens(seq_lens: Tensor, shared_lens: Tensor | None = None) -> Tensor:
+    """[B, T] int64 positions that restart in each segment: [[2, 1, 3, 0]] gives [[0, 1, 0, 0, 1, 2]].
+
+    With `shared_lens`, a segment's positions start at its shared length.
+    """
+    return Segments.of(seq_lens, shared_lens).positions()
 
 
 def positions_from_attention_mask(attention_mask: Tensor) -> Tensor:

@@ -119,10 +119,12 @@ def test_the_cpu_operator_is_declared_rightly():
     q, k, v = (x[0].detach().requires_grad_() for x in heads(shape=(1, 9)))
     cu_seq = torch.tensor([0, 2, 9], dtype=torch.int32)
     sinks = torch.randn(4, requires_grad=True)
-    results = torch.library.opcheck(varlen_cpu.varlen_cpu, (q, k, v, cu_seq, True, 3, None, sinks))
+    results = torch.library.opcheck(
+        varlen_cpu.varlen_cpu, (q, k, v, cu_seq, True, 3, None, sinks, None, None)
+    )
     assert set(results.values()) == {"SUCCESS"}
     with pytest.raises(ValueError, match="from 0 to 2, not over 9"):
-        varlen_cpu.varlen_cpu(q, k, v, cu_seq[:2], True, None, None, None)
+        varlen_cpu.varlen_cpu(q, k, v, cu_seq[:2], True, None, None, None, None, None)
 
 
 def on_meta(seq_lens, **options):

@@ -15,6 +15,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.varlen_cpu import varlen_cpu
+from torchtitan_packing.model.attention.varlen_gathered import varlen_gathered
 from torchtitan_packing.model.settings import BACKENDS
 from torchtitan_packing.segments import Mask, VarlenMetadata
 
@@ -125,7 +126,8 @@ def prepare_mask(mask: Mask, attn_type: str, shape: torch.Size, activations: Ten
             return mask
         # Compiled blocks would take a plain int, or a length of 1, for a constant.
         longest = compat.dynamic_int(max(mask.max_q, 2))
-        return mask._replace(max_q=longest, max_k=longest)
+        most_keys = longest if mask.gathered is None else compat.dynamic_int(max(mask.max_k, 2))
+        return mask._replace(max_q=longest, max_k=most_keys)
     if isinstance(mask, BlockMask):
         return mask
     if mask.dtype == torch.bool:
@@ -160,7 +162,9 @@ def attend(
     if isinstance(mask, BlockMask) and q_BTHD.is_meta:
         # FlexAttention refuses this device, on which only sizes matter. Our operator keeps the same tensors.
         q, k, v = (x.flatten(0, 1) for x in (q_BTHD, k_BTHD, v_BTHD))
-        out, _ = varlen_cpu(q, k, v, q.new_empty(2, dtype=torch.int32), True, None, soft_cap, sinks_H)
+        out, _ = varlen_cpu(
+            q, k, v, q.new_empty(2, dtype=torch.int32), True, None, soft_cap, sinks_H, None, None
+        )
         return out.view_as(q_BTHD)
     if isinstance(mask, BlockMask):
         return _flex(q_BTHD, k_BTHD, v_BTHD, mask, soft_cap, sinks_H)
@@ -168,7 +172,8 @@ def attend(
         q, k, v = (x.flatten(0, 1) for x in (q_BTHD, k_BTHD, v_BTHD))
         if not q.is_cpu and soft_cap is None and sinks_H is None:
             return _flash(q, k, v, mask).view_as(q_BTHD)
-        out, _ = varlen_cpu(q, k, v, mask.cu_seq_q, mask.causal, mask.window, soft_cap, sinks_H)
+        keys = (None, None) if mask.gathered is None else (mask.cu_seq_k, mask.gathered.tokens)
+        out, _ = varlen_cpu(q, k, v, mask.cu_seq_q, mask.causal, mask.window, soft_cap, sinks_H, *keys)
         return out.view_as(q_BTHD)
     q, k, v = (x.transpose(1, 2) for x in (q_BTHD, k_BTHD, v_BTHD))
     group = q.shape[1] // k.shape[1]
@@ -219,6 +224,10 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:
     size = q.shape[-1]
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        if mask.gathered is not None:
+            layout = cu_seq, mask.cu_seq_k, mask.gathered.tokens, mask.gathered.bounds_on_host
+            reach, _ = mask.window_size
+            return varlen_gathered(q, k, v, *layout, reach, options.get("scale"))[0]
         options |= {"window_size": mask.window_size, **_VARLEN_GQA}
         # From torch 2.15, varlen would try cuDNN first, and that choice recompiles as `longest` changes.
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

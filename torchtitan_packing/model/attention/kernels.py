@@ -1,6 +1,8 @@
 """The kernel behind a backend. For varlen on CUDA, torch brings FlashAttention 2, and can take a newer one."""
 
 import logging
+from itertools import product
+from typing import Any
 
 import torch
 from torch.nn import attention as torch_attention
@@ -42,18 +44,21 @@ def use_fastest_kernel(
 def _check_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
     """Compares outputs and gradients with dense attention in float32: the probe sees no backward pass."""
     seq_lens = seq_lens_to(torch.tensor([[1, 200, 55]]), device)
+    shared_lens = seq_lens_to(torch.tensor([[0, 1, 150]]), device)
     generator = torch.Generator().manual_seed(0)
     grad, *qkv = (
         torch.randn(1, 256, heads, head_size, generator=generator, device="cpu").to(device).requires_grad_()
         for heads in (4, 4, 2, 2)
     )
 
-    def results(attn_type: str, dtype: torch.dtype, window: int | None) -> list[torch.Tensor]:
-        mask = mask_from_seq_lens(seq_lens, attn_type, window=window)
+    def results(attn_type: str, dtype: torch.dtype, **options: Any) -> list[torch.Tensor]:
+        mask = mask_from_seq_lens(seq_lens, attn_type, **options)
         out = attend(qkv[0].to(dtype), qkv[1].to(dtype), qkv[2].to(dtype), mask).float()
         return [out, *torch.autograd.grad(out, qkv, grad)]
 
-    for window in (None, 16):
-        for found, right in zip(results("varlen", dtype, window), results("sdpa", torch.float32, window)):
+    for window, shared in product((None, 16), (None, shared_lens)):
+        ours = results("varlen", dtype, window=window, shared_lens=shared)
+        plain = results("sdpa", torch.float32, window=window, shared_lens=shared)
+        for found, right in zip(ours, plain):
             if not (found - right).norm() < _ROUNDING * right.norm():
                 raise ValueError("its results differ from those of plain attention")

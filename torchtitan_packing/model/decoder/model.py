@@ -74,7 +74,7 @@ class Decoder(nn.Module):
             else:
                 fill_normal(weight, 0.02, key)
 
-    def get_attention_masks(self, seq_lens: Tensor) -> Masks:
+    def get_attention_masks(self, seq_lens: Tensor, shared_lens: Tensor | None = None) -> Masks:
         """The mask for these segments, or one for each layer kind if the model has several.
 
         This is the hook for a subclass with masks of its own.
@@ -88,7 +88,9 @@ class Decoder(nn.Module):
         masks: dict[str, Mask] = {}
         for kind in dict.fromkeys(config.kind_of_layer):
             window, chunk = config.reach(kind)
-            masks[kind] = mask_from_seq_lens(seq_lens, attn_type, window=window, chunk=chunk)
+            masks[kind] = mask_from_seq_lens(
+                seq_lens, attn_type, shared_lens=shared_lens, window=window, chunk=chunk
+            )
         return masks if len(masks) > 1 else masks[kind]
 
     def forward(
@@ -98,12 +100,19 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         *,
         head: Callable[[Tensor, Tensor], Tensor] | None = None,
+        loss_weights: None = None,
     ) -> Tensor:
         """Logits [B, T, V] of `tokens` [B, T]. By default a row is one document, with positions from 0.
 
         With `head`, returns `head(hidden [B, T, C], LM head [V, C])` in place of the logits.
         It runs inside this call, where a sharded model has that matrix whole.
         """
+        if loss_weights is not None:
+            raise UserError(
+                "This batch has loss_weights, which are for the loss and not for the model. Take them out with "
+                "extra_inputs.pop('loss_weights', None), multiply each target's loss by its weight, and "
+                "divide by the sum of the weights."
+            )
         if tokens.ndim != 2:
             raise UserError(f"tokens must be [rows, tokens], but its shape is {list(tokens.shape)}.")
         if positions is None:

@@ -10,6 +10,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from torchtitan_packing.batch import why_no_shared_lens
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.decoder.config import FLAVORS, AttnType, DecoderConfig, RoPEScalingArgs
 from torchtitan_packing.model.decoder.flops import training_flops
@@ -96,8 +97,12 @@ class DecoderSpec(ModelSpec):
     def load_pretrained(self, model: Any, path: str) -> None:
         load_hf_weights(model, path)
 
-    def flops(self, seq_lens: Tensor) -> float:
-        return training_flops(self.config, seq_lens)
+    def why_no_trees(self) -> str | None:
+        with torch.device("meta"):  # A subclass may have masks of its own.
+            return why_no_shared_lens(self.build())
+
+    def flops(self, seq_lens: Tensor, shared_lens: Tensor | None = None) -> float:
+        return training_flops(self.config, seq_lens, shared_lens)
 
     def position_encoder(self, model: Any) -> Any:
         return model.rope

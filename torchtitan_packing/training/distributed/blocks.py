@@ -65,7 +65,8 @@ def _checkpointed(forward: Callable[..., Any], per_op: bool) -> Callable[..., An
 
 def _per_op_contexts() -> Any:
     """Keeps the results of attention, communication and every other matrix product, and recomputes the rest."""
-    kept = compat.costly_operators() | {torch.ops.torchtitan_packing.varlen_cpu.default}
+    ours = torch.ops.torchtitan_packing
+    kept = compat.costly_operators() | {ours.varlen_cpu.default, ours.varlen_gathered.default}
     products: Counter[bool] = Counter()
 
     def policy(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
