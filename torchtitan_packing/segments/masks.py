@@ -28,9 +28,11 @@ class GatheredKeys:
     This is no tuple or dataclass, because FSDP would move the tensors of one to the device.
     """
 
-    def __init__(self, tokens: Tensor, bounds_on_host: Tensor) -> None:
+    def __init__(self, tokens: Tensor, cu_seq: Tensor, bounds_on_host: Tensor) -> None:
         self.tokens = tokens
         """int32 indices into the B * T tokens. `cu_seq_k` divides them among the segments."""
+        self.cu_seq = cu_seq
+        """`cu_seq_k` again. A graph that read it from the mask would trip torch's guards on a plain one."""
         self.bounds_on_host = bounds_on_host
         """`cu_seq_q` and `cu_seq_k`, stacked."""
 
@@ -128,7 +130,7 @@ def _tree_varlen_metadata(segments: Segments, window: int | None, chunk: int | N
         for varying in (cu_seq_q, cu_seq_k, tokens, bounds):
             compat.mark_dynamic(varying, varying.ndim - 1)
     max_q, max_k = counts.amax(1).tolist()
-    gathered = GatheredKeys(tokens, bounds)
+    gathered = GatheredKeys(tokens, cu_seq_k, bounds)
     return VarlenMetadata(cu_seq_q, cu_seq_k, max_q, max_k, True, window, segments.shape, gathered)
 
 

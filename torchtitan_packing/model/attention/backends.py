@@ -172,7 +172,7 @@ def attend(
         q, k, v = (x.flatten(0, 1) for x in (q_BTHD, k_BTHD, v_BTHD))
         if not q.is_cpu and soft_cap is None and sinks_H is None:
             return _flash(q, k, v, mask).view_as(q_BTHD)
-        keys = (None, None) if mask.gathered is None else (mask.cu_seq_k, mask.gathered.tokens)
+        keys = (None, None) if mask.gathered is None else (mask.gathered.cu_seq, mask.gathered.tokens)
         out, _ = varlen_cpu(q, k, v, mask.cu_seq_q, mask.causal, mask.window, soft_cap, sinks_H, *keys)
         return out.view_as(q_BTHD)
     q, k, v = (x.transpose(1, 2) for x in (q_BTHD, k_BTHD, v_BTHD))
@@ -225,7 +225,7 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMetadata) -> Tensor:
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         if mask.gathered is not None:
-            layout = cu_seq, mask.cu_seq_k, mask.gathered.tokens, mask.gathered.bounds_on_host
+            layout = cu_seq, mask.gathered.cu_seq, mask.gathered.tokens, mask.gathered.bounds_on_host
             reach, _ = mask.window_size
             return varlen_gathered(q, k, v, *layout, reach, options.get("scale"))[0]
         options |= {"window_size": mask.window_size, **_VARLEN_GQA}
