@@ -232,3 +232,13 @@ def test_a_rows_mask_says_which_tokens_are_targets(name):
 def test_a_mask_that_cannot_be_honoured_is_refused(columns, message):
     with pytest.raises(UserError, match=message):
         PackedCausalLMCollator(PAD)([row([5, 6]) | columns])
+
+
+def test_a_column_of_weights_is_a_mask_or_is_refused():
+    collator = PackedCausalLMCollator(PAD)
+    given = {"input_ids": [5, 6, 7], "seq_lengths": [3]}
+    assert collator([given | {"loss_weights": [1.0, 0.0, 1.0]}])["labels"].tolist() == [[-100, -100, 7]]
+    for name, value in (("loss_weights", [1, 0.5, 1]), ("weight", 2), ("shared_lens", [1])):
+        with pytest.raises(UserError, match=name):
+            collator([given | {name: value}])
+    assert collator([given | {"weight": 1, "shared_lens": [0]}])["labels"].tolist() == [[-100, 6, 7]]

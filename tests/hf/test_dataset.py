@@ -159,3 +159,13 @@ def test_nothing_to_pack_gives_no_rows(source, strategy):
 def test_refusals(source, options, message):
     with pytest.raises(UserError, match=message):
         pack_dataset(source, **{"seq_length": 4} | options)
+
+
+def test_weights_are_packed_or_refused_and_never_left_out():
+    for_tokens = pack_dataset(numbered([2, 3], loss_weights=[[1, 0.5], [2, 2, 2]]), 8)
+    assert sorted(pieces(for_tokens, "loss_weights")) == [[1, 0.5], [2, 2, 2]]
+    assert len(pack_dataset(numbered([2, 3], weight=[1, None]), 8)) == 1
+    with pytest.raises(UserError, match="weight holds 0.5"):
+        pack_dataset(numbered([2] * 1001, weight=[1.0] * 1000 + [0.5]), 8)
+    with pytest.raises(UserError, match="3 input_ids but 1 loss_weights"):
+        pack_dataset(numbered([2, 3], loss_weights=[[1, 0.5], [2]]), 8)

@@ -355,3 +355,14 @@ def test_gpus_whose_driver_is_too_old_are_refused_unless_the_cpu_is_asked_for(ru
     )
     assert "driver" in capsys.readouterr().err
     assert run("llama", "--do_eval")["eval_targets"] == TARGETS
+
+
+@pytest.mark.parametrize("content", [{"text": "w5 w6"}, {"input_ids": [5, 6, 7]}])
+def test_a_weight_of_0_is_honoured_and_others_are_refused(run, tmp_path, content):
+    def evaluate(weight, flags=""):
+        file = tmp_path / "weighted.jsonl"
+        file.write_text(json.dumps(content) + "\n" + json.dumps(content | {"weight": weight}) + "\n")
+        return run("llama", f"--do_eval {flags}", f"--validation_file {file}")
+
+    assert "Record 2 of" in (error := evaluate(0.5)) and "weight" in error
+    assert 2 * evaluate(0)["eval_targets"] == evaluate(0.5, "--ignore_columns weight")["eval_targets"]

@@ -225,3 +225,36 @@ if __name__ == "__main__":
     one_of_two_ranks(Path(sys.argv[1]))
     gc.collect()
     torch.distributed.destroy_process_group()
+
+
+def weighted(*weights):
+    return datasets.Dataset.from_dict({"text": TEXTS[: len(weights)], "weight": weights})
+
+
+def test_the_collator_refuses_weights_and_branches_by_name():
+    collator = PackedCausalLMCollator(PAD)
+    with pytest.raises(UserError, match="has loss_weights"):
+        collator(list(stream(data=weighted(1, 2))))
+    [(inputs, labels)] = stream(data=weighted(1, 0))
+    assert (collator([(inputs, labels)])["labels"] != -100).sum() == len(TEXTS[0].split()) + 1
+    with pytest.raises(UserError, match="has shared_lens"):
+        collator([(inputs | {"shared_lens": torch.eye(16, dtype=torch.int64)[1]}, labels)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"packing": PackingConfig(share_prefixes="merge")}, "packing.share_prefixes is 'merge'"),
+        ({"packing": PackingConfig(share_prefixes="tree")}, "packing.share_prefixes is 'tree'"),
+        ({"loss_reduction": "record"}, "loss_reduction is 'record'"),
+        ({"data": weighted(1, 0.5)}, "has loss_weights"),
+    ],
+)
+def test_a_trainer_refuses_weights_whatever_its_collator(tmp_path, settings, message):
+    def collate(rows):
+        return {"input_ids": rows[0][0]["input"][None], "labels": rows[0][0]["input"][None]}
+
+    arguments = transformers.TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True, save_strategy="no")
+    streamed = type("Streamed", (StreamMixin, transformers.Trainer), {})
+    with pytest.raises(UserError, match=message):
+        streamed(tiny_model("llama"), arguments, collate, stream(**settings)).train()

@@ -29,6 +29,8 @@ def inputs(loader, count):
         ({"model": {"name": "simple_fsdp.llama3"}}, "model.name is 'simple_fsdp.llama3'"),
         ({"model": {"flavor": "9B"}}, "model.flavor is '9B'"),
         ({"packing": {"mask_documents": "false"}}, "packing.mask_documents is 'false'"),
+        ({"packing": {"share_prefixes": "merge"}}, "packing.share_prefixes is 'merge'"),
+        ({"packing": {"share_prefixes": "tree"}}, "packing.share_prefixes is 'tree'"),
         ({"training": {"global_batch_size": 3}}, "training.global_batch_size is 3"),
         ({"training": {"mix": [{"dataset": "builtin", "wieght": 2}]}}, "Source 1 of training.mix.*wieght: "),
     ],
@@ -124,3 +126,16 @@ def test_the_state_of_torchtitans_own_loader_is_taken_up(tmp_path, monkeypatch, 
         # The rest of the document that torchtitan had begun has a row of its own.
         rest = expected.index(tokenizer.bos_id)
         assert rows[0][:rest] + rows[1][: len(expected) - rest] == expected
+
+
+def test_weights_are_refused_and_a_twin_needs_none(tmp_path):
+    def loader(weight):
+        file = tmp_path / f"{weight}.jsonl"
+        record = {"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}
+        file.write_text(json.dumps(record) + "\n" + json.dumps(record | {"weight": weight}) + "\n")
+        return build_loader(job(tmp_path, training={"dataset": str(file), "epochs": 1}))
+
+    [(batch, labels)] = loader(1)
+    assert batch.keys() == {"input", "seq_lens"} and (labels != -100).sum() == 4
+    with pytest.raises(UserError, match="has loss_weights"):
+        list(loader(2))

@@ -4,17 +4,18 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
 import datasets
 
+from torchtitan_packing.data import unweighted
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.values import as_text
 from torchtitan_packing.data.objects import as_tokenizer
 from torchtitan_packing.data.open import read_records
-from torchtitan_packing.data.sources.columns import Columns, column_value
+from torchtitan_packing.data.sources.columns import Columns, as_weight, column_value
 from torchtitan_packing.data.sources.records import BrokenRecord, SourceWarnings, unplaced
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import Source
@@ -44,7 +45,7 @@ def load_rows(
         chats = chosen.column_names == _CHAT_COLUMNS
         columns = ["input_ids", "labels"] if chats else ["input_ids"]
         documents = chosen.map(
-            partial(_encode_chats, encode) if chats else partial(_encode_texts, encode, tokenizer, causal),
+            partial(_encode_records, encode) if chats else partial(_encode_texts, encode, tokenizer, causal),
             batched=True,
             input_columns=_CHAT_COLUMNS if chats else arguments.text_column_name,
             remove_columns=chosen.column_names,
@@ -103,11 +104,13 @@ def _encode(tokenizer: Any, config: SourceConfig, payloads: list[str] | list[byt
     return _encoder(tokenizer, config).encode(unplaced(payloads))
 
 
-def _encode_chats(encode: Any, records: list[str], places: list[str]) -> dict[str, Any]:
+def _encode_records(encode: Any, records: list[str], places: list[str]) -> dict[str, Any]:
     documents = []
     for place, result in zip(places, encode([record.encode() for record in records])):
         if isinstance(result, BrokenRecord):
             raise UserError(f"{place}: {result}.")
+        if any(document.weights is not None for document in result):
+            raise _weights_refused(place)
         documents += result
     return {"input_ids": [d.ids for d in documents], "labels": [d.labels for d in documents]}
 
@@ -171,7 +174,7 @@ def _dataset(arguments: Arguments, source: Any) -> Any:
     if isinstance(arguments, CausalArguments) and column == "text" and _holds_chats(arguments, source):
         generate = partial(_chats, arguments, source)
         columns = _CHAT_COLUMNS
-    elif local:
+    elif local or _weight_columns(arguments, source.column_names):
         generate = partial(_plain_texts, arguments, source)
         columns = [column]
     elif "string" in getattr(source.features.get(column), "dtype", ""):
@@ -218,16 +221,36 @@ def _chats(arguments: Arguments, source: Any) -> Iterator[dict[str, str]]:
         yield {"record": json.dumps(record, default=str), "place": place}
 
 
-def _plain_texts(arguments: Arguments, paths: list[str]) -> Iterator[dict[str, str]]:
+def _plain_texts(arguments: Arguments, source: Any) -> Iterator[dict[str, str]]:
     column = arguments.text_column_name
-    for place, record in _records(arguments, paths, text_column=column):
+    for place, record in _records(arguments, source, text_column=column):
         text = column_value(record, column, False)
         if not isinstance(text, str | None):
             raise _no_text(arguments, place, list(record))
+        weights = [record[name] for name in _weight_columns(arguments, record)]
+        if 0 in map(as_weight, weights):
+            text = None
+        elif not all(map(unweighted.is_neutral, weights)):
+            raise _weights_refused(place)
         try:
             yield {column: as_text(text or "", "text")}
         except BrokenRecord as error:
             raise UserError(f"{place}: {error}.") from None
+
+
+def _weight_columns(arguments: Arguments, names: Iterable[str]) -> list[str]:
+    """Only `run_clm.py` knows of weights."""
+    found = unweighted.weight_columns(names) if isinstance(arguments, CausalArguments) else []
+    if not found:
+        return []
+    ignored = {name.casefold() for name in _config(arguments).ignore_columns}
+    return [name for name in found if name.casefold() not in ignored]
+
+
+def _weights_refused(place: str) -> UserError:
+    return unweighted.weights_refused(
+        f"{place} has a weight other than 0 or 1", "remove it, or name its column in --ignore_columns"
+    )
 
 
 def _no_text(arguments: Arguments, where: str, columns: list[str]) -> UserError:

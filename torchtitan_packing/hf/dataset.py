@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchtitan_packing.data import unweighted
 from torchtitan_packing.data.packing.layout import Layout, Spans, lay_out
 from torchtitan_packing.data.packing.packer import pack
 from torchtitan_packing.data.packing.settings import Strategy
@@ -47,6 +48,7 @@ def pack_dataset(
     starts with the last token of the one before, so that a causal model loses no target at the cut.
     Unset, `overlap` is on, except with `repeat_ends` or `wrapped`.
     Masks such as `completion_mask` and `assistant_masks` are applied to `labels`, which is added if need be.
+    A column that weights whole documents is refused.
     """
     if isinstance(dataset, datasets.DatasetDict):
         splits = {
@@ -68,6 +70,7 @@ def pack_dataset(
 
     source = dataset.with_format("arrow")
     columns = _token_columns(source[:1000])
+    _refuse_document_weights(source, columns)
     _report_losses(source, seq_length, overflow)
     packer = _BlockPacker(columns, seq_length, strategy, overflow, repeat_ends, overlap, len(source))
     packed = source.map(
@@ -107,16 +110,28 @@ def _token_columns(sample: pa.Table) -> list[str]:
     for name in TOKEN_MASKS:
         if name in names and not _is_list(sample[name].type) and not pa.types.is_null(sample[name].type):
             check_mask(name, np.empty(()))
+    needed = ("labels", *TOKEN_MASKS, *unweighted.weight_columns(names))
     kept = [
         name
         for name in names
-        # Labels and masks that do not line up are refused later, and must not vanish here.
-        if _is_list(sample[name].type)
-        and (name in ("labels", *TOKEN_MASKS) or (_lengths(sample[name]) == lengths).all())
+        # Labels, masks and weights that do not line up are refused later, and must not vanish here.
+        if _is_list(sample[name].type) and (name in needed or (_lengths(sample[name]) == lengths).all())
     ]
     if left_out := [name for name in names if name not in kept]:
         logger.info("Packing leaves out the columns that have no value for each token: %s.", left_out)
     return kept
+
+
+def _refuse_document_weights(source: Any, token_columns: list[str]) -> None:
+    for name in unweighted.weight_columns(source.column_names):
+        if name in token_columns:
+            continue
+        for block in source.select_columns(name).iter(_BLOCK_DOCUMENTS):
+            for value in block[name].to_pylist():
+                if not unweighted.is_neutral(value):
+                    raise unweighted.weights_refused(
+                        f"The column {name} holds {value!r}", "remove the column"
+                    )
 
 
 def _report_losses(source: Any, seq_length: int, overflow: Overflow) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtitan_packing.data import unweighted
 from torchtitan_packing.data.sources.columns import TOKEN_MASKS
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import IGNORE_INDEX, positions_from_seq_lens
@@ -35,13 +36,27 @@ def masked_pieces(row: TokenizedRow, column: str) -> list[Tensor]:
     result = pieces_of(row, column)
     if row.get("attention_mask") is not None and not np.all(np.asarray(row["attention_mask"])):
         raise UserError("A row's attention_mask holds zeros, so it is padded. Tokenize without padding.")
-    for name in TOKEN_MASKS:
-        if row.get(name) is not None:
-            check_mask(name, np.asarray(row[name]))
-            result = [
-                piece.where(mask == 1, IGNORE_INDEX) for piece, mask in zip(result, pieces_of(row, name))
-            ]
+    unweighted.check_unbranched(row)
+    masks = [name for name in TOKEN_MASKS if row.get(name) is not None]
+    for name in masks:
+        check_mask(name, np.asarray(row[name]))
+    for name in masks + _weights_as_masks(row):
+        result = [piece.where(mask == 1, IGNORE_INDEX) for piece, mask in zip(result, pieces_of(row, name))]
     return result
+
+
+def _weights_as_masks(row: TokenizedRow) -> list[str]:
+    """The columns that give each token the weight 0 or 1. Any other weight is refused."""
+    masks = []
+    for name in unweighted.weight_columns(row):
+        if row[name] is None:
+            continue
+        values = np.asarray(row[name])
+        if not np.isin(values, (0, 1) if values.ndim else 1).all():
+            raise unweighted.weights_refused(f"A row has weights in its column {name}", "remove the column")
+        if values.ndim:
+            masks.append(name)
+    return masks
 
 
 def label_pieces(row: TokenizedRow) -> list[Tensor]:
@@ -63,6 +78,7 @@ def unshifted(row: StreamRow) -> TokenizedRow:
     the last gets a column of padding to stand on. Not every model would take `shift_labels` instead.
     """
     inputs, labels = row
+    unweighted.check_batch(inputs)
     seq_lens = inputs["seq_lens"]
     positions = inputs.get("positions")
     if positions is not None and not torch.equal(positions, positions_from_seq_lens(seq_lens[None])[0]):

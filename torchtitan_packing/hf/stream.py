@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import datasets
 import torch
 
+from torchtitan_packing.data import unweighted
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset, merge_states
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.errors import UserError, writing
@@ -82,6 +83,7 @@ class StreamMixin(Trainer):
 
     def _own_share(self, data: HuggingFaceTextDataset) -> HuggingFaceTextDataset:
         """Returns this process's rows. The processes of a tensor-parallel group get the same rows."""
+        unweighted.check_settings(data.data)
         args = self.args
         own_rows = args.train_batch_size * args.gradient_accumulation_steps
         ranks = self.get_total_train_batch_size(args) // own_rows
@@ -134,6 +136,7 @@ class _Batches:
                     if not filled_rows:  # The model's mean over no targets would not be finite.
                         continue
                 for inputs, labels in step.batches:
+                    unweighted.check_batch(inputs)
                     rows = [
                         ({key: value[b] for key, value in inputs.items()}, labels[b])
                         for b in range(len(labels))

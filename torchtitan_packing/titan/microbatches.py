@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchtitan_packing.data import unweighted
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.migrate.torchtitan import dataset_states
 from torchtitan_packing.data.open import SourceOpener
@@ -30,7 +31,10 @@ _RANKS = "world_size"
 class Microbatches:
     """Yields one micro-batch at a time. All ranks must iterate together, and call `state_dict` together."""
 
-    def __init__(self, steps: StepLoader) -> None:
+    def __init__(self, steps: StepLoader, validates: bool = False) -> None:
+        """Weights are refused, except in a loader that `validates`, where each target counts once."""
+        unweighted.check_settings(steps.dataset.data)
+        self._validates = validates
         self._steps = steps
         self._pending: deque[Tensors] = deque()
         self._ranks = steps.dataset.dp_world_size
@@ -42,6 +46,10 @@ class Microbatches:
             while self._pending:
                 yield self._pending.popleft()
             step = next(self._steps)
+            for inputs, _ in step.batches:
+                if self._validates:
+                    inputs.pop("loss_weights", None)
+                unweighted.check_batch(inputs)
             totals = torch.tensor([step.has_data, step.targets])
             if self._group is not None:
                 dist.all_reduce(totals, group=self._group)

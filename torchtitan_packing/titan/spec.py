@@ -70,7 +70,7 @@ class PackedValidator(BaseValidator):
         losses = []
         targets = 0
         model.eval()
-        with closing(Microbatches(steps)) as batches:
+        with closing(Microbatches(steps, validates=True)) as batches:
             for batch, labels in islice(batches, None if settings.steps == -1 else settings.steps):
                 self.metrics.ntokens_since_last_log += labels.numel()
                 targets += int((labels != IGNORE_INDEX).sum())
