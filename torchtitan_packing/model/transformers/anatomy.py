@@ -68,7 +68,10 @@ def rotary_embeddings(stack: nn.Module) -> list[nn.Module]:
 
 def follows_longest_position(module: nn.Module) -> bool:
     """Whether it is a rotary embedding whose frequencies depend on the longest position in the call."""
-    return bool(re.search("longrope|dynamic", str(getattr(module, "rope_type", ""))))
+    rope_type = str(getattr(module, "rope_type", "default"))
+    if re.search("longrope|dynamic", rope_type):
+        return True
+    return rope_type != "default" and "max" in _names_in(module)  # PhiMoE scales every such type by it.
 
 
 def _counts_columns(module: nn.Module) -> bool:
@@ -164,7 +167,17 @@ def beyond_our_attention(stack: Any) -> str | None:
         return "layers that take no document boundaries"
     for module in (*mixers(stack), *filter(is_sparse, stack.modules())):
         return f"{type(module).__name__} layers"
-    return _attention_field(stack, "drop")
+    return _attention_field(stack, "drop") or _attention_dropout(stack)
+
+
+def _attention_dropout(stack: nn.Module) -> str | None:
+    """Finds a rate that the config has under another name, as DBRX's and Mllama's do."""
+    for module in filter(_uses_registry, stack.modules()):
+        for name in ("attention_dropout", "dropout"):
+            rate = getattr(module, name, None)
+            if isinstance(rate, float) and rate > 0:
+                return f"attention dropout = {rate}"
+    return None
 
 
 def changes_scores(stack: Any) -> str | None:
@@ -183,8 +196,31 @@ def _attention_field(stack: Any, word: str) -> str | None:
 
 def overlays_mask(stack: Any) -> bool:
     """Whether it may ask for more than a causal mask, so that its own attention runs on each document."""
-    sees_ahead = getattr(stack.config, "use_bidirectional_attention", None)
-    return bool(sees_ahead) or "allow_is_causal_skip" in inspect.getsource(type(stack).forward)
+    # Under "vision", only the tokens of an image see ahead.
+    sees_ahead = getattr(stack.config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    return sees_ahead or "allow_is_causal_skip" in inspect.getsource(type(stack).forward)
+
+
+def attends_in_one_call(attn_type: str, stack: nn.Module) -> bool:
+    """Whether this backend takes the model's soft cap or sinks, if it has any, on every device."""
+    return attn_type in ("auto", "flex") or not changes_scores(stack)
+
+
+def why_no_trees(stack: Any, attn_type: str) -> str | None:
+    """Why a segment cannot see tokens of the segments before it, or None if it can.
+
+    It can where all mixing of tokens is one call of our attention. Whatever runs a segment alone cannot.
+    """
+    name = type(stack).__name__
+    if more := beyond_our_attention(stack):
+        return f"{name} has {more}"
+    if overlays_mask(stack):
+        return f"{name} needs an attention mask of its own"
+    if "flash" in (own := stack.config._attn_implementation):
+        return f"{name} runs its own attention, {own}"
+    if not attends_in_one_call(attn_type, stack):
+        return f"{name} has {changes_scores(stack)}, for which attn_type = {attn_type!r} runs each segment alone"
+    return None
 
 
 def sizes_by_values(module: Any) -> bool:

@@ -75,7 +75,8 @@ def _our_mask(layout: CallSegments, request: dict[str, Any], device: torch.devic
         window, chunk = (size, None) if sees else (None, size)
     dtype = under_autocast(request["dtype"], device.type)
     attn_type = resolve_attn_type(layout.attn_type, device.type, dtype, False, layout.head_size)
-    mask = mask_from_seq_lens(seq_lens_to(layout.seq_lens, device), attn_type, window=window, chunk=chunk)
+    seq_lens = seq_lens_to(layout.seq_lens, device)
+    mask = mask_from_seq_lens(seq_lens, attn_type, shared_lens=layout.shared_lens, window=window, chunk=chunk)
     activations = torch.empty(0, dtype=dtype, device=device, requires_grad=torch.is_grad_enabled())
     return prepare_mask(mask, attn_type, torch.Size(layout.segments.shape), activations)
 

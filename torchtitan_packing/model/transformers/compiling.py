@@ -44,12 +44,7 @@ def has_graph_breaks(model: PackedLM) -> bool:
         return True
     if anatomy.overlays_mask(stack) or any(map(anatomy.weight_clampers, modules)):
         return True
-    if model.isolation and not attends_in_one_call(model.isolation.attn_type, stack):
+    if model.isolation and not anatomy.attends_in_one_call(model.isolation.attn_type, stack):
         return True
     # The hooks that record a router's choices break the graph, and so do peft's adapters of experts.
     return bool(model.routers.learned) or any(hasattr(module, "parameter_name") for module in modules)
-
-
-def attends_in_one_call(attn_type: str, stack: nn.Module) -> bool:
-    """Whether this backend takes the model's soft cap or sinks, if it has any, on every device."""
-    return attn_type in ("auto", "flex") or not anatomy.changes_scores(stack)

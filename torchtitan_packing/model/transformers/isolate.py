@@ -16,7 +16,7 @@ from torchtitan_packing import compat
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention import backends
 from torchtitan_packing.model.transformers import anatomy
-from torchtitan_packing.model.transformers.attention import use_stand_in
+from torchtitan_packing.model.transformers.attention import own_attention, use_stand_in
 from torchtitan_packing.model.transformers.layout import (
     BOUNDARIES,
     RUNNING,
@@ -88,6 +88,7 @@ class Isolation:
     """Owns the changes that `isolate` made to one model.
 
     A call's boundaries are its `seq_lens` [B, S], its `cu_seq_lens_q`, or else `position_ids` that restart.
+    Beside `seq_lens`, it may have `shared_lens`.
     """
 
     def __init__(self, model: Any, attn_type: str) -> None:
@@ -107,6 +108,7 @@ class Isolation:
         self._mixers = [] if self.whole_model_per_segment else list(anatomy.mixers(stack))
         self._is_sparse = any(map(anatomy.is_sparse, stack.modules()))
         self._changes_scores = anatomy.changes_scores(stack)
+        self._why_no_trees: dict[str, str | None] = {}
         self._layout: CallSegments | None = None
         self._undo = [_wrap_forward(mixer, partial(self._run_mixer, mixer)) for mixer in self._mixers]
         self._undo.append(_wrap_forward(stack, self._run_stack))
@@ -129,6 +131,14 @@ class Isolation:
         """Whether the model's own attention reads `cu_seq_lens`, so that ours is not needed."""
         return self._is_sparse or "flash" in self._stack.config._attn_implementation
 
+    @property
+    def why_no_trees(self) -> str | None:
+        """Why a call cannot have `shared_lens`, or None if it can."""
+        own = own_attention(self._stack.config)  # The user may choose another at any time.
+        if own not in self._why_no_trees:
+            self._why_no_trees[own] = anatomy.why_no_trees(self._stack, self.attn_type)
+        return self._why_no_trees[own]
+
     def _enter(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Turns the boundaries of a call into its layout."""
         given = dict(zip(inspect.signature(forward).parameters, args)) | kwargs if args else kwargs
@@ -143,9 +153,12 @@ class Isolation:
         attn_type = self.attn_type
         if self._changes_scores:
             attn_type = backends.for_changed_scores(attn_type, tokens.device.type)
-        layout = CallSegments(seq_lens, attn_type, self.head_size, self.attend)
+        layout = CallSegments(seq_lens, attn_type, self.head_size, self.attend, given.get("shared_lens"))
+        if layout.shared_lens is not None:
+            layout.refuse_trees(self.why_no_trees)
+            _refuse_labels(given)
         positions = given.get("position_ids")
-        replaced = ("seq_lens", "position_ids", *BOUNDARIES)
+        replaced = ("seq_lens", "shared_lens", "position_ids", *BOUNDARIES)
         call = {name: value for name, value in given.items() if name not in replaced} | {"use_cache": False}
         if not self.whole_model_per_segment:
             call["position_ids"] = layout.segments.positions() if positions is None else positions
@@ -196,6 +209,15 @@ class Isolation:
             # Documents that share a chunk affect each other's rounding, which the probe would take for a leak.
             forward = partial(on_chunk_edges, forward, self._layout, chunk_size)
         return as_one_row(forward, self._layout, *args, **kwargs)
+
+
+def _refuse_labels(given: dict[str, Any]) -> None:
+    if given.get("labels") is not None:
+        raise UserError(
+            "This batch has shared_lens and labels. transformers would predict a branch's first token from "
+            "the column before it, and weigh a shared token once. Leave labels out, and take the loss from "
+            "the logits."
+        )
 
 
 def _refuse_sharded_blocks(stack: nn.Module) -> None:

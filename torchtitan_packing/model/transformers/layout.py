@@ -25,10 +25,21 @@ class CallSegments:
     attn_type: str
     head_size: int | None
     attend: Callable[..., Tensor]
+    shared_lens: Tensor | None = None
+    """None if no segment shares a token."""
 
     def __post_init__(self) -> None:
-        self.segments = Segments.of(self.seq_lens)
+        self.segments = Segments.of(self.seq_lens, self.shared_lens)
         self.lengths: list[int] = self.segments.lengths.tolist()
+        if self.segments.shared is None:
+            self.shared_lens = None
+
+    def refuse_trees(self, reason: str | None) -> None:
+        if reason and self.shared_lens is not None:
+            raise UserError(
+                f"This batch has shared_lens, which the model cannot take: {reason}. "
+                'Set packing.share_prefixes = "merge".'
+            )
 
     @cached_property
     def boundaries(self) -> dict[str, Any]:
@@ -70,6 +81,8 @@ def seq_lens_of(given: dict[str, Any], shape: torch.Size) -> Tensor | None:
     """The boundaries of a call, in whichever form it has them."""
     if given.get("seq_lens") is not None:
         return given["seq_lens"]
+    if given.get("shared_lens") is not None:
+        raise UserError("This batch has shared_lens, but no seq_lens. Pass both.")
     rows, width = shape
     row_edges = torch.arange(rows + 1) * width
     if given.get("cu_seq_lens_q") is not None:
@@ -101,6 +114,7 @@ def _restarts(given: dict[str, Any], shape: torch.Size) -> Tensor | None:
 @torch.compiler.disable
 def once_a_segment(function: Callable[..., Any], layout: CallSegments, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` on each segment as on a batch of one document, and joins the results."""
+    layout.refuse_trees("one of its layers runs each segment alone")
     kwargs = {name: value for name, value in kwargs.items() if name not in BOUNDARIES}
     rows = _rows(layout, args, kwargs)
     calls = zip(_split(args, layout), _split(tuple(kwargs.values()), layout))
@@ -110,6 +124,7 @@ def once_a_segment(function: Callable[..., Any], layout: CallSegments, *args: An
 
 def as_one_row(function: Callable[..., Any], layout: CallSegments, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` as fused kernels want it: on the rows joined into one, with `BOUNDARIES`."""
+    layout.refuse_trees("one of its kernels takes only the boundaries of segments")
 
     def flat(value: Any) -> Any:
         return value.flatten(0, 1)[None] if layout.rows_of(value) else value

@@ -18,6 +18,9 @@ from torchtitan_packing.model.transformers.isolate import Isolation
 from torchtitan_packing.segments import IGNORE_INDEX
 from torchtitan_packing.segments.lengths import Segments
 
+Lengths = tuple[Tensor, Tensor | None]
+"""A batch's `seq_lens` and `shared_lens`."""
+
 # What a model does between its LM head and its loss, measured by running its own code.
 #
 # The layers are stubbed out, and the matrix gives logits that we choose, so no weight is needed.
@@ -139,24 +142,26 @@ class PackedLM(nn.Module):
         # Multimodal models repeat them for each axis of an image, and some join the rows into one.
         self.rope_positions(positions.reshape(-1, *self._shape)[0])
 
-    def get_attention_masks(self, seq_lens: Tensor) -> Tensor:
+    def get_attention_masks(self, seq_lens: Tensor, shared_lens: Tensor | None = None) -> Lengths:
         """The model makes its masks from these itself."""
-        return seq_lens
+        if shared_lens is not None and self.isolation is None:
+            raise UserError("This batch has shared_lens, but the model was built for one document a row.")
+        return seq_lens, shared_lens
 
     def forward(
         self,
         tokens: Tensor,
-        attention_masks: Tensor,
+        attention_masks: Lengths,
         positions: Tensor,
         head: Callable[..., Any],
         labels: Tensor | None = None,
     ) -> Any:
-        seq_lens = attention_masks
+        seq_lens, shared_lens = attention_masks
         tokens = self.cut(tokens)
         self._shape = tokens.shape
         call: dict[str, Any] = {"input_ids": tokens, "use_cache": False}
         if self.isolation is not None:
-            call |= {"seq_lens": seq_lens, "position_ids": self.cut(positions)}
+            call |= {"seq_lens": seq_lens, "shared_lens": shared_lens, "position_ids": self.cut(positions)}
         summing: Any = nullcontext({})
         if self.routers.learned:
             call["output_router_logits"] = False  # The model's own balancing loss pools its layers.

@@ -87,8 +87,11 @@ class Cost:
     per_pair: Counter[tuple[int | None, int | None]]
     """FLOPs for a query and a key that it sees, summed over the layers of each (window, chunk)."""
 
-    def of(self, seq_lens: Tensor) -> float:
-        attention = sum(cost * attended_pairs(seq_lens, *reach) for reach, cost in self.per_pair.items())
+    def of(self, seq_lens: Tensor, shared_lens: Tensor | None = None) -> float:
+        attention = sum(
+            cost * attended_pairs(seq_lens, *reach, shared_lens=shared_lens)
+            for reach, cost in self.per_pair.items()
+        )
         return self.per_token * int(Segments.of(seq_lens).lengths.sum()) + attention
 
 

@@ -177,8 +177,13 @@ class TransformersSpec(Described):
     def _cost(self) -> Any:
         return parts.measure_cost(self.adapted()[0])
 
-    def flops(self, seq_lens: Tensor) -> float:
-        return self._cost.of(seq_lens)
+    def flops(self, seq_lens: Tensor, shared_lens: Tensor | None = None) -> float:
+        return self._cost.of(seq_lens, shared_lens)
+
+    def why_no_trees(self) -> str | None:
+        if self.one_document_a_row:
+            return "each row holds one document"
+        return anatomy.why_no_trees(anatomy.stack_of(on_meta(self.config)), self.attn_type)
 
     def position_encoder(self, model: Any) -> nn.Module | None:
         return model.rope_positions
@@ -192,7 +197,7 @@ class TransformersSpec(Described):
         stack = anatomy.stack_of(model.lm)
         if more := anatomy.beyond_our_attention(stack):
             raise UserError(f"{setting}, which works only with softmax attention, but {name} has {more}.")
-        if not compiling.attends_in_one_call(self.attn_type, stack):
+        if not anatomy.attends_in_one_call(self.attn_type, stack):
             raise UserError(
                 f"{setting}, and {name} has {self._changes_scores}, which model.attn_type = "
                 f"{self.attn_type!r} cannot split over ranks. Use 'auto'."
