@@ -8,13 +8,15 @@ start weighs most. Each of the two is watched in turn:
    bfloat16, where a leak can be as small as rounding. Experts are the exception, as their shapes follow the
    tokens. For them the gradient towards those tokens must be zero, which it is exactly in any dtype.
 2. It is run alone, which may differ by rounding.
+
+A row with branches gets the same two tests, and a third: a branch must move when the tokens that it shares change.
 """
 
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -37,8 +39,9 @@ class Subject:
     token_ids: Tensor
     """The ids that documents are drawn from."""
 
-    packed: Callable[[Tensor, Layouts], Tensor]
-    """From tokens `[B, T]` to what decides their logits, such as the final hidden states `[B, T, C]`."""
+    packed: Callable[..., Tensor]
+    """From tokens `[B, T]` and `Layouts` to what decides their logits, such as the final hidden states
+    `[B, T, C]`. `measure_trees` also passes `shared_lens`, in the form of the layouts."""
 
     alone: Callable[[list[Tensor]], list[Tensor]]
     """Gives the same outputs for documents that are run one by one."""
@@ -61,6 +64,7 @@ class Errors(NamedTuple):
     alone: float
     rounding: float
     """The largest value of `alone` that rounding can explain."""
+    ignores_shared: bool = False
 
     @property
     def leaks(self) -> bool:
@@ -78,6 +82,8 @@ class Errors(NamedTuple):
                 "one document's logits depend on another's tokens: they move with those of other documents "
                 f"or later ones (relative error {self.leak:.1e})"
             )
+        if self.ignores_shared:
+            return "a branch does not see the tokens that it shares with the document before it"
         if self.alone > self.rounding:
             return (
                 f"a document's logits differ from those that it gives alone (relative error {self.alone:.1e}), "
@@ -91,8 +97,7 @@ def measure(
 ) -> Errors:
     """Runs the check, or without `leaks` only its second part. With `padded`, a row has one document."""
     layouts = [[(seq_len + 1) // 2, seq_len // 2] if padded else _layout(seq_len, row) for row in range(rows)]
-    draws = torch.randint(len(subject.token_ids), (rows, seq_len), generator=torch.Generator().manual_seed(0))
-    tokens = subject.token_ids[draws]
+    tokens = _random_tokens(subject, rows, seq_len)
     packed_BTC = subject.join(subject.packed(tokens, layouts).detach())
 
     moves = [0.0]
@@ -109,20 +114,81 @@ def measure(
             moves.append(leak(subject, tokens, layouts, watched_BT, packed_BTC))
         alone = subject.alone([tokens[row, span] for row, span in enumerate(spans)])
         differences += [_error(subject, packed_BTC[row, spans[row]], alone[row]) for row in range(rows)]
+    return Errors(max(moves), max(differences), _rounding(subject, packed_BTC))
 
+
+def measure_trees(subject: Subject, seq_len: int, rows: int = 1) -> Errors:
+    """Runs the check on rows with branches. Below 7 tokens, a row has no room for them, and passes.
+
+    A row holds a few tokens, a trunk and three short branches. The first leaves the trunk near its end, beyond
+    any window, and the second leaves the first. The last goes back to the trunk's first tokens.
+    """
+    short = min(13, seq_len // 7)
+    if not short:
+        return Errors(0.0, 0.0, _ROUNDING)
+    trunk = seq_len - 4 * short
+    lengths = [short, trunk, short, short, short]
+    shared = [0, 0, trunk - short, trunk - short // 2, short]
+    layouts = [lengths] * rows
+    branched = replace(subject, packed=partial(subject.packed, shared_lens=[shared] * rows))
+    tokens = _random_tokens(subject, rows, seq_len)
+    packed_BTC = subject.join(branched.packed(tokens, layouts).detach())
+
+    documents = document_columns(lengths, shared)
+    differences = []
+    for columns, length in zip(documents[1:], lengths[1:]):
+        alone = subject.alone(list(tokens[:, columns]))
+        # Only the segment is compared, since a long shared part would drown its error.
+        own = columns[-length:]
+        differences += [_error(subject, packed_BTC[row, own], alone[row][-length:]) for row in range(rows)]
+    moves = []
+    for columns in documents[-2:]:
+        watched_BT = torch.zeros(tokens.shape, dtype=torch.bool)
+        watched_BT[:, columns[:-1]] = True
+        moves.append(leak(branched, tokens, layouts, watched_BT, packed_BTC))
+
+    last = documents[-1]
+    changed = torch.cat([_other_tokens(subject, tokens[:, :-short]), tokens[:, -short:]], dim=1)
+    changed_BTC = subject.join(branched.packed(changed, layouts).detach())
+    changed_alone = subject.alone(list(changed[:, last]))
+    moves_packed = _error(subject, changed_BTC[0, -short:], packed_BTC[0, -short:])
+    # Fresh weights may start with no attention at all, and then nothing moves alone either.
+    moves_alone = _error(subject, changed_alone[0][-short:], alone[0][-short:])
+    ignores_shared = moves_packed <= LEAK and moves_alone > _ROUNDING
+    return Errors(max(moves), max(differences), _rounding(subject, packed_BTC), ignores_shared)
+
+
+def document_columns(lengths: list[int], shared_lens: list[int]) -> list[Tensor]:
+    """For each segment of a row, the columns of its whole document."""
+    documents = [torch.arange(0)]
+    for own, shared in zip(torch.arange(sum(lengths)).split(lengths), shared_lens):
+        documents.append(torch.cat([documents[-1][:shared], own]))
+    return documents[1:]
+
+
+def _random_tokens(subject: Subject, rows: int, seq_len: int) -> Tensor:
+    draws = torch.randint(len(subject.token_ids), (rows, seq_len), generator=torch.Generator().manual_seed(0))
+    return subject.token_ids[draws]
+
+
+def _other_tokens(subject: Subject, tokens: Tensor) -> Tensor:
+    ids = subject.token_ids
+    return ids[(torch.searchsorted(ids, tokens.contiguous()) + 1) % len(ids)]
+
+
+def _rounding(subject: Subject, packed_BTC: Tensor) -> float:
     dtypes = {packed_BTC.dtype, *(w.dtype for w in subject.model.parameters() if w.is_floating_point())}
     exact = min(torch.finfo(dtype).bits for dtype in dtypes) >= 32
     exact &= torch.get_float32_matmul_precision() == "highest"
     exact &= not torch.is_autocast_enabled(packed_BTC.device.type)
-    return Errors(max(moves), max(differences), _ROUNDING if exact else _LOW_PRECISION_ROUNDING)
+    return _ROUNDING if exact else _LOW_PRECISION_ROUNDING
 
 
 def leak(subject: Subject, tokens: Tensor, layouts: Layouts, watched_BT: Tensor, packed_BTC: Tensor) -> float:
     """Measures how much the watched tokens' outputs, in `packed_BTC`, depend on the other tokens."""
     if subject.has_experts:
         return _foreign_gradient(subject, tokens, layouts, watched_BT)
-    ids = subject.token_ids
-    others = ids[(torch.searchsorted(ids, tokens) + 1) % len(ids)]
+    others = _other_tokens(subject, tokens)
     changed_BTC = subject.join(subject.packed(torch.where(watched_BT, tokens, others), layouts).detach())
     return max(_error(subject, a[seen], b[seen]) for a, b, seen in zip(packed_BTC, changed_BTC, watched_BT))
 
@@ -140,7 +206,7 @@ def _layout(seq_len: int, row: int) -> list[int]:
 
 
 def _error(subject: Subject, found_TC: Tensor, right_TC: Tensor) -> float:
-    errors_T = (found_TC.float() - right_TC.detach().float()).norm(dim=-1)
+    errors_T = (found_TC.detach().float() - right_TC.detach().float()).norm(dim=-1)
     if not errors_T.isfinite().all():
         return math.inf
     if subject.has_experts:

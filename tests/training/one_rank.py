@@ -15,8 +15,8 @@ def build_model(config, *args, **options):
     return parallelize.build_model(DecoderSpec(config), *args, **options)
 
 
-def probe_isolation(decoder, *args):
-    return probe.probe_isolation(DecoderSpec(decoder.config), decoder, *args)
+def probe_isolation(decoder, *args, **options):
+    return probe.probe_isolation(DecoderSpec(decoder.config), decoder, *args, **options)
 
 
 def make_loss(*args):

@@ -119,3 +119,41 @@ def test_broken_weights_are_named(mesh):
         model.norm.weight.fill_(torch.nan)
     with pytest.raises(UserError, match="not finite"):
         probe_isolation(model, mesh, 64)
+
+
+@both_precisions
+@pytest.mark.parametrize("attn_type", ["sdpa", "varlen"])
+def test_a_sound_model_passes_with_branches(mesh, attn_type, dtype):
+    model = build(mesh, dtype, small_config(attn_type=attn_type))
+    for seq_len in (3, 7, 64, 301):
+        assert probe_isolation(model, mesh, seq_len, trees=True) < (1e-5 if dtype == torch.float32 else 0.02)
+
+
+def without_shared_lens(seq_lens, attn_type, shared_lens=None, **options):
+    return mask_from_seq_lens(seq_lens, attn_type, **options)
+
+
+def window_of_columns(seq_lens, attn_type, window, **options):
+    return mask_from_seq_lens(seq_lens, "sdpa", **options) & whole_rows(seq_lens, "sdpa", window=window)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "dtype", "message"),
+    [
+        (without_shared_lens, torch.float32, "does not see"),
+        (without_shared_lens, torch.bfloat16, "does not see"),
+        (window_of_columns, torch.float32, "gives alone"),
+    ],
+)
+def test_a_fault_in_branches_is_caught_if_the_run_has_them(mesh, monkeypatch, faulty, dtype, message):
+    model = build(mesh, dtype, small_config(attn_type="sdpa"))
+    monkeypatch.setattr(decoder, "mask_from_seq_lens", faulty)
+    probe_isolation(model, mesh, 64)
+    with pytest.raises(UserError, match=f'{message}.*share_prefixes = "merge"'):
+        probe_isolation(model, mesh, 64, trees=True)
+
+
+def test_positions_that_restart_in_a_branch_are_caught(mesh, monkeypatch):
+    monkeypatch.setattr(Segments, "positions", lambda self: torch.arange(self.shape[1]) - self.starts())
+    with pytest.raises(UserError, match="positions that reach RoPE"):
+        probe_isolation(build(mesh), mesh, 64, trees=True)

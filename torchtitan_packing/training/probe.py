@@ -23,12 +23,12 @@ from torchtitan_packing.training.distributed.parallelize import reshard
 
 
 def probe_isolation(
-    spec: ModelSpec, model: nn.Module, mesh: Mesh, seq_len: int, batch_size: int = 1
+    spec: ModelSpec, model: nn.Module, mesh: Mesh, seq_len: int, batch_size: int = 1, trees: bool = False
 ) -> float:
     """The largest relative error of a packed document. Raises `UserError` on all ranks if it is too large.
 
     With the `batch_size` of training, training reuses the graphs that are compiled here. Weights, gradients
-    and random generators are left unchanged.
+    and random generators are left unchanged. With `trees`, rows with branches are checked too.
     """
     attn_type = default_attn_type(
         spec.attn_type_on(mesh.device.type), mesh.device.type, computing_dtype(model), spec.head_size
@@ -38,16 +38,22 @@ def probe_isolation(
     with_graph = compiled and not (attn_type == "flex" and mesh.device.type == "cpu")
     width = seq_len if compiled or mesh.cp_size > 1 else None
 
-    def measure(padded: bool) -> tuple[isolation.Errors, str | None]:
+    def measure(check: Callable[..., isolation.Errors], **options: bool) -> tuple[float, str | None]:
+        check = partial(check, seq_len=seq_len, rows=batch_size if compiled else 1, **options)
         with observing(model, with_graph), _refusing_mixed_dtypes(computing_dtype(model)):
-            return _measure(spec, model, mesh, (batch_size if compiled else 1, seq_len), width, padded)
+            errors, fault = _measure(spec, model, mesh, width, check)
+        return max(errors.leak, errors.alone), fault
 
-    errors, fault = measure(padded=spec.one_document_a_row)
-    if fault is None:
-        return max(errors.leak, errors.alone)
     advice = "Try another model.attn_type, and check any get_attention_masks of your own."
-    if not spec.one_document_a_row and measure(padded=True)[1] is None:
+    error, fault = measure(isolation.measure, padded=spec.one_document_a_row)
+    if fault and not spec.one_document_a_row and measure(isolation.measure, padded=True)[1] is None:
         advice += ' Or set packing.strategy = "none", which is right for this model.'
+    if trees and not fault:
+        tree_error, fault = measure(isolation.measure_trees)
+        error = max(error, tree_error)
+        advice += ' Or set packing.share_prefixes = "merge", since only rows with branches fail.'
+    if fault is None:
+        return error
     raise UserError(
         f"The start-up probe found that a packed document is not isolated: {fault}. This is with "
         f"model.attn_type = {attn_type!r} on {mesh.device.type} and torch {torch.__version__}. {advice}"
@@ -78,27 +84,42 @@ def observing(model: nn.Module, with_graph: bool = False) -> Iterator[None]:
 
 
 def _measure(
-    spec: ModelSpec, model: nn.Module, mesh: Mesh, shape: tuple[int, int], width: int | None, padded: bool
+    spec: ModelSpec,
+    model: nn.Module,
+    mesh: Mesh,
+    width: int | None,
+    check: Callable[[isolation.Subject], isolation.Errors],
 ) -> tuple[isolation.Errors, str | None]:
     """The worst errors of any rank, and the fault that they show."""
     wrong_positions = []
 
-    def packed(tokens: Tensor, layouts: isolation.Layouts) -> Tensor:
-        hidden, positions = observe(spec, model, mesh, {"input": tokens, "seq_lens": torch.tensor(layouts)})
+    def packed(tokens: Tensor, layouts: isolation.Layouts, shared_lens: isolation.Layouts | None = None) -> Tensor:
+        batch = {"input": tokens, "seq_lens": torch.tensor(layouts)}
+        if shared_lens is not None:
+            batch["shared_lens"] = torch.tensor(shared_lens)
+        hidden, positions = observe(spec, model, mesh, batch)
         if spec.position_encoder(model) is not None:
-            right = torch.stack([torch.cat([torch.arange(n) for n in layout]) for layout in layouts])
+            right = positions_in_documents(batch)
             wrong_positions.append(positions is None or not torch.equal(positions.cpu(), right))
         return hidden
 
-    rows, seq_len = shape
-    errors = isolation.measure(subject_of(spec, model, mesh, packed, width), seq_len, rows, padded=padded)
-    worst = torch.tensor([errors.leak, errors.alone, any(wrong_positions)], device=mesh.device)
+    errors = check(subject_of(spec, model, mesh, packed, width))
+    found = [errors.leak, errors.alone, errors.ignores_shared, any(wrong_positions)]
+    worst = torch.tensor(found, device=mesh.device)
     dist.all_reduce(worst, op=dist.ReduceOp.MAX)
-    leak, alone, misplaced = worst.tolist()
-    errors = errors._replace(leak=leak, alone=alone)
+    leak, alone, ignores_shared, misplaced = worst.tolist()
+    errors = errors._replace(leak=leak, alone=alone, ignores_shared=bool(ignores_shared))
     if misplaced and not errors.leaks:
-        return errors, "the positions that reach RoPE do not restart with each document"
+        return errors, "the positions that reach RoPE do not count from the start of each document"
     return errors, errors.fault()
+
+
+def positions_in_documents(batch: dict[str, Tensor]) -> Tensor:
+    """[B, T]: the right positions, found without the code that the model's come from."""
+    seq_lens = batch["seq_lens"].flatten()
+    shared_lens = batch.get("shared_lens", torch.zeros_like(seq_lens)).flatten()
+    segments = [shared + torch.arange(length) for length, shared in zip(seq_lens.tolist(), shared_lens)]
+    return torch.cat(segments).view(batch["input"].shape)
 
 
 def subject_of(
