@@ -2,7 +2,8 @@
 
 Each type runs in a process of its own, with limits on time and memory. Its result, with any message, is kept in
 --results, and it runs again only if it is named. The task `causal` compares three ways to pack, and --write puts
-its table in docs/models.md. `trainer` takes each type through our trainer, from stored weights to an export.
+its table in docs/models.md, with a column from the task `trees`, which tries rows whose documents share prefixes.
+`trainer` takes each type through our trainer, from stored weights to an export.
 `compiled` compares its compiled steps with eager ones, in full and with LoRA, and lets only the first compile.
 `masked` tries the encoders' collator, and `left` tries derive_positions_from_mask.
 """
@@ -31,6 +32,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # for the helpers in tests/
 
 from tests.support.tiny_models import BOS, EOS, PAD, tiny_model
+from tests.support.trees import logits_of_documents
 from torchtitan_packing import hf
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.settings import LoRASettings
@@ -41,6 +43,11 @@ TABLE_HEADING = "## Every type\n"
 
 # As in real models, windows and other thresholds lie inside the row, and beyond a short probe.
 THRESHOLD, LAYOUTS = 144, [[31, 177, 4, 44], [153, 11, 66]]
+# The first row has a branch beyond the window, a branch of that, and one from the trunk's first tokens.
+TREES = {
+    "seq_lens": torch.tensor([[9, 187, 21, 17, 22], [61, 130, 1, 40, 24]]),
+    "shared_lens": torch.tensor([[0, 0, 160, 171, 5], [0, 61, 100, 0, 13]]),
+}
 WORDS = 200
 TOLERANCE = 1e-3  # of any one token's logits, and of the gradient
 CPU_SECONDS, BYTES = 240, 8 << 30
@@ -113,6 +120,24 @@ def causal(model: Any, documents: list[Tensor]) -> dict[str, str]:
     return {"TRL": trl, "collator": plain, "isolate": verdict(is_right, check), "how": how}
 
 
+def trees(model: Any, documents: list[Tensor]) -> dict[str, str]:
+    """A model that says that it takes trees must be right, also in training. Any other must refuse them."""
+    batch = {"input_ids": torch.randint(5, WORDS, (2, 256))} | TREES
+    reason = hf.isolate(model).why_no_trees
+
+    def is_right() -> bool:
+        logits = model(**batch).logits.flatten(0, 1)
+        alone = logits_of_documents(model, **batch)
+        with torch.no_grad():
+            model.train()(**batch)
+        return close(logits, alone) and close(gradient(model, logits), gradient(model, alone))
+
+    found = verdict(is_right)
+    if outcome(found) == "refused":
+        return {"trees": f"merge: {reason}" if reason else f"crash: only the call is {found}"}
+    return {"trees": found}
+
+
 @torch.no_grad()
 def masked(model: Any, documents: list[Tensor]) -> dict[str, str]:
     words = Tokenizer(models.WordLevel({str(n): n for n in range(WORDS)}, "4"))
@@ -163,7 +188,7 @@ def compiled(model: Any, documents: list[Tensor]) -> dict[str, str]:
         }
 
 
-TASKS = {"causal": causal, "trainer": trainer, "compiled": compiled, "masked": masked, "left": left}
+TASKS = {task.__name__: task for task in (causal, trees, trainer, compiled, masked, left)}
 
 
 def run_type(task: str, model_type: str, file: Path) -> None:
@@ -218,7 +243,7 @@ def counts(results: dict[str, dict[str, str]]) -> dict[str, Counter]:
     return dict(sorted(found.items()))
 
 
-def write_page(results: dict[str, dict[str, str]]) -> None:
+def write_page(results: dict[str, dict[str, str]], with_trees: dict[str, dict[str, str]]) -> None:
     ways = {"isolate": "`isolate`", "collator": "the collator alone", "TRL": "TRL"}
     outcomes, totals = ("right", "refused", "wrong", "crash"), counts(results)
     built = {name: result for name, result in results.items() if "unbuilt" not in result}
@@ -226,15 +251,24 @@ def write_page(results: dict[str, dict[str, str]]) -> None:
     lines += [
         f"| {label} | {' | '.join(str(totals[way][o]) for o in outcomes)} |" for way, label in ways.items()
     ]
-    lines += ["", f"| type | {' | '.join(ways.values())} | beyond plain attention |", "|---" * 5 + "|"]
+    lines += ["", f"| type | {' | '.join(ways.values())} | trees | beyond plain attention |", "|---" * 6 + "|"]
     for name, result in built.items():
         cells = [outcome(result[way]).replace("wrong", "**wrong**") for way in ways]
+        cells.append(outcome(with_trees[name]["trees"]) if cells[0] == "right" else "")
         how = "the whole model runs once a segment" if result["how"] == "whole" else result["how"]
         lines.append(f"| `{name}` | {' | '.join(cells)} | {how if cells[0] == 'right' else ''} |")
     unbuilt = ", ".join(f"`{name}`" for name in results if name not in built)
     lines += ["", f"No tiny text model can be built of {unbuilt}, so these are untried."]
     head = PAGE.read_text().partition(TABLE_HEADING)[0]
     PAGE.write_text(f"{head}{TABLE_HEADING}\n" + "\n".join(lines) + "\n")
+
+
+def results_of(task: str, types: list[str], args: argparse.Namespace) -> dict[str, dict[str, str]]:
+    folder = args.results / transformers.__version__ / task
+    folder.mkdir(parents=True, exist_ok=True)
+    files = [folder / f"{name}.json" for name in types]
+    run_types(task, [file for file in files if args.types or not file.exists()], args.jobs)
+    return {file.stem: json.loads(file.read_text()) for file in files}
 
 
 def main() -> int:
@@ -252,21 +286,20 @@ def main() -> int:
         parser.error(f"transformers has no such type for this task: {', '.join(sorted(unknown))}")
     if args.write and (args.types or args.task != "causal"):
         parser.error("--write takes all types of the task causal")
-    folder = args.results / transformers.__version__ / args.task
-    folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     causal(tiny_model("llama"), random_documents())  # so that the forks find every lazy import done
 
-    files = [folder / f"{name}.json" for name in args.types or getattr(modeling_auto, names)]
-    run_types(args.task, [file for file in files if args.types or not file.exists()], args.jobs)
-    results = {file.stem: json.loads(file.read_text()) for file in files}
+    types = args.types or list(getattr(modeling_auto, names))
+    results = results_of(args.task, types, args)
     totals = counts(results)
+    if args.write:
+        with_trees = results_of("trees", types, args)
+        totals |= counts(with_trees)
+        write_page(results, with_trees)
     for way, count in totals.items():
         print(f"{way}: {', '.join(f'{n} {name}' for name, n in count.most_common())}")
-    if args.write:
-        write_page(results)
     ours = totals.keys() - {"TRL", "transformers", "unchecked"}
     return int(any(totals[way]["wrong"] or totals[way]["crash"] for way in ours))
 
