@@ -49,7 +49,9 @@ def test_no_size_of_chunk_begins_with_both_watched_documents():
             assert (long - 1) % size or (short - 1) % size
 
 
-def errors_of_trees(seq_len, read=lambda shared_lens: shared_lens, name="table", dtype=torch.float32, weight=1):
+def errors_of_trees(
+    seq_len, read=lambda shared_lens: shared_lens, name="table", dtype=torch.float32, weight=1
+):
     """`read` gives the model's view of a row's shared_lens."""
     model = torch.nn.ModuleDict({name: torch.nn.Embedding(50, 4, dtype=dtype)})
 

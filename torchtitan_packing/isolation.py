@@ -9,7 +9,7 @@ start weighs most. Each of the two is watched in turn:
    tokens. For them the gradient towards those tokens must be zero, which it is exactly in any dtype.
 2. It is run alone, which may differ by rounding.
 
-A row with branches gets the same two tests, and a third: a branch must move when the tokens that it shares change.
+A row with branches gets both tests, and a third: a branch must move when the tokens that it shares change.
 """
 
 import math

@@ -251,7 +251,11 @@ def write_page(results: dict[str, dict[str, str]], with_trees: dict[str, dict[st
     lines += [
         f"| {label} | {' | '.join(str(totals[way][o]) for o in outcomes)} |" for way, label in ways.items()
     ]
-    lines += ["", f"| type | {' | '.join(ways.values())} | trees | beyond plain attention |", "|---" * 6 + "|"]
+    lines += [
+        "",
+        f"| type | {' | '.join(ways.values())} | trees | beyond plain attention |",
+        "|---" * 6 + "|",
+    ]
     for name, result in built.items():
         cells = [outcome(result[way]).replace("wrong", "**wrong**") for way in ways]
         cells.append(outcome(with_trees[name]["trees"]) if cells[0] == "right" else "")

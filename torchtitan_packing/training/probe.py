@@ -93,7 +93,9 @@ def _measure(
     """The worst errors of any rank, and the fault that they show."""
     wrong_positions = []
 
-    def packed(tokens: Tensor, layouts: isolation.Layouts, shared_lens: isolation.Layouts | None = None) -> Tensor:
+    def packed(
+        tokens: Tensor, layouts: isolation.Layouts, shared_lens: isolation.Layouts | None = None
+    ) -> Tensor:
         batch = {"input": tokens, "seq_lens": torch.tensor(layouts)}
         if shared_lens is not None:
             batch["shared_lens"] = torch.tensor(shared_lens)

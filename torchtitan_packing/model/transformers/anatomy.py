@@ -219,7 +219,9 @@ def why_no_trees(stack: Any, attn_type: str) -> str | None:
     if "flash" in (own := stack.config._attn_implementation):
         return f"{name} runs its own attention, {own}"
     if not attends_in_one_call(attn_type, stack):
-        return f"{name} has {changes_scores(stack)}, for which attn_type = {attn_type!r} runs each segment alone"
+        return (
+            f"{name} has {changes_scores(stack)}, for which attn_type = {attn_type!r} runs each segment alone"
+        )
     return None
 
 
