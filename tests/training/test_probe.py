@@ -78,7 +78,7 @@ def bidirectional(seq_lens, attn_type, **options):
 
 
 def plant(monkeypatch, kind, faulty):
-    def mask(seq_lens, attn_type, window, chunk):
+    def mask(seq_lens, attn_type, window, chunk, shared_lens):
         this_kind = "sliding" if window else "chunked" if chunk else "full"
         build = faulty if this_kind == kind else mask_from_seq_lens
         return build(seq_lens, attn_type, window=window, chunk=chunk)
