@@ -62,20 +62,22 @@ for epoch in range(first_epoch, config.training.epochs):
     dataset.set_epoch(epoch)
     for input_dict, labels in DataLoader(dataset, config.training.local_batch_size):
         inputs, labels, extra_inputs, extra_kwargs = post_dataloading_process(input_dict, labels, model)
+        weights = extra_inputs.pop("loss_weights", labels != -100)
         logits = parallel(inputs, **extra_inputs, **extra_kwargs)
-        loss_sum = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
-        totals = torch.stack([loss_sum.detach(), (labels != -100).sum()])
+        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        loss_sum = (losses * weights.flatten()).sum()
+        totals = torch.stack([loss_sum.detach(), weights.sum()])
         dist.all_reduce(totals)
-        total_loss, targets = totals.tolist()
+        total_loss, total_weight = totals.tolist()
         # The mean over all ranks' targets. DDP divides the gradients by the ranks, which is undone here.
-        (loss_sum * ranks / max(targets, 1)).backward()
+        (loss_sum * ranks / (total_weight or 1)).backward()
         optimizer.step()
         optimizer.zero_grad()
         step += 1
         if step % 10 == 0:
             save(epoch)
             if rank == 0:
-                print(f"epoch {epoch}  step {step}  loss {total_loss / max(targets, 1):.4f}", flush=True)
+                print(f"epoch {epoch}  step {step}  loss {total_loss / (total_weight or 1):.4f}", flush=True)
 # DDP holds the process group. If its threads outlive the program, they can abort it as it exits.
 del parallel
 dist.destroy_process_group()

@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._tools.fake_collectives
 import torch.distributed.fsdp
+from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -65,6 +66,9 @@ class FakeDevice(TorchDispatchMode):
             return args[0].fake_device if isinstance(args[0], FakeTensor) else op(*args)
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return op(*args, **kwargs)  # DTensor works out shapes on whole tensors that never exist.
+        if op.name().startswith("torchtitan_packing::varlen_gathered"):
+            with self:  # Its own operators are what may sync, and what takes memory.
+                return OPDEFS[op.name()]._init_fn(*args, **kwargs)
         call = signature(op, args, kwargs)
         if make := self._makers.get(call):
             self.operators[op.name()] += 1
@@ -78,6 +82,8 @@ class FakeDevice(TorchDispatchMode):
         syncs = len(self.syncs)
         if op is torch.ops.torch_attn._varlen_attn.default:
             _check_as_flash_attention_does(*args)
+        if op is aten._flash_attention_forward.default:
+            _check_as_flash_attention_does(*args[:5])
         if op is aten.addmm.dtype_out and torch.__version__ < "2.13":
             return kwargs["out"]  # The CUDA kernel exists, but its fake takes the dtype for a factor.
         if op in (aten._to_copy.default, aten.copy_.default):

@@ -21,6 +21,8 @@ SHAPES = [(1, 270, heads, 8) for heads in (2, 1, 1)]
 def attention_errors(options, emptied=None):
     """The relative errors of the output and of the gradients of q, k and v, against a dense mask."""
     torch.manual_seed(0)
+    if "shared_lens" in options:
+        options = options | {"shared_lens": torch.tensor(options["shared_lens"])}
     qkv, grad = [torch.randn(shape, requires_grad=True) for shape in SHAPES], torch.randn(SHAPES[0])
     flex, dense = (mask_from_seq_lens(SEQ_LENS, attn_type, **options) for attn_type in ("flex", "sdpa"))
     if emptied:

@@ -9,6 +9,7 @@ SOUND = {
     "causal": ("attention_errors", {}),
     "chunks": ("attention_errors", {"chunk": 150}),
     "bidirectional": ("attention_errors", {"causal": False}),
+    "shared prefixes": ("attention_errors", {"shared_lens": [[0, 257, 150]], "window": 256}),
     "the Decoder": ("model_errors", "Decoder"),
     "transformers, with a window": ("model_errors", "transformers"),
     "a soft cap": ("model_errors", "soft cap"),

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,6 +22,14 @@ OPTIONS = [
     {"causal": False, "window": 20},
     {"window": 30, "chunk": 200},
 ]
+
+SHARED_LENS = torch.tensor([[0, 1, 170, 0], [0, 390, 391, 200]])
+TREES = [{"shared_lens": SHARED_LENS, **options} for options in OPTIONS if "causal" not in options]
+OPTIONS += TREES
+
+
+def named(options):
+    return str(options | {"shared_lens": True} if "shared_lens" in options else options)
 
 
 def heads(dtype=torch.float32, device="cpu", shape=(2, 430)):
@@ -56,7 +66,7 @@ def check_against_plain(attn_type, options, dtype, device, tolerance, soft_cap=N
     )
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", OPTIONS, ids=named)
 @pytest.mark.parametrize(
     ("attn_type", "dtype"), [("sdpa", "float32"), ("varlen", "float32"), ("varlen", "bfloat16")]
 )
@@ -66,7 +76,7 @@ def test_outputs_and_gradients_equal_plain_attention(attn_type, dtype, options):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 140}, {"causal": False}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 140}, {"causal": False}, TREES[0], TREES[2]], ids=named)
 @pytest.mark.parametrize(("soft_cap", "has_sinks"), [(0.7, False), (None, True), (0.7, True)])
 def test_a_soft_cap_and_sinks_give_the_gradients_of_plain_attention(soft_cap, has_sinks, options):
     check_against_plain("varlen", options, torch.float32, "cpu", 2e-5, soft_cap, has_sinks)
@@ -74,19 +84,20 @@ def test_a_soft_cap_and_sinks_give_the_gradients_of_plain_attention(soft_cap, ha
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("soft_cap", "has_sinks"), [(0.7, False), (None, True)])
-def test_a_soft_cap_and_sinks_on_cuda(soft_cap, has_sinks):
-    check_against_plain("flex", {"window": 140}, torch.float32, "cuda", 1e-3, soft_cap, has_sinks)
+@pytest.mark.parametrize("options", [{"window": 140}, TREES[2]], ids=named)
+def test_a_soft_cap_and_sinks_on_cuda(soft_cap, has_sinks, options):
+    check_against_plain("flex", options, torch.float32, "cuda", 1e-3, soft_cap, has_sinks)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", OPTIONS, ids=named)
 @pytest.mark.parametrize("attn_type", ["sdpa", "flex", "varlen"])
 def test_outputs_and_gradients_on_cuda(attn_type, options):
     check_against_plain(attn_type, options, torch.bfloat16, "cuda", 6e-2)
 
 
 @torch.no_grad()
-def test_compiled_flex_honours_the_block_lists_with_one_graph():
+def test_compiled_flex_honours_the_block_lists_without_recompiling():
     torch.compiler.reset()
     qkv = [x.detach() for x in heads()]
     attend(*qkv, mask_from_seq_lens(SEQ_LENS))
@@ -95,6 +106,11 @@ def test_compiled_flex_honours_the_block_lists_with_one_graph():
             for options in OPTIONS[:4]:
                 expected = plain_attention(*qkv, mask_from_seq_lens(seq_lens, "sdpa", **options)).float()
                 torch.testing.assert_close(attend(*qkv, mask_from_seq_lens(seq_lens, **options)), expected)
+    attend(*qkv, mask_from_seq_lens(SEQ_LENS, shared_lens=SHARED_LENS // 2))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for options in (*TREES, {}):
+            expected = plain_attention(*qkv, mask_from_seq_lens(SEQ_LENS, "sdpa", **options)).float()
+            torch.testing.assert_close(attend(*qkv, mask_from_seq_lens(SEQ_LENS, **options)), expected)
     # Eager FlexAttention would not notice this.
     mask = mask_from_seq_lens(seq_lens)
     right = attend(*qkv, mask)
@@ -144,6 +160,45 @@ def test_what_the_cuda_varlen_kernel_is_given(monkeypatch, options, window_size)
     assert [tuple(x.shape) for x in args[:5]] == [(860, 4, 16), (860, 2, 16), (860, 2, 16), (8,), (8,)]
     assert args[5:] == (400, 400) and keywords["window_size"] == window_size
     assert k.grad.shape == k.shape
+
+
+def flash_scores(q, k, cu_seq_q, cu_seq_k, max_q, max_k, *, reach, scale):
+    """FlashAttention as it is documented: the last query of a segment stands at its last key."""
+    assert (cu_seq_q[0], cu_seq_q[-1], cu_seq_k[0], cu_seq_k[-1]) == (0, len(q), 0, len(k))
+    assert max_q >= cu_seq_q.diff().max() and max_k >= cu_seq_k.diff().max()
+    assert len(k) <= 2 * 860
+    sees = torch.zeros(len(q), len(k), dtype=torch.bool)
+    for (top, bottom), (left, right) in zip(pairwise(cu_seq_q), pairwise(cu_seq_k)):
+        behind = (torch.arange(top, bottom) - bottom)[:, None] - (torch.arange(left, right) - right)
+        sees[top:bottom, left:right] = (behind >= 0) & ((behind <= reach) | (reach == -1))
+    scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, dim=1)) * (scale or q.shape[-1] ** -0.5)
+    return scores.masked_fill(~sees, -torch.inf)
+
+
+def flash_forward_on_cpu(q, k, v, *layout, **options):
+    scores = flash_scores(q, k, *layout, **options)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.repeat_interleave(2, dim=1)), scores.logsumexp(
+        -1
+    )
+
+
+def flash_backward_on_cpu(grad, q, k, v, out, lse, *layout, **options):
+    weights = (flash_scores(q, k, *layout, **options) - lse[..., None]).exp()
+    along = (
+        torch.einsum("qhd,khd->hqk", grad, v.repeat_interleave(2, dim=1)) - (grad * out).sum(-1).T[..., None]
+    )
+    grad_products = weights * along * (options["scale"] or q.shape[-1] ** -0.5)
+    grad_q = torch.einsum("hqk,khd->qhd", grad_products, k.repeat_interleave(2, dim=1))
+    grad_kv = torch.einsum("hqk,qhd->khd", grad_products, q), torch.einsum("hqk,qhd->khd", weights, grad)
+    return grad_q, *(x.unflatten(1, (2, 2)).sum(2) for x in grad_kv)
+
+
+@pytest.mark.parametrize("options", [TREES[0], TREES[2], TREES[4]], ids=named)
+def test_the_cuda_path_gathers_keys_for_a_few_segments_at_a_time(monkeypatch, options):
+    monkeypatch.setattr(compat, "flash_attention", flash_forward_on_cpu)
+    monkeypatch.setattr(compat, "flash_attention_backward", flash_backward_on_cpu)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    check_against_plain("varlen", options, torch.float32, "cpu", 2e-5)
 
 
 def test_the_cuda_varlen_path_compiles_once():
