@@ -191,7 +191,7 @@ class StepLoader:
         labelled = [np.count_nonzero(labels.numpy() != IGNORE_INDEX, axis=1) for _, labels in batches]
         targets = [0] * len(data.sources)
         for row, count in zip(rows, np.concatenate(labelled).tolist()):
-            targets[row.source] += count
+            targets[row.source] += count + row.shared_targets
         weight = sum(
             inputs["loss_weights"].numpy().sum(dtype=np.float64) if "loss_weights" in inputs else counts.sum()
             for (inputs, _), counts in zip(batches, labelled)

@@ -353,13 +353,13 @@ class RowEngine:
         return self._lane(lane).find(index, _rows_before(self.position, lane, self.stage.lanes))
 
     def _rows_of(self, found: list[_Found | None]) -> list[Row]:
-        spans = [row.block.row_index.spans(row.block.row_at(row.turn)) if row else [] for row in found]
-        check_spans(spans)
-        return [self._row(own, row) if row else Row() for own, row in zip(spans, found)]
+        pieces = [row.block.row_index.spans(row.block.row_at(row.turn)) if row else ([], []) for row in found]
+        check_spans([spans for spans, _ in pieces])
+        return [self._row(*own, row) if row else Row() for own, row in zip(pieces, found)]
 
-    def _row(self, spans: list[Span], found: _Found) -> Row:
+    def _row(self, spans: list[Span], shared: list[int], found: _Found) -> Row:
         scales = self.data.scales(spans, self.stage.sources[found.source].layout)
-        return Row(spans, found.source, found.block.state.epoch, scales)
+        return Row(spans, found.source, found.block.state.epoch, scales, shared)
 
     def _has_row(self, number: int, index: int) -> bool:
         lane = self._lanes.get(number)

@@ -49,7 +49,8 @@ class OpenData:
     def layout(self, source: Source) -> Layout:
         overflow = source.config.overflow or self.packing.overflow
         packing = self.packing
-        sharing = packing.share_prefixes or "merge_unweighted"
+        # The end of a wrapped row cuts a document anywhere, so its beginning may lie in another row.
+        sharing = "off" if packing.strategy == "wrapped" else packing.share_prefixes or "merge_unweighted"
         return Layout(self.seq_len, packing.strategy, overflow, packing.max_documents, sharing)
 
     def scales(self, spans: Sequence[Span], layout: Layout) -> Sequence[float]:

@@ -86,13 +86,13 @@ def without(spans: Spans, consumed: Spans) -> Spans:
 def lay_out(spans: Spans, layout: Layout) -> tuple[Spans, np.ndarray]:
     """The pieces, one row after another, and the number of each row's first piece, with one for the end."""
     if layout.strategy == "none":
-        pieces = _cut(spans, layout.seq_len)
+        pieces = cut(spans, layout.seq_len)
         return pieces, np.arange(len(pieces.starts) + 1)
     strategy = {"bfd": _best_fit, "wrapped": _wrapped}[layout.strategy]
     return strategy(spans, layout.seq_len, layout.max_documents)
 
 
-def _cut(spans: Spans, seq_len: int, columns: np.ndarray | int = 0) -> Spans:
+def cut(spans: Spans, seq_len: int, columns: np.ndarray | int = 0) -> Spans:
     """Cuts each span at the ends of rows, as if it began in its row at `columns`."""
     counts = -(-(spans.lengths + columns) // seq_len)
     nth = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -102,11 +102,16 @@ def _cut(spans: Spans, seq_len: int, columns: np.ndarray | int = 0) -> Spans:
     return Spans(starts, ends - starts)
 
 
+def packing_blocks(pieces: int) -> list[np.ndarray]:
+    """The numbers of the pieces that are packed together."""
+    return np.array_split(np.arange(pieces), pieces // _BLOCK_PIECES + 1)
+
+
 def _best_fit(spans: Spans, seq_len: int, most: int) -> tuple[Spans, np.ndarray]:
-    pieces = _cut(spans, seq_len)
+    pieces = cut(spans, seq_len)
     order = []
     sizes = [np.zeros(1, np.int64)]
-    for block in np.array_split(np.arange(len(pieces.starts)), len(pieces.starts) // _BLOCK_PIECES + 1):
+    for block in packing_blocks(len(pieces.starts)):
         lengths = pieces.lengths[block]
         rows = pack_at_most(lengths.tolist(), seq_len, most) if most else pack(lengths, seq_len)
         order.append(block[np.fromiter(chain.from_iterable(rows), np.int64, len(block))])
@@ -118,7 +123,7 @@ def _wrapped(spans: Spans, seq_len: int, most: int) -> tuple[Spans, np.ndarray]:
     def columns(spans: Spans) -> np.ndarray:
         return (np.cumsum(spans.lengths) - spans.lengths) % seq_len
 
-    pieces = _cut(spans, seq_len, columns(spans))
+    pieces = cut(spans, seq_len, columns(spans))
     numbers = np.arange(len(pieces.starts))
     starts_row = columns(pieces) == 0
     if most:  # A row with too many pieces becomes several rows.

@@ -1,7 +1,7 @@
 """A row as a list of pieces of documents, and its conversion to tensors."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, repeat
+from itertools import accumulate, pairwise, repeat
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -74,6 +74,9 @@ class Piece(NamedTuple):
     scale: float = 1.0
     """What the loss reduction multiplies the document's weights by."""
 
+    shared: int = 0
+    """The leading tokens that an earlier piece of the row holds. All of them, for a twin or a prefix of it."""
+
     @property
     def is_target(self) -> np.ndarray:
         return self.document.labels[self.start + 1 : self.start + self.length + 1] != IGNORE_INDEX
@@ -120,24 +123,31 @@ class Piece(NamedTuple):
 
 
 class Row:
-    """Pieces of one source's documents. Iterating describes them, which training itself never needs."""
+    """Pieces of one source's documents. Iterating describes them, which training itself never needs.
 
-    __slots__ = ("source", "epoch", "spans", "slices", "lengths", "scales", "weights")
+    Each piece is a segment, unless pieces share tokens. The row's length is its number of segments.
+    """
 
     def __init__(
-        self, spans: Sequence[Span] = (), source: int = 0, epoch: int = 0, scales: Sequence[float] = ()
+        self,
+        spans: Sequence[Span] = (),
+        source: int = 0,
+        epoch: int = 0,
+        scales: Sequence[float] = (),
+        shared: Sequence[int] = (),
     ) -> None:
-        """`scales` has a factor for each span's weights, if the loss is reduced by record."""
+        """`scales` has a factor for each span's weights, if the loss is reduced by record. `shared` has the
+        `Piece.shared` of each span, if there are any."""
         self.source = source
         self.epoch = epoch
         self.spans = spans
         self.slices: list[tuple[np.ndarray, np.ndarray]] = []
-        """Each piece's inputs and shifted labels."""
+        """Each segment's inputs and shifted labels."""
 
         self.lengths: list[int] = []
         self.scales = scales
         self.weights: dict[int, np.ndarray] = {}
-        """The shifted, scaled weights of those pieces that have any. They count only at the targets."""
+        """The shifted, scaled weights of those segments that have any. They count only at the targets."""
 
         for piece, (shard, record, start, length) in enumerate(spans):
             (begin, end) = shard.extent(record)
@@ -151,13 +161,50 @@ class Row:
         for piece, scale in enumerate(scales):
             self.weights[piece] = self.weights.get(piece, np.ones(self.lengths[piece], np.float32)) * scale
 
+        self.shared_lens = [0] * len(spans)
+        self.shared_targets = 0
+        """How many more targets the separate documents have than the row has labels."""
+
+        self._piece_lengths = self.lengths
+        self._shared = shared
+        if any(shared):
+            self._share_tokens()
+
+    def _share_tokens(self) -> None:
+        """Turns the pieces into segments. A token that several pieces hold gets the sum of their weights."""
+        size = sum(self.lengths) - sum(self._shared)
+        inputs = np.empty(size, np.int64)
+        labels = np.full(size, IGNORE_INDEX, np.int64)
+        weights = np.zeros(size, np.float32)
+        self.lengths = []
+        self.shared_lens = []
+        columns = np.empty(0, np.int64)  # where the last segment's document has each of its tokens
+        at = 0
+        for piece, ((own_inputs, own_labels), shared) in enumerate(zip(self.slices, self._shared)):
+            if new := len(own_inputs) - shared:
+                if shared and shared == len(columns):  # It continues that document.
+                    self.lengths[-1] += new
+                else:
+                    self.lengths.append(new)
+                    self.shared_lens.append(shared)
+                columns = np.append(columns[:shared], np.arange(at, at + new))
+                inputs[at : at + new] = own_inputs[shared:]
+                at += new
+            targets = np.flatnonzero(own_labels != IGNORE_INDEX)
+            labels[columns[targets]] = own_labels[targets]
+            weights[columns[targets]] += self.weights[piece][targets] if piece in self.weights else 1
+            self.shared_targets += len(targets)
+        self.shared_targets -= int(np.count_nonzero(labels != IGNORE_INDEX))
+        segments = [slice(*edges) for edges in pairwise(accumulate(self.lengths, initial=0))]
+        self.slices = [(inputs[segment], labels[segment]) for segment in segments]
+        self.weights = {number: weights[segment] for number, segment in enumerate(segments)}
+
     def __len__(self) -> int:
-        return len(self.spans)
+        return len(self.lengths)
 
     def __iter__(self) -> Iterator[Piece]:
-        for (shard, record, start, _), length, scale in zip(
-            self.spans, self.lengths, self.scales or repeat(1.0)
-        ):
+        pieces = zip(self.spans, self._piece_lengths, self.scales or repeat(1.0), self._shared or repeat(0))
+        for (shard, record, start, _), length, scale, shared in pieces:
             (first, last) = shard.extent(record)
             (tokens, labels) = shard.arrays()
             edges = [first, *shard.inner_starts(first + 1, last).tolist(), last]
@@ -167,13 +214,15 @@ class Row:
             document = Tokens(ids, ids if np.array_equal(ids, own) else own, shard.text_size(begin))
             if (weights := shard.weights()) is not None:
                 document = document._replace(weights=weights[begin:end])
+            origin = shard.origin(record)
             yield Piece(
-                document, first + start - begin, length, self.source, self.epoch, *shard.origin(record), scale
+                document, first + start - begin, length, self.source, self.epoch, *origin, scale, shared
             )
 
     def attention_cost(self, seq_len: int) -> int:
-        """The sum of squared segment lengths, padding included. All other work is the same for every row."""
-        return sum(n * n for n in self.lengths) + (seq_len - sum(self.lengths)) ** 2
+        """About twice the pairs of tokens in attention, padding included. All other work is alike in all rows."""
+        cost = sum(length * (length + 2 * shared) for length, shared in zip(self.lengths, self.shared_lens))
+        return cost + (seq_len - sum(self.lengths)) ** 2
 
 
 def batch_tensors(
@@ -219,8 +268,8 @@ def _loss_weights(rows: Sequence[Row], labels: np.ndarray) -> np.ndarray | None:
     weights = is_target.astype(np.float32)
     for row, weights_T in zip(rows, weights.reshape(len(rows), -1)):
         starts = [0, *accumulate(row.lengths)]
-        for piece, own in row.weights.items():
-            weights_T[starts[piece] : starts[piece + 1]] *= own
+        for segment, own in row.weights.items():
+            weights_T[starts[segment] : starts[segment + 1]] *= own
     return None if np.array_equal(weights, is_target) else weights
 
 
@@ -241,6 +290,11 @@ def _tensors(
     batch = {"input": torch.from_numpy(inputs), "seq_lens": torch.from_numpy(seq_lens)}
     if (weights := _loss_weights(rows, labels)) is not None:
         batch["loss_weights"] = torch.from_numpy(weights)
+    if any(any(row.shared_lens) for row in rows):
+        shared_lens = np.zeros_like(seq_lens)
+        for row, shared_lens_S in zip(rows, shared_lens.reshape(len(rows), -1)):
+            shared_lens_S[: len(row)] = row.shared_lens
+        batch["shared_lens"] = torch.from_numpy(shared_lens)
     if not packing.reset_positions:
         batch["positions"] = torch.arange(inputs.shape[-1]).expand(inputs.shape).contiguous()
     elif not packing.mask_documents:

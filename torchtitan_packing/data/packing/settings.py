@@ -77,4 +77,6 @@ class PackingConfig:
                 return f"packing.{key} is off"
         if self.strategy == "wrapped":
             return "packing.strategy is 'wrapped', which cuts documents at the end of each row"
+        if self.strategy == "none":
+            return "packing.strategy is 'none', which gives each document a row of its own"
         return None

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_packing.data.packing.layout import Bounds
+from torchtitan_packing.data.packing.layout import Bounds, Spans
 from torchtitan_packing.data.packing.rows import Span, TokenShard
 from torchtitan_packing.data.sources.files import DataFile, FileChecksum
 from torchtitan_packing.data.sources.records import (
@@ -202,6 +202,7 @@ class Corpus:
     def __init__(self, shards: Sequence[TokenShard]) -> None:
         self.shards = shards
         self._firsts = [0, *accumulate(shard.count for shard in shards)]
+        self.has_labels = any(map(_has_labels, shards))
 
     def parts(self, shards: range) -> list[range]:
         """The records of some shards, in runs that are indexed apart from each other."""
@@ -226,7 +227,7 @@ class Corpus:
 
     def conversations(self, part: range, longer_than: int = 0) -> Iterator[tuple[int, np.ndarray]]:
         """The documents that have a prompt, longest first: each one's start, and which inputs have a target."""
-        if all(getattr(shard, "labels", None) is None for shard in self.shards):
+        if not self.has_labels:
             return
         bounds = self.bounds(part)
         lengths = np.diff(bounds.documents) - 1
@@ -238,6 +239,25 @@ class Corpus:
             is_target = shard.arrays()[1][first : first + lengths[document]] != IGNORE_INDEX
             if not is_target.all():
                 yield int(start), is_target
+
+    def beginnings(
+        self, part: range, bounds: Bounds, spans: Spans
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """The number, ids and unshifted labels of each sorted span that begins a document with labels."""
+        numbers = np.flatnonzero(np.isin(spans.starts, bounds.documents))
+        records = part.start + bounds.record_at(spans.starts[numbers])
+        for shard, (first, stop) in zip(self.shards, pairwise(self._firsts)):
+            own = numbers[slice(*records.searchsorted([first, stop]))]
+            if not (len(own) and _has_labels(shard)):
+                continue
+            shard.check()
+            _MAPS.count_reads(len(own))
+            tokens, labels = shard.arrays()
+            record = max(first, part.start)
+            starts = spans.starts[own] + shard.extent(record - first)[0] - bounds.records[record - part.start]
+            ends = starts + spans.lengths[own] + 1
+            for number, start, end in zip(own.tolist(), starts.tolist(), ends.tolist()):
+                yield number, tokens[start:end], labels[start:end]
 
     def longest_conversation(self) -> int:
         """Its input tokens, or 0 if all documents are plain text."""
@@ -260,6 +280,10 @@ class Corpus:
 
     def _shard_of(self, record: int) -> int:
         return bisect_right(self._firsts, record) - 1
+
+
+def _has_labels(shard: TokenShard) -> bool:
+    return getattr(shard, "labels", None) is not None
 
 
 def check_spans(rows: Sequence[Sequence[Span]]) -> None:

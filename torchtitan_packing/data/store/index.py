@@ -4,15 +4,19 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
+from operator import not_
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
-from torchtitan_packing.data.packing.layout import Bounds, Layout, Spans, kept_spans, lay_out, without
+from torchtitan_packing.data.packing.layout import Bounds, Layout, Spans, kept_spans, without
 from torchtitan_packing.data.packing.permutation import Permutation
 from torchtitan_packing.data.packing.rows import Span
+from torchtitan_packing.data.packing.sharing import lay_out_sharing
 from torchtitan_packing.data.sources.files import local_file
 from torchtitan_packing.data.sources.records import Counts, place
 from torchtitan_packing.data.sources.source import Source, short_digest
@@ -23,6 +27,7 @@ from torchtitan_packing.errors import UserError
 from torchtitan_packing.progress import progress_bar
 
 VERSION = 1
+VERSION_WITH_SHARING = 2
 SUMMARY = "index.json"
 
 
@@ -50,11 +55,13 @@ class IndexPart:
 
     check: int
     counts: Counts
+    shared: Annotated[int, Field(exclude_if=not_)] = 0
+    """As many as `pieces` if some piece shares tokens, and otherwise 0."""
 
     @property
     def sections(self) -> list[int]:
-        """Where the rows' first pieces, their costs, the pieces and the cuts begin, and where the array ends."""
-        return [0, *accumulate([self.rows + 1, self.rows, self.pieces, 3 * self.cuts])]
+        """Where the rows' first pieces, their costs, the pieces, the cuts and the shares begin, and the end."""
+        return [0, *accumulate([self.rows + 1, self.rows, self.pieces, 3 * self.cuts, self.shared])]
 
 
 @dataclass(frozen=True)
@@ -87,12 +94,13 @@ class RowIndex:
         self.counts = sum((part.counts for part in parts), Counts())
         self.check = zlib.crc32(repr([(part.check, part.counts.tokens) for part in parts]).encode())
 
-    def spans(self, row: int) -> list[Span]:
+    def spans(self, row: int) -> tuple[list[Span], list[int]]:
+        """The row's pieces, and the tokens that each shares. The second list is empty if the part shares none."""
         number = bisect_right(self._firsts, row) - 1
         part = self.parts[number]
         words = self.arrays[number].array
         row = row - self._firsts[number]
-        _, _, pieces, cuts, _ = self._sections[number]
+        _, _, pieces, cuts, shared, _ = self._sections[number]
         first, end = words[row : row + 2].tolist()
         spans = []
         for record in words[pieces + first : pieces + end].tolist():
@@ -101,7 +109,7 @@ class RowIndex:
                 at = cuts + 3 * (record - part.records)
                 record, start, length = words[at : at + 3].tolist()
             spans.append(self.corpus.span(part.first_record + record, start, length))
-        return spans
+        return spans, words[shared + first : shared + end].tolist() if part.shared else []
 
     def cost(self, row: int) -> int:
         """The row's attention cost over `seq_len`."""
@@ -113,7 +121,7 @@ class RowIndex:
         places = Permutation(self.rows, key).places(np.arange(self._firsts[number], self._firsts[number + 1]))
         is_consumed = (places < consumed.rows) | np.isin(places, consumed.others)
         words = self.arrays[number].array.astype(np.int64)
-        firsts, _, pieces, cuts = np.split(words, self._sections[number][1:-1])
+        firsts, _, pieces, cuts, _ = np.split(words, self._sections[number][1:-1])
         record, start, length = cuts.reshape(-1, 3).T
         every = Spans(
             np.append(bounds.records[:-1], bounds.records[record] + start),
@@ -146,6 +154,8 @@ class IndexedCorpus:
         groups: int | None = None,
     ) -> RowIndex:
         """The rows of everything that `earlier` stages have not consumed. `key` is that of their shuffle."""
+        layout = self.effective(layout)
+        earlier = tuple(replace(old, layout=self.effective(old.layout)) for old in earlier)
         runs = [part for group in self._parts_of_group[:groups] for part in group]
         name = f"rows-{short_digest([VERSION, layout, earlier and key, earlier, runs])}"
         if name not in self._indexes:
@@ -169,7 +179,10 @@ class IndexedCorpus:
                     # The rest of a conversation is not trained without its start.
                     starts = bounds.documents[bounds.documents.searchsorted(spans.starts, "right") - 1]
                     spans = spans.only((starts == spans.starts) | ~np.isin(starts, chats))
-                return _index_part(runs[number], bounds, *lay_out(spans, layout), layout.seq_len, counts)
+                laid_out = lay_out_sharing(
+                    spans, layout, partial(self.corpus.beginnings, runs[number], bounds)
+                )
+                return _index_part(runs[number], bounds, *laid_out, layout.seq_len, counts)
 
             if self.folder:
                 index = self._on_disk(self.folder / name, len(runs), build)
@@ -181,6 +194,10 @@ class IndexedCorpus:
             index.counts = replace(index.counts, empty=index.counts.empty - self._broken, broken=self._broken)
             self._indexes[name] = index
         return self._indexes[name]
+
+    def effective(self, layout: Layout) -> Layout:
+        """Plain text has the same index whatever `share_prefixes` is."""
+        return layout if self.corpus.has_labels else replace(layout, share_prefixes="off")
 
     def _on_disk(
         self, folder: Path, count: int, build: Callable[[int], tuple[IndexPart, np.ndarray]]
@@ -200,7 +217,8 @@ class IndexedCorpus:
                 for _ in share_out(folder, count, is_done, write):
                     bar.update()
             parts = [_read(folder / f"{number}.json", _PART_JSON) for number in range(count)]
-            write_json(folder / SUMMARY, _Summary(parts), _SUMMARY_JSON)
+            version = VERSION_WITH_SHARING if any(part.shared for part in parts) else VERSION
+            write_json(folder / SUMMARY, _Summary(parts, version), _SUMMARY_JSON)
         parts = _read(folder / SUMMARY, _SUMMARY_JSON).parts
         files = [local_file(str(folder / f"{number}.bin")) for number in range(count)]
         arrays = [MappedArray(file, "<u4", part.sections[-1]) for file, part in zip(files, parts)]
@@ -240,7 +258,13 @@ def _damaged(folder: Path) -> UserError:
 
 
 def _index_part(
-    records: range, bounds: Bounds, pieces: Spans, firsts: np.ndarray, seq_len: int, counts: Counts
+    records: range,
+    bounds: Bounds,
+    pieces: Spans,
+    firsts: np.ndarray,
+    shared: np.ndarray,
+    seq_len: int,
+    counts: Counts,
 ) -> tuple[IndexPart, np.ndarray]:
     record = bounds.record_at(pieces.starts)
     is_cut = pieces.lengths != np.diff(bounds.records)[record] - 1
@@ -248,10 +272,22 @@ def _index_part(
         [record[is_cut], pieces.starts[is_cut] - bounds.records[record[is_cut]], pieces.lengths[is_cut]], 1
     )
     record[is_cut] = len(records) + np.arange(len(cuts))
-    filled, squares = (np.add.reduceat(pieces.lengths**power, firsts[:-1]) for power in (1, 2))
+    filled, squares = (
+        np.add.reduceat(pieces.lengths**power - shared**power, firsts[:-1]) for power in (1, 2)
+    )
     costs = (squares + (seq_len - filled) ** 2) // seq_len
-    words = np.concatenate([firsts, costs, record, cuts.ravel()], dtype="<u4", casting="unsafe")
+    saved = int(shared.sum())
+    counts = replace(counts, tokens=counts.tokens - saved, shared_tokens=saved)
+    shared = shared if saved else shared[:0]
+    words = np.concatenate([firsts, costs, record, cuts.ravel(), shared], dtype="<u4", casting="unsafe")
     part = IndexPart(
-        records.start, len(records), len(costs), len(record), len(cuts), zlib.crc32(words.data), counts
+        records.start,
+        len(records),
+        len(costs),
+        len(record),
+        len(cuts),
+        zlib.crc32(words.data),
+        counts,
+        len(shared),
     )
     return part, words

@@ -1,0 +1,188 @@
+"""Rows with shared prefixes give every target, after its own context, the weight of the separate documents."""
+
+import random
+from collections import Counter
+from itertools import islice, product
+
+import pytest
+
+from tests.data.streams import dataset, through_json, write_jsonl
+from torchtitan_packing import PackingConfig
+from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.errors import UserError
+
+MODES = [None, "off", "merge", "tree"]
+
+
+def chat(ids, prompt=2, **columns):
+    return {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:], **columns}
+
+
+def random_chats(rng, count, longest, weights):
+    """Each is a twin, a prefix, a continuation or a branch of the one before it, or a stranger."""
+    ids = []
+    for _ in range(count):
+        kept = rng.choice([0, len(ids), len(ids), rng.randint(0, len(ids)), rng.randint(0, len(ids))])
+        ids = ids[:kept] + [rng.randrange(10, 14) for _ in range(rng.choice([0, 0, 1, 3, 9]))]
+        ids = (ids + [9] * (3 - len(ids)))[:longest]
+        share = rng.choice([0, 0.5, 0.5, 1])  # With 1 it is plain text.
+        labels = [token if rng.random() < share else -100 for token in ids[:-1]] + ids[-1:]
+        if rng.random() < 0.05:
+            labels[-1] = 77
+        yield {"input_ids": ids, "labels": labels, "weight": rng.choice(weights)}
+
+
+def separate(records, seq_len=10**6, overflow="split"):
+    """The weight of each target after its context."""
+    found = Counter()
+    for record in records:
+        ids = record["input_ids"]
+        if overflow == "drop" and len(ids) - 1 > seq_len:
+            continue
+        for at, label in enumerate(record["labels"][1:]):
+            if label != -100 and (at < seq_len or overflow == "split"):
+                found[tuple(ids[at - at % seq_len : at + 1]), label] += record.get("weight", 1)
+    return found
+
+
+def trained(rows):
+    """The same, as rows have it."""
+    found = Counter()
+    for inputs, labels in rows:
+        tokens = zip(inputs["input"].tolist(), labels.tolist(), inputs["loss_weights"].tolist())
+        context = []
+        for length, shared in zip(inputs["seq_lens"].tolist(), inputs["shared_lens"].tolist()):
+            assert shared <= len(context)
+            context = context[:shared]
+            for token, label, weight in islice(tokens, length):
+                context.append(token)
+                assert (label == -100) == (weight == 0)
+                if weight:
+                    found[tuple(context), label] += weight
+    return found
+
+
+def lengths(inputs, key="seq_lens"):
+    return inputs[key].tolist()[: int(inputs["seq_lens"].count_nonzero())]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_stages_and_resumes_keep_every_targets_weight(tmp_path, seed):
+    rng = random.Random(seed)
+    records = list(random_chats(rng, 80, 25, rng.choice([[1], [1, 0.25, 3]])))
+    for file in range(2):
+        write_jsonl(tmp_path / "data" / f"{file}.jsonl", records[40 * file : 40 * file + 40])
+    fixed = {
+        "order": rng.choice(["global", "stream"]),
+        "window_rows": rng.choice([4, 512]),
+        "shuffle_files": rng.choice([1, 2]),
+        "cache_dir": str(tmp_path / "cache"),
+    }
+    rows = []
+    state = None
+    for stage in range(1, 5):
+        settings = {
+            "seq_len": rng.choice([24, 31, 64]),
+            "share_prefixes": rng.choice([*MODES, "tree"]),
+            "max_documents": rng.choice([0, 0, 2, 3]),
+        }
+        for most in (rng.randint(0, 2), rng.randint(0, 2) if stage < 4 else None):
+            data = dataset(tmp_path / "data", stage=stage, state=state, **fixed, **settings)
+            # Reaching the end would start the next pass.
+            own = [] if state and state["fingerprint"][0]["ended"] else list(islice(data, most))
+            state = through_json(data.state_dict())
+            rows += own
+            for inputs, labels in own:
+                filled = inputs["input"].count_nonzero() == len(labels)
+                assert len(lengths(inputs)) - int(not filled) <= (settings["max_documents"] or 64)
+    assert trained(rows) == separate(records)
+
+
+@pytest.mark.parametrize(("mode", "overflow"), list(product(MODES, ["split", "truncate", "drop"])))
+def test_long_documents_keep_what_their_policy_leaves(tmp_path, mode, overflow):
+    records = list(random_chats(random.Random(0), 200, 40, [1]))
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    data = dataset(path, 12, share_prefixes=mode, overflow=overflow)
+    rows = list(data)
+    assert trained(rows) == separate(records, 12, overflow)
+    assert any("loss_weights" in inputs for inputs, _ in rows) == (mode in ("merge", "tree"))
+    assert any("shared_lens" in inputs for inputs, _ in rows) == (mode == "tree")
+    [counts] = data.counts()
+    [apart] = dataset(path, 12, share_prefixes="off", overflow=overflow).counts()
+    assert counts.tokens == sum(inputs["input"].count_nonzero() for inputs, _ in rows)
+    assert counts.tokens + counts.shared_tokens == apart.tokens
+    assert (counts.shared_tokens > 0) == (mode != "off")
+
+
+def test_a_row_with_a_branch(tmp_path):
+    docs = [[1, 2, 3, 4], [1, 2, 3, 4, 5, 6], [1, 2, 3], [1, 2, 3, 7, 8, 6], [1, 9, 6]]
+    path = write_jsonl(tmp_path / "a.jsonl", map(chat, docs))
+    [(inputs, labels)] = dataset(path, 11, share_prefixes="tree")
+    assert inputs["input"].tolist() == [1, 2, 3, 4, 5, 3, 7, 8, 1, 9, 0]
+    assert labels.tolist() == [-100, 3, 4, 5, 6, 7, 8, 6, -100, 6, -100]
+    assert inputs["loss_weights"].tolist() == [0, 4, 2, 1, 1, 1, 1, 1, 0, 1, 0]
+    assert (lengths(inputs), lengths(inputs, "shared_lens")) == ([5, 3, 2, 1], [0, 2, 0, 0])
+
+    loader = StepLoader(dataset(path, 11, share_prefixes="tree"), 1)
+    step = next(loader)
+    loader.close()
+    assert (step.targets, step.weight, step.tokens) == (12, 12, 10)
+    [row] = step.rows
+    assert [(piece.document.ids.tolist(), piece.shared) for piece in row] == list(zip(docs, [0, 3, 2, 2, 0]))
+    assert row.attention_cost(11) == 5**2 + (5**2 - 2**2) + 2**2 + 1
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"input_ids": [1, 2, 3, 4]}] * 9,
+        [chat([1, 2, 3, 4, 5, *range(first, first + 30)]) for first in range(10, 40)],
+    ],
+    ids=["plain text", "a short system prompt"],
+)
+def test_what_shares_next_to_nothing_keeps_its_rows(tmp_path, records):
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    found = []
+    for mode in ("off", "tree"):
+        data = dataset(path, 128, share_prefixes=mode)
+        rows = [inputs["input"].tolist() for inputs, _ in data]
+        found.append((rows, data.state.stage.sources[0].index_check))
+    assert found[0] == found[1]
+
+
+def test_a_family_is_cut_where_that_loses_least(tmp_path):
+    system = list(range(100, 140))
+    prompts = [system + [first] * 60 for first in (10, 11)]
+    docs = [prompt + [answer] * 20 for prompt in prompts for answer in (20, 21, 22)]
+    data = dataset(write_jsonl(tmp_path / "a.jsonl", map(chat, docs)), 250, share_prefixes="tree")
+    assert [lengths(inputs, "shared_lens") for inputs, _ in data] == [[0, 99, 99, 0]] * 2
+
+
+def test_families_of_over_half_a_row_are_cut_to_fill_the_rows(tmp_path):
+    docs = [[prompt] * 10 + [answer] * 10 for prompt in range(10, 30) for answer in range(30, 40)]
+    data = dataset(write_jsonl(tmp_path / "a.jsonl", map(chat, docs)), 200, share_prefixes="tree")
+    assert len(list(data)) <= 12
+
+
+@pytest.mark.parametrize("strategy", ["none", "wrapped"])
+def test_other_strategies_merge_only_whole_documents(tmp_path, strategy):
+    path = write_jsonl(tmp_path / "a.jsonl", map(chat, [[1, 2, 3], [1, 2, 3, 4], [5, 6, 7]]))
+    rows = dataset(path, 8, share_prefixes="merge", strategy=strategy, shuffle=False)
+    expected = {"none": [[3, 5], [2, 6]], "wrapped": [[2, 3, 2, 1]]}
+    assert [lengths(inputs) for inputs, _ in rows] == expected[strategy]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"mask_documents": False}, {"reset_positions": False}, {"strategy": "wrapped"}, {"strategy": "none"}],
+)
+def test_settings_that_cannot_take_trees_refuse_them(setting):
+    with pytest.raises(UserError, match=f"share_prefixes is 'tree', but packing.{next(iter(setting))}"):
+        PackingConfig(share_prefixes="tree", **setting)
+
+
+def test_another_setting_needs_a_new_stage(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [chat([1, 2, 3])])
+    state = dataset(path, share_prefixes="tree").state_dict()
+    with pytest.raises(UserError, match="packing.share_prefixes was 'tree' and is 'merge'"):
+        dataset(path, share_prefixes="merge", state=state)
