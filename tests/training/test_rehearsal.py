@@ -53,6 +53,21 @@ def test_both_the_fullest_micro_batch_and_the_longest_row_are_tried(monkeypatch)
     assert shapes[:3] == [(4, 64), (1, 128), (2, 32)]
 
 
+def test_a_stage_with_trees_also_tries_a_row_with_branches(monkeypatch):
+    get_masks = Decoder.get_attention_masks
+
+    def limited(self, seq_lens, shared_lens=None):
+        if shared_lens is not None and int(seq_lens.sum()) == 128 and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 GiB.")
+        return get_masks(self, seq_lens, shared_lens=shared_lens)
+
+    monkeypatch.setattr(Decoder, "get_attention_masks", limited)
+    message = refusal(
+        SHORT_ROWS, STEPS, LONGER, "--training.local_batch_size 2 --packing.share_prefixes tree"
+    )
+    assert "ran out of memory" in message and metrics(Path("outputs")) == []
+
+
 def test_the_run_is_the_same_without_it(monkeypatch):
     """This model has dropout and a balancing bias."""
     fields = {"model_type": "glm4_moe", "attention_dropout": 0.1} | SIZES | GLM | {"vocab_size": 900}

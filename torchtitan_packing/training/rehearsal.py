@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.ranks import Ranks
@@ -15,17 +15,25 @@ from torchtitan_packing.training.plan import Plan, StagePlan
 
 logger = logging.getLogger(__name__)
 
+_BRANCHES = 8
+
 
 def rehearse(plan: Plan, spec: ModelSpec, model: nn.Module, loss_of: LossFunction, ranks: Ranks) -> None:
     """Leaves the weights, the buffers and the gradients as they were. Each step seeds its own dropout."""
-    for stage in _largest(plan):
+    stages = [] if plan.is_finished else [stage for stage in plan.stages if stage.steps]
+    with_trees = [stage for stage in stages if stage.data.packing.share_prefixes == "tree"]
+    trials = [(stage, False) for stage in _largest(stages)] + [
+        (stage, True) for stage in _largest(with_trees)
+    ]
+    for stage, branches in trials:
         # On a CPU, the first step shows soon enough whether its own stage fits.
         if ranks.device.type == "cpu" and stage is plan.stages[0]:
             continue
         with _keeping_buffers(model), explaining_memory(plan, stage, spec.attn_type):
-            _run(stage, spec, model, loss_of)
+            _run(stage, branches, spec, model, loss_of)
         model.zero_grad()
-        logger.info("A micro-batch of %d x %d tokens fits.", stage.batch.rows, stage.data.seq_len)
+        kind = " with branches" if branches else ""
+        logger.info("A micro-batch of %d x %d tokens%s fits.", stage.batch.rows, stage.data.seq_len, kind)
 
 
 @contextmanager
@@ -44,10 +52,9 @@ def _keeping_buffers(model: nn.Module) -> Iterator[None]:
             setattr(model.get_submodule(owner), attribute, buffer)
 
 
-def _largest(plan: Plan) -> list[StagePlan]:
+def _largest(stages: list[StagePlan]) -> list[StagePlan]:
     """The stage with the most tokens in a micro-batch, and the one with the longest rows if that is another."""
-    stages = [stage for stage in plan.stages if stage.steps]
-    if plan.is_finished or not stages:
+    if not stages:
         return []
 
     def size(stage: StagePlan) -> tuple[int, int, bool]:
@@ -58,12 +65,26 @@ def _largest(plan: Plan) -> list[StagePlan]:
     return [fullest] if longest is fullest else [fullest, longest]
 
 
-def _run(stage: StagePlan, spec: ModelSpec, model: nn.Module, loss_of: LossFunction) -> None:
-    """Each row is one document whose tokens are all targets."""
+def _run(stage: StagePlan, branches: bool, spec: ModelSpec, model: nn.Module, loss_of: LossFunction) -> None:
+    """Each row is one document, or one tree, whose tokens are all targets."""
     if stage.batch.micro_batches > 1:  # The gradients of an earlier micro-batch are then in memory too.
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
     shape = stage.batch.rows, stage.data.seq_len
     tokens_BT = torch.randint(spec.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     batch = {"input": tokens_BT, "seq_lens": torch.full((shape[0], 1), shape[1])}
+    if branches:
+        batch |= _trees(*shape)
     loss_of(batch, tokens_BT).total.backward()
+
+
+def _trees(rows: int, seq_len: int) -> dict[str, Tensor]:
+    """Half of each row is a trunk that all its branches share, so attention gathers many keys."""
+    branches = min(_BRANCHES, seq_len // 2)
+    length = seq_len // 2 // max(branches, 1)
+    trunk = seq_len - branches * length
+    return {
+        "seq_lens": torch.tensor([[trunk] + [length] * branches] * rows),
+        "shared_lens": torch.tensor([[0] + [trunk] * branches] * rows),
+        "loss_weights": torch.ones(rows, seq_len),
+    }
