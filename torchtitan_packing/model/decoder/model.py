@@ -100,19 +100,22 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         *,
         head: Callable[[Tensor, Tensor], Tensor] | None = None,
-        loss_weights: None = None,
+        **others: Any,
     ) -> Tensor:
         """Logits [B, T, V] of `tokens` [B, T]. By default a row is one document, with positions from 0.
 
         With `head`, returns `head(hidden [B, T, C], LM head [V, C])` in place of the logits.
         It runs inside this call, where a sharded model has that matrix whole.
         """
-        if loss_weights is not None:
+        # It is no named parameter, because the trainer gives the weights to a model that names them.
+        if "loss_weights" in others:
             raise UserError(
                 "This batch has loss_weights, which are for the loss and not for the model. Take them out with "
                 "extra_inputs.pop('loss_weights', None), multiply each target's loss by its weight, and "
                 "divide by the sum of the weights."
             )
+        if others:
+            raise TypeError(f"Decoder.forward got unexpected keyword arguments: {', '.join(others)}.")
         if tokens.ndim != 2:
             raise UserError(f"tokens must be [rows, tokens], but its shape is {list(tokens.shape)}.")
         if positions is None:
