@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import torch
@@ -28,6 +27,7 @@ from torchtitan_packing.data.order.state import (
     SourceState,
     with_lanes,
 )
+from torchtitan_packing.data.packing.collate import with_same_keys
 from torchtitan_packing.data.packing.rows import Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import LossReduction, PackingConfig
 from torchtitan_packing.data.sources.applying import refuse_idle_settings
@@ -257,18 +257,28 @@ class HuggingFaceTextDataset(IterableDataset):
 
     def _rows(self, rank: int, ranks: int, multiple: int) -> Iterator[Tensors]:
         """Empty rows bring their number to a multiple of `multiple`: accelerate would repeat the first ones."""
-        for given in count():
+        given = 0
+        while True:
             engine = self._engine
             data = engine.data
-            [row] = engine.rows([engine.position + rank])
-            if not row and given % multiple == 0 and not engine.has_rows_left():
+            # accelerate may join the batches of a round, by the keys of the first, so a round is made at once.
+            rows = engine.rows(
+                [engine.position + rank + n * ranks for n in range(multiple - given % multiple)]
+            )
+            if not rows[0] and given % multiple == 0 and not engine.has_rows_left():
                 self._ended = True
                 return
-            tensors = row_tensors(row, data.seq_len, data.packing, data.vocab_size)
-            engine.position += ranks
-            if ranks > 1 and data.epochs:
-                self._scout(ranks)
-            yield tensors
+            made = [row_tensors(row, data.seq_len, data.packing, data.vocab_size) for row in rows]
+            if multiple > 1:
+                with_same_keys([inputs for inputs, _ in made])
+            for tensors in made:
+                engine.position += ranks
+                given += 1
+                if ranks > 1 and data.epochs:
+                    self._scout(ranks)
+                yield tensors
+                if self._engine is not engine:  # A state was loaded, or an epoch was set.
+                    break
 
     def _scout(self, ranks: int) -> None:
         """The ranks do not talk to each other, so to end together each must find out where every lane ends.

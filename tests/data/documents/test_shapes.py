@@ -186,7 +186,7 @@ def chat(**fields):
 
 
 REFUSED = [
-    (chat(weight=0.5), "weight 0.5, which cannot be honoured"),
+    (chat(weight=-0.5), "weight -0.5, which cannot be honoured"),
     (chat(train_detail=[{"begin_offset": 0}]), "train_detail .* cannot be honoured"),
     (chat(weight=1, loss=False), "contradict"),
     (chat(content=[{"type": "text", "text": "a", "weight": 0}]), "a part of a message has a weight"),

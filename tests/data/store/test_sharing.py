@@ -179,7 +179,7 @@ def test_a_whole_cache_is_only_read_and_a_missing_part_is_built_again(text, tmp_
 
 
 def test_a_run_from_the_cache_gives_the_warnings_of_tokenizing(tmp_path, caplog):
-    record = {"input_ids": [1] * 20, "loss_weights": [1] * 20}
+    record = {"input_ids": [1] * 20, "positions": [1] * 20}
     path = write_jsonl(tmp_path / "a.jsonl", [record])
     stream = dataset(path, order="stream")
     rows(stream)

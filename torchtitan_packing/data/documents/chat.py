@@ -19,7 +19,7 @@ from torchtitan_packing.data.documents.template import RESERVED, Template
 from torchtitan_packing.data.documents.tokenizer import ESCAPE, HuggingFaceTokenizer
 from torchtitan_packing.data.documents.tools import function_names, with_arguments_as
 from torchtitan_packing.data.documents.turns import Rendered, TurnFinder
-from torchtitan_packing.data.documents.values import as_text
+from torchtitan_packing.data.documents.values import as_text, weighted
 from torchtitan_packing.data.sources.columns import MEDIA_NAME
 from torchtitan_packing.data.sources.records import BrokenRecord, Tokens
 from torchtitan_packing.data.sources.source import Source
@@ -50,14 +50,14 @@ class Audit:
         # The generation prompt may hold an answer's first tag, such as <think>.
         answers = {
             turn: _last_tag(text, start) + text[start:end]
-            for text, spans in documents
+            for text, spans, _ in documents
             for turn, (start, end) in spans.items()
         }
-        whole, spans = documents[-1]
+        whole, spans, _ = documents[-1]
         edges = [0, *chain.from_iterable(spans.values()), len(whole)]
         gaps = (whole[start:end] for start, end in zip(edges[::2], edges[1::2]))
         gap = next(gaps)
-        texts = [text for text, _ in reversed(documents)]
+        texts = [text for text, _, _ in reversed(documents)]
         for number, message in enumerate(chat.messages):
             role = message["role"]
             if role not in KNOWN_ROLES:
@@ -211,12 +211,16 @@ class ChatRenderer:
         if any("tool_calls" in message for message in messages):
             messages = map_calls(messages, lambda call: with_arguments_as(call, self.template.argument_type))
         messages, tools, variables = map(self._escaped, (messages, chat.tools, chat.variables))
-        chat = Conversation(messages, chat.targets, tools, variables)
+        chat = Conversation(messages, chat.targets, tools, variables, chat.weights)
         documents = self._finder.documents(chat)
         self._audit.check(chat, documents)
-        for text, _ in documents:
+        for text, _, _ in documents:
             as_text(text, "conversation")
-        return [Rendered(text + self.template.trailer, spans) for text, spans in documents if spans]
+        return [
+            Rendered(text + self.template.trailer, spans, chat.weights)
+            for text, spans, _ in documents
+            if spans
+        ]
 
     def _escaped(self, value: Any) -> Any:
         """Marks special tokens' strings in users' text, so that they are encoded as text."""
@@ -270,8 +274,14 @@ def _labelled(documents: list[Rendered], tokenizer: HuggingFaceTokenizer) -> lis
     firsts = ends.searchsorted([start for start, _ in spans], "right").tolist()
     lasts = starts.searchsorted([end for _, end in spans]).tolist()
     labels = np.full_like(ids, IGNORE_INDEX)
+    weights = np.ones(len(ids)) if any(document.weights for document in documents) else None
+    span_weights = (document.weights.get(turn, 1) for document in documents for turn in document.spans)
     for (start, _), first, last in zip(spans, firsts, lasts):
         if first < last and text[starts[first] : start].strip() in tokenizer.markup_tokens:
             first += 1
         labels[first:last] = ids[first:last]
-    return [Tokens(ids[a:b], labels[a:b]) for a, b in pairwise([0, *accumulate(counts)])]
+        if weights is not None:
+            weights[first:last] = next(span_weights)
+    own = [slice(*pair) for pair in pairwise([0, *accumulate(counts)])]
+    found = [Tokens(ids[span], labels[span]) for span in own]
+    return found if weights is None else [weighted(tokens, weights[span]) for tokens, span in zip(found, own)]

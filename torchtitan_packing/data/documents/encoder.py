@@ -21,8 +21,7 @@ from torchtitan_packing.data.documents.template import template_text, tool_templ
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.documents.transforms import transformed
 from torchtitan_packing.data.documents.turns import Rendered
-from torchtitan_packing.data.documents.values import as_text, given_tokens, id_array
-from torchtitan_packing.data.documents.weights import weighted
+from torchtitan_packing.data.documents.values import as_text, given_tokens, id_array, weighted
 from torchtitan_packing.data.sources.columns import SYSTEM_COLUMNS, Columns, is_quoted, not_honoured
 from torchtitan_packing.data.sources.records import Batch, BrokenRecord, Tokens, first_records, parse, place
 from torchtitan_packing.data.sources.source import Source
@@ -52,7 +51,9 @@ class Encoder:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._seed = seed
-        self._columns = Columns(source.config, source.notes, source.name, self._template_variables)
+        self._columns = Columns(
+            source.config, source.notes, source.name, self._template_variables, source.reads_weights
+        )
         self._as_markup = source.config.special_tokens == "ids"
         self._may_be_templated = not source.config.special_tokens
         self._is_read_as_it_is = not (source.sample_processor or source.transform)
@@ -136,8 +137,19 @@ class Encoder:
                 if self._vocab_size and (self._may_exceed_vocabulary or isinstance(draft, Tokens)):
                     check_ids(tokens, self._vocab_size, place(self._source.shards[file].name, record, line))
                 documents.append(tokens)
-            results.append(documents)
+            results.append(self._weight_fault(documents) or documents)
         return results
+
+    def _weight_fault(self, documents: list[Tokens]) -> BrokenRecord | None:
+        weights = [document.weights for document in documents if document.weights is not None]
+        if weights and not self._source.reads_weights:
+            return BrokenRecord(
+                "it has a weight other than 0 and 1, which the earlier release that began this run or token "
+                "store refused. Only a new one reads such weights"
+            )
+        if not all(np.isfinite(own).all() for own in weights):
+            return BrokenRecord("its weight is too large for float32")
+        return None
 
     @cached_property
     def _chat(self) -> ChatRenderer | None:
@@ -174,7 +186,7 @@ class Encoder:
         ]
 
     def _drafts(self, kind: str, values: dict[str, Any]) -> Sequence[_Draft]:
-        weight = values.pop("weight", 1)
+        weight = values.pop("record_weight", 1)
         contents = self._contents(kind, values) if weight else []
         return contents if weight == 1 else [_Weighted(content, weight) for content in contents]
 

@@ -1,9 +1,10 @@
 """Conversations in the shapes that people have, brought to the one form that chat templates read."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchtitan_packing.data.documents.tools import (
@@ -15,10 +16,10 @@ from torchtitan_packing.data.documents.tools import (
 )
 from torchtitan_packing.data.documents.values import as_dict, as_list, as_text
 from torchtitan_packing.data.sources.columns import (
-    FLAG_VALUES,
     GEMINI_SYSTEM,
     SYSTEM_COLUMNS,
     TURN_FLAGS,
+    as_weight,
     is_quoted,
     not_honoured,
 )
@@ -49,6 +50,9 @@ class Conversation:
     tools: list[Any]
     variables: dict[str, Any]
     """For the template, as in TRL's `chat_template_kwargs`."""
+
+    weights: dict[int, float] = field(default_factory=dict)
+    """The loss weights that are not 1, by the number of their message."""
 
 
 def prompt_text(values: dict[str, Any]) -> str:
@@ -88,7 +92,9 @@ def chosen_as_completion(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"prompt": prompt or "", "completion": chosen}
 
 
-def conversation(values: dict[str, Any], has_tool_calls: bool, ignored: Collection[str] = ()) -> Conversation:
+def conversation(
+    values: dict[str, Any], has_tool_calls: bool, ignored: Collection[str] = (), reads_weights: bool = True
+) -> Conversation:
     """From a record's values by role. `has_tool_calls` says whether the template knows that field."""
     if "messages" in values:
         items = as_list(values["messages"], "messages")
@@ -105,37 +111,40 @@ def conversation(values: dict[str, Any], has_tool_calls: bool, ignored: Collecti
         turns += [(message, False) for message in _chat_messages(prompt)]
         turns += [(message, True) for message in _answers(values["completion"])]
     messages = _system(values, [_fields(message) for message, _ in turns[:1]])
-    targets: list[int] = []
+    weights: dict[int, float] = {}  # of the targets
     for given, by_default in turns:
         message = given
         flag = None
         is_call = False
         if not is_plain(given):
             fields = _fields(given)
-            flag = _take_flag(fields)
+            flag = _take_weight(fields, reads_weights)
             message = _message(fields, has_tool_calls)
             is_call = "tool_calls" in message or _role(fields) in _CALLING_ROLES
         if flag and message["role"] != "assistant":
             raise BrokenRecord(
                 f"a message of the role {message['role']!r} is marked as a target; only an assistant's can be"
             )
-        is_target = message["role"] == "assistant" and (by_default if flag is None else flag)
+        weight = float(message["role"] == "assistant" and by_default) if flag is None else flag
         if is_call and messages and messages[-1]["role"] == message["role"] == "assistant":
-            if is_target != (targets[-1:] == [len(messages) - 1]):
+            if weight != weights.get(len(messages) - 1, 0):
                 raise BrokenRecord(
-                    "a call and the messages before it are one turn, and only some of them are targets"
+                    "a call and the messages before it are one turn, and only some of them are targets, "
+                    "or their weights differ"
                 )
             messages[-1] = _one_turn(messages[-1], message)
             continue
-        if is_target:
-            targets.append(len(messages))
+        if weight:
+            weights[len(messages)] = weight
         messages.append(message)
+    targets = list(weights)
+    weights = {turn: weight for turn, weight in weights.items() if weight != 1}
     _check_roles([message["role"] for message in messages], ignored)
     _add_reasoning(messages, targets, values.get("reasoning_content"))
     tools = as_list(values.get("tools"), "tools") + as_list(values.get("functions"), "functions")
     options = as_dict(values.get("chat_template_kwargs"), "chat_template_kwargs")
     variables = values.get("variables", {}) | {k: v for k, v in options.items() if v is not None}
-    return with_tools(Conversation(messages, targets, [], variables), openai_tools(tools))
+    return with_tools(Conversation(messages, targets, [], variables, weights), openai_tools(tools))
 
 
 def with_tools(chat: Conversation, tools: list[Any]) -> Conversation:
@@ -162,9 +171,9 @@ def _answers(completion: Any) -> list[Any]:
 def _one_turn(first: Message, call: Message) -> Message:
     """A model says its text and makes all its calls before it stops, though a log may have a message for each."""
     turn = first | call
-    for field in "content", "reasoning_content":
-        if field in turn:
-            turn[field] = "\n".join(as_text(m[field], field) for m in (first, call) if m.get(field))
+    for key in "content", "reasoning_content":
+        if key in turn:
+            turn[key] = "\n".join(as_text(m[key], key) for m in (first, call) if m.get(key))
     if "tool_calls" in turn:
         turn["tool_calls"] = [*first.get("tool_calls", ()), *call.get("tool_calls", ())]
     return turn
@@ -304,20 +313,23 @@ def _fields(message: Any) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _take_flag(fields: dict[str, Any]) -> bool | None:
-    """Whether the turn is trained on, if it says."""
+def _take_weight(fields: dict[str, Any], reads_weights: bool) -> float | None:
+    """The turn's loss weight, if it says: the product of its flags. With 0 the turn is only context."""
+    if not reads_weights:
+        fields.pop("loss_scale", None)  # Earlier releases did not know it.
     said = {key: fields.pop(key) for key in (*TURN_FLAGS, "masked", *_PARTIAL_FLAGS) if key in fields}
-    flags = set()
+    weights = []
     for key, value in said.items():
-        if (flag := FLAG_VALUES.get(str(value).strip().lower())) is None:
+        weight = as_weight(value)
+        if weight is None or (key not in TURN_FLAGS and weight not in (0, 1)):
             raise BrokenRecord(
-                f"a message has the {key} {str(value)[:40]}, which cannot be honoured: a turn is trained on "
-                "whole (1) or not at all (0)"
+                f"a message has the {key} {str(value)[:40]}, which cannot be honoured: a turn has one weight, "
+                "a finite number from 0 up"
             )
-        flags.add(not flag if key == "masked" else flag)  # torchtune's says the opposite
-    if len(flags) > 1:
+        weights.append(1 - weight if key == "masked" else weight)  # torchtune's says the opposite
+    if any(weights) and not all(weights):
         raise BrokenRecord(f"the flags of a message contradict each other: {said}")
-    return flags.pop() if flags else None
+    return math.prod(weights) if weights else None
 
 
 def _role(fields: dict[str, Any]) -> str:

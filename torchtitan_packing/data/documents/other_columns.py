@@ -36,12 +36,13 @@ _DECLARATION = re.compile(r"description|parameters|def ")
 def whole_conversation(values: dict[str, Any], has_tool_calls: bool, source: Source) -> Conversation:
     """The conversation of a record's values by role, with what its other columns add to it."""
     others = values.get("others")
-    chat = conversation(values, has_tool_calls, source.config.ignore_columns)
+    settings = has_tool_calls, source.config.ignore_columns, source.reads_weights
+    chat = conversation(values, *settings)
     if not others:
         return chat
     lacks_reply = "messages" in values and chat.messages and chat.messages[-1]["role"] != "assistant"
     if lacks_reply and (key := _reply_column(others)):
-        chat = conversation(values | {"reply": others[key]}, has_tool_calls, source.config.ignore_columns)
+        chat = conversation(values | {"reply": others[key]}, *settings)
         source.notes.unused.discard(key)
     if not (chat.tools or "tools" in source.config.ignore_columns):
         chat = _with_found_tools(chat, others, source)

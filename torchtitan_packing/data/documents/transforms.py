@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import json
 import random
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields
 from itertools import islice
@@ -97,19 +98,23 @@ def may_give_other_tokens(source: Source, rules: int) -> bool:
 def _holds_conversations(source: Source) -> bool:
     """Judged by the first records of a few files, as the user's code leaves them."""
     if "conversations" not in source.memo:
-        files = range(0, len(source.shards), len(source.shards) // _SAMPLE_FILES + 1)
-        source.memo["conversations"] = any(_begins_with_conversation(source, file) for file in files)
+        columns = Columns(source.config, SourceWarnings(), source.name)
+        source.memo["conversations"] = any(map(columns.has_turns, _first_samples(source, _SAMPLE_FILES)))
     return source.memo["conversations"]
 
 
-def _begins_with_conversation(source: Source, file: int) -> bool:
+def begins_with_weights(source: Source, files: int = _SAMPLE_FILES) -> bool:
+    """Whether one of the first records in about that many files has a column of loss weights."""
     columns = Columns(source.config, SourceWarnings(), source.name)
-    for record, _, _, payload in islice(source.shards[file].records(), _SAMPLE_RECORDS_PER_FILE):
-        with suppress(BrokenRecord):
-            samples = transformed(source, payload, 0, file, record)
-            if any(isinstance(sample, dict) and columns.has_turns(sample) for sample in samples):
-                return True
-    return False
+    return any(map(columns.has_weights, _first_samples(source, files)))
+
+
+def _first_samples(source: Source, files: int) -> Iterator[dict[str, Any]]:
+    for file in range(0, len(source.shards), len(source.shards) // files + 1):
+        for record, _, _, payload in islice(source.shards[file].records(), _SAMPLE_RECORDS_PER_FILE):
+            with suppress(BrokenRecord):
+                samples = transformed(source, payload, 0, file, record)
+                yield from (sample for sample in samples if isinstance(sample, dict))
 
 
 def _behaviour(source: Source, seed: int) -> str:

@@ -43,6 +43,9 @@ class Rendered(NamedTuple):
     spans: dict[int, TextSpan]
     """The targets, by the number of their message."""
 
+    weights: dict[int, float] = {}
+    """Those of its conversation."""
+
 
 class TurnFinder:
     def __init__(self, template: Template, tokenizer: HuggingFaceTokenizer) -> None:
@@ -138,7 +141,7 @@ class TurnFinder:
         ):
             chat = Conversation(messages, list(range(1, len(messages), 2)), [], {})
             with suppress(BrokenRecord):
-                for text, spans in self.documents(chat):
+                for text, spans, _ in self.documents(chat):
                     for start, end in spans.values():
                         found = self._stop.findall(text, start, end)
                         last += [found.pop()] if text.endswith(self.stops, start, end) else []

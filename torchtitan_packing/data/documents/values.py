@@ -1,17 +1,19 @@
-"""Checks that a record's values have the types that their roles need, including its own token ids."""
+"""Checks that a record's values have the types that their roles need, including its token ids and weights."""
 
 import json
 from array import array
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
-from torchtitan_packing.data.sources.columns import TOKEN_MASKS
+from torchtitan_packing.data.sources.columns import TOKEN_MASKS, TOKEN_WEIGHTS
 from torchtitan_packing.data.sources.records import BrokenRecord, Tokens
 from torchtitan_packing.segments import IGNORE_INDEX
 
 _Nested = TypeVar("_Nested", list[Any], dict[str, Any])
+_WEIGHTS = (*TOKEN_WEIGHTS, "loss_mask")
 
 
 def as_text(text: Any, role: str) -> str:
@@ -50,7 +52,7 @@ def id_array(ids: Iterable[int]) -> np.ndarray:
 
 
 def given_tokens(values: dict[str, Any]) -> Tokens:
-    """A token is a target only if the labels and every mask say so."""
+    """A token is a target only if the labels and every mask say so. Its weights multiply."""
     columns = {
         role: _column(value, role)
         for role, value in values.items()
@@ -70,7 +72,23 @@ def given_tokens(values: dict[str, Any]) -> Tokens:
         raise BrokenRecord(f"it has a negative token id; only labels may be {IGNORE_INDEX}")
     for role in columns.keys() & TOKEN_MASKS:
         labels = np.where(columns[role], labels, np.int32(IGNORE_INDEX))
-    return Tokens(ids, labels)
+    tokens = Tokens(ids, labels)
+    for role in _WEIGHTS:
+        if role in columns:
+            tokens = weighted(tokens, columns[role])
+    return tokens
+
+
+def weighted(tokens: Tokens, factor: float | np.ndarray) -> Tokens:
+    """Multiplies a document's weights. A token of weight 0 is no target, and weights of 1 need no array."""
+    own = np.ones(len(tokens.ids), np.float32) if tokens.weights is None else tokens.weights
+    with np.errstate(over="ignore", invalid="ignore"):  # The encoder refuses what is not finite.
+        weights = (own * factor).astype(np.float32)
+    labels = tokens.labels
+    if not weights[1:].all():
+        labels = np.where(weights, labels, np.int32(IGNORE_INDEX))
+    is_needed = ((weights != 1) & (labels != IGNORE_INDEX))[1:].any()
+    return tokens._replace(labels=labels, weights=weights if is_needed else None)
 
 
 def _blank(value: Any) -> bool:
@@ -79,9 +97,15 @@ def _blank(value: Any) -> bool:
 
 def _column(value: Any, role: str) -> np.ndarray:
     numbers = as_list(value, role)
+    if role in _WEIGHTS:
+        with suppress(TypeError, OverflowError):
+            weights = np.frombuffer(array("d", numbers))
+            if ((weights >= 0) & (weights < np.inf)).all():
+                return weights
+        raise BrokenRecord(f"its {role} are not all finite numbers from 0 up")
     if role in TOKEN_MASKS:
         if not all(number in (0, 1) for number in numbers):
-            raise BrokenRecord(f"its {role} is not all 0 and 1, and a token cannot have another weight")
+            raise BrokenRecord(f"its {role} is not all 0 and 1; other weights go in a column loss_weights")
         return np.array(numbers, bool)
     try:
         return id_array(numbers)

@@ -136,7 +136,7 @@ def _reopened(
             changes = {key: getattr(source.config, key) for key in (*_LOCATION, *_MAY_CHANGE)}
             moved = replace(config, **changes)
             shards = [replace(s, options=moved) if isinstance(s, FileShard) else s for s in source.shards]
-            return replace(source, config=moved, shards=shards)
+            return replace(source, config=moved, shards=shards, reads_weights=False)
     raise UserError(
         f"The loader state is of an earlier release, and converting it must read {described['name']} as it "
         f"was then ({described['files']} files, size {described['size']:,}). Restore it, or {START_AFRESH}."

@@ -131,6 +131,8 @@ def _with_saved_files(source: Source, saved: SourceState, reopen: Reopen) -> Sou
         source = reopen(source.config, pins_of([saved]))
     if saved.config.special_tokens == "text" and not source.config.special_tokens:
         source = replace(source, config=replace(source.config, special_tokens="text"))
+    if source.reads_weights != saved.reads_weights:
+        source = replace(source, reads_weights=saved.reads_weights)
     shards = in_saved_order(source, saved.paths, saved.config, reopen) or source.shards
     joined = saved.joined if len(shards) == len(saved.paths) else ()
     deal = saved.deal if saved.order == "stream" else source.deal

@@ -50,6 +50,7 @@ def describe(data: OpenData, source: Source, share: float, order: Order) -> Sour
         share,
         data.layout(source),
         feeds,
+        reads_weights=source.reads_weights,
         deal=deal_of(source) if order == "stream" else Deal(),
     )
 

@@ -122,6 +122,9 @@ class SourceState:
     rules: int = 1
     """The `CONVERSATION_RULES` under which those two were taken."""
 
+    reads_weights: bool = False
+    """False if an earlier release began the source, which then goes on without its records' loss weights."""
+
     deal: Deal = Deal()
     """In stream order, what its files are dealt to the lanes by."""
 

@@ -22,10 +22,16 @@ class RowInputs(dict[str, torch.Tensor]):
         raise KeyError(key)
 
 
+def with_same_keys(rows: Sequence[dict[str, torch.Tensor]]) -> None:
+    """Gives each row every key that one of them has. Collators take the keys of the first row."""
+    for key in dict.fromkeys(key for row in rows for key in row):
+        for row in rows:
+            row[key] = row[key]  # which looks a missing key up
+
+
 def _collate_rows(rows: Sequence[RowInputs], *, collate_fn_map: Any = None) -> dict[str, Any]:
-    """The batch has every key that some row has. For a plain dict, torch takes those of the first row."""
-    keys = dict.fromkeys(key for row in rows for key in row)
-    return {key: collate([row[key] for row in rows], collate_fn_map=collate_fn_map) for key in keys}
+    with_same_keys(rows)
+    return collate(list(map(dict, rows)), collate_fn_map=collate_fn_map)
 
 
 default_collate_fn_map[RowInputs] = _collate_rows  # as the docs of `default_collate` extend it

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
 TURN_FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train", "training", "trainable")
 FLAG_VALUES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 WEIGHT_COLUMNS = ("weight", "loss_weight", "loss_weights", "loss_scale", "sample_weight")
+# Beside input_ids, these may also hold a list, with a weight for each token.
+TOKEN_WEIGHTS = (*WEIGHT_COLUMNS, "weights")
 GEMINI_SYSTEM = ("system_instruction", "systeminstruction")
 SYSTEM_COLUMNS = ("system", "system_prompt", *GEMINI_SYSTEM, "instructions")
 MEDIA_NAME = re.compile(
@@ -55,7 +57,7 @@ _WITHOUT_TURNS = ("text", "input_ids")
 _BESIDE_INSTRUCTION = ("input", "context")
 _BESIDE_INPUT = ("instructions",)  # as in OpenAI's Responses
 # Beside a conversation, these columns bear on what is learnt, so each is honoured or refused.
-_RATINGS = {"label", "kto_tag", "reward", *TURN_FLAGS}
+_RATINGS = {"label", "kto_tag", "reward", *TURN_FLAGS} - {"loss_scale"}
 _CONTEXT = {
     *_BESIDE_INSTRUCTION,
     "history",
@@ -130,6 +132,10 @@ def not_honoured(key: str, problem: str) -> BrokenRecord:
     )
 
 
+def has_weight_column(columns: Iterable[Any]) -> bool:
+    return any(_plain(key) in TOKEN_WEIGHTS for key in columns)
+
+
 def as_weight(value: Any) -> float | None:
     """A number from 0 up, or a switch, perhaps as the text of a CSV cell. None if the value is neither."""
     word = _plain(value)
@@ -184,7 +190,9 @@ class Columns:
         notes: SourceWarnings,
         source_name: str,
         template_variables: Callable[[], Collection[str]] = tuple,
+        reads_weights: bool = True,
     ) -> None:
+        self._reads_weights = reads_weights
         self._template_variables = template_variables  # called only once a conversation is met
         self._noted: set[frozenset[str]] = set()
         self._shapes = _shapes(options)
@@ -201,6 +209,7 @@ class Columns:
 
         A record that rates its own answer as bad is an empty text. A conversation may also have `variables`
         for the chat template and `others`, the columns with no role. Both are values by column.
+        `record_weight` is the product of the weight columns that hold one number.
         """
         layouts = self.layouts(tuple(record))
         if not layouts:
@@ -229,7 +238,7 @@ class Columns:
             if record[key] is not None or key in content
         }
         if weights:
-            values["weight"] = math.prod(self._weight(key, record[key]) for key in weights)
+            values |= self._weights({key: record[key] for key in weights}, kind)
         if others:
             values["others"] = {key: record[key] for key in others}
         if (variables or checked) and (given := self._variables(record, variables, checked)):
@@ -244,21 +253,47 @@ class Columns:
         self._note(layouts[0].unused)
         return layouts[0].keys["text"]
 
-    def _weight(self, key: str, value: Any) -> float:
-        if value is None or _plain(value) == "":
-            return 1.0
-        if (weight := as_weight(value)) is None:
-            raise not_honoured(key, f"is {str(value)[:40]!r}, and a loss weight is a finite number from 0 up")
-        return weight
+    def _weights(self, columns: dict[str, Any], kind: str) -> dict[str, Any]:
+        """The `record_weight`, and each list of the tokens' weights under its column's name."""
+        values: dict[str, Any] = {"record_weight": 1.0}
+        for key, given in columns.items():
+            value = given.tolist() if hasattr(given, "tolist") else _variable(given)
+            if value is None or (isinstance(value, str) and not value.strip()):
+                continue
+            weight = None
+            if kind == "input_ids" and isinstance(value, list):
+                values[_plain(key)] = value
+            elif (weight := as_weight(value)) is None:
+                raise not_honoured(
+                    key, f"is {str(value)[:40]!r}, and a loss weight is a finite number from 0 up"
+                )
+            else:
+                values["record_weight"] *= weight
+            if weight != 1:
+                self._notes.warn(
+                    f"weight {key}",
+                    f"{self._source_name}: the column {key!r} weights the loss. If it means something else, "
+                    "add it to data.ignore_columns.",
+                )
+        return values
 
     def _note(self, unused: frozenset[str]) -> None:
         if unused not in self._noted:
             self._noted.add(unused)
             self._notes.unused |= unused
+            if not self._reads_weights and has_weight_column(unused):
+                self._notes.warn(
+                    "weights",
+                    f"{self._source_name} has a column of loss weights, which stays ignored: an earlier release "
+                    "began this run or token store without them.",
+                )
 
     def has_turns(self, record: dict[str, Any]) -> bool:
         """Whether the record has the columns of a conversation, or of a prompt and its answer."""
         return any(layout.kind not in _WITHOUT_TURNS for layout in self.layouts(tuple(record)))
+
+    def has_weights(self, record: dict[str, Any]) -> bool:
+        return any(layout.weights for layout in self.layouts(tuple(record)))
 
     def _variables(
         self, record: dict[str, Any], keys: tuple[str, ...], checked: tuple[str, ...]
@@ -296,11 +331,12 @@ class Columns:
             names = {role: (role == "labels" and self._labels) or role for role in optional}
             keys = content | {role: key for role, name in names.items() if (key := _key(others, name))}
             unused = [key for key in others if key not in keys.values()]
-            weights = tuple(key for key in unused if _plain(key) in WEIGHT_COLUMNS)
-            unused = [key for key in unused if key not in weights]
             has_turns = kind not in _WITHOUT_TURNS
             variables = tuple(key for key in unused if has_turns and key in self._template_variables())
             unused = [key for key in unused if key not in variables]
+            weight_names = TOKEN_WEIGHTS if kind == "input_ids" else WEIGHT_COLUMNS
+            weights = tuple(key for key in unused if self._reads_weights and _plain(key) in weight_names)
+            unused = [key for key in unused if key not in weights]
             watched = {*TOKEN_MASKS, *(_RATINGS | _CONTEXT if has_turns else ())}
             checked = tuple(key for key in unused if _plain(key) in watched)
             rest = tuple(key for key in unused if has_turns and key not in checked)

@@ -118,6 +118,9 @@ class Source:
     order: Literal["stream", "global"] | None = None
     """The order that `packing.order = "auto"` is to give it. None leaves that to the source's size."""
 
+    reads_weights: bool = True
+    """False for a run or a store that an earlier release began. A weight could add or remove a document there."""
+
     chosen_by: frozenset[str] = field(default=frozenset(), compare=False)
     """Those of `config`, `split` and `revision` that its location has a use for."""
 

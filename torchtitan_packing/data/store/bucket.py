@@ -149,7 +149,13 @@ class BucketShard:
                 starts = arrays.get("starts", offsets[:0]) - arrays["offsets"][0]
                 slices = {name: values.__getitem__ for name, values in arrays.items()}
                 yield from stored_records(
-                    first, offsets, starts, part, slices["tokens"], slices.get("labels")
+                    first,
+                    offsets,
+                    starts,
+                    part,
+                    slices["tokens"],
+                    slices.get("labels"),
+                    slices.get("weights"),
                 )
 
         return records(fetch(start.record))
@@ -254,6 +260,6 @@ def write_bucket_store(
                         upload(file, f"{url}/{file.name}")
             bar.update()
     parts = _pool(os.getpid()).map(lambda n: read_json(read(f"{url}/{n}.json"), PART_JSON), range(count))
-    manifest = replace(writer.blank, parts=tuple(parts))
+    manifest = writer.manifest(parts)
     write(f"{url}/{MANIFEST}", json_bytes(manifest, MANIFEST_JSON))
     return manifest

@@ -22,8 +22,9 @@ from pydantic import TypeAdapter
 from torchtitan_packing.data.documents.blocks import BATCHES_AHEAD, Block, BlockReader
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
-from torchtitan_packing.data.documents.transforms import code_of, identify
+from torchtitan_packing.data.documents.transforms import begins_with_weights, code_of, identify
 from torchtitan_packing.data.packing.rows import TokenShard
+from torchtitan_packing.data.sources.columns import has_weight_column
 from torchtitan_packing.data.sources.files import MANIFEST
 from torchtitan_packing.data.sources.reading import Cursor, FileCursor
 from torchtitan_packing.data.sources.records import SourceWarnings
@@ -31,7 +32,14 @@ from torchtitan_packing.data.sources.source import FileShard, Source, short_dige
 from torchtitan_packing.data.store.corpus import Corpus, MappedShard
 from torchtitan_packing.data.store.index import SUMMARY, IndexedCorpus, check_index
 from torchtitan_packing.data.store.sharing import read_json, write_json
-from torchtitan_packing.data.store.store import VERSION, check_store, open_store, token_dtype, write_store
+from torchtitan_packing.data.store.store import (
+    VERSION,
+    check_store,
+    open_store,
+    read_manifest,
+    token_dtype,
+    write_store,
+)
 from torchtitan_packing.errors import UserError, writing
 from torchtitan_packing.storage import default_cache, is_url
 
@@ -40,6 +48,7 @@ logger = logging.getLogger(__name__)
 _BYTES_PER_TOKEN = 4
 _COMPRESSION_RATIO = 3
 _USERS = ".users"
+_WITHOUT_WEIGHTS = "without-weights"
 _NOTES_JSON = TypeAdapter(SourceWarnings)
 
 
@@ -117,7 +126,40 @@ def _entry(source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | No
         content += [dtype, source.config.on_broken_record, code_of(source, tokenizer), used_seed]
     where = os.path.abspath(source.name) if not is_url(source.name) else source.name
     location = short_digest([where, source.config.config, source.config.split])[:12]
-    return Path(root).expanduser() / f"{location}-{short_digest(content)}"
+    earlier, own = (
+        Path(root).expanduser() / f"{location}-{short_digest(key)}"
+        for key in (content, [*content, "weights"])
+    )
+    # Earlier releases read no weights. Their entry serves the runs that they began, and data that has none.
+    if source.stored or not source.reads_weights or (not own.exists() and _serves_new_runs(earlier, source)):
+        return earlier
+    return own
+
+
+def _serves_new_runs(entry: Path, source: Source) -> bool:
+    """Whether an entry that was made without reading weights is complete, and would be the same with them."""
+    if (entry / _WITHOUT_WEIGHTS).exists():
+        return True
+    try:
+        broken = read_manifest(entry / "store").counts.broken  # A weight may have been the reason.
+        unused = [column for notes in _notes(entry) for column in notes.unused]
+    except (UserError, ValueError, FileNotFoundError):
+        return False
+    # A table's other columns were never read, so the notes do not list them.
+    has_tables = any(getattr(shard, "format", None) in ("parquet", "arrow") for shard in source.shards)
+    if (
+        broken
+        or has_weight_column(unused)
+        or (has_tables and begins_with_weights(source, len(source.shards) + 1))
+    ):
+        return False
+    with suppress(OSError):  # A complete cache may be read-only.
+        (entry / _WITHOUT_WEIGHTS).touch()
+    return True
+
+
+def _notes(entry: Path) -> list[SourceWarnings]:
+    return [read_json(file.read_bytes(), _NOTES_JSON) for file in sorted(entry.glob("notes-*.json"))]
 
 
 def _id_limit(tokenizer: HuggingFaceTokenizer, vocab_size: int | None) -> int:
@@ -140,8 +182,7 @@ def _tokenized(
         _check_room(source, store, id_limit)
         write_store(source, tokenizer, store, id_limit, keep_notes, seed)
     try:
-        for file in sorted(entry.glob("notes-*.json")):
-            notes = read_json(file.read_bytes(), _NOTES_JSON)
+        for notes in _notes(entry):
             source.notes.unused |= notes.unused
             for topic, message in notes.warnings.items():
                 source.notes.warn(topic, message)

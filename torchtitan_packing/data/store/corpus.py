@@ -177,14 +177,21 @@ class MappedShard:
         with ExitStack() as stack:
             tokens = stack.enter_context(self.tokens.reader())
             labels = stack.enter_context(self.labels.reader()) if self.labels else None
+            weights = stack.enter_context(self.loss_weights.reader()) if self.loss_weights else None
             for first in range(start.record, self.count, _CHUNK_RECORDS):
                 offsets = self.record_offsets(first, min(first + _CHUNK_RECORDS, self.count))
                 starts = self.inner_starts(offsets[0], offsets[-1])
-                yield from stored_records(first, offsets, starts, part, tokens, labels)
+                yield from stored_records(first, offsets, starts, part, tokens, labels, weights)
 
 
 def stored_records(
-    first: int, offsets: np.ndarray, starts: np.ndarray, part: Part, tokens: Read, labels: Read | None
+    first: int,
+    offsets: np.ndarray,
+    starts: np.ndarray,
+    part: Part,
+    tokens: Read,
+    labels: Read | None,
+    weights: Read | None,
 ) -> Iterator[Record]:
     """The records with these offsets, numbered from `first`. `starts` splits a record into several documents."""
     inner = starts.tolist()
@@ -192,7 +199,15 @@ def stored_records(
         if part.low <= record * part.step % part.period < part.high:
             edges = [begin, *inner[bisect_right(inner, begin) : bisect_left(inner, end)], end]
             spans = [slice(start, stop) for start, stop in pairwise(edges) if stop - start > 1]
-            documents = (Tokens(ids := tokens(span), labels(span) if labels else ids) for span in spans)
+            documents = (
+                Tokens(
+                    ids := tokens(span),
+                    labels(span) if labels else ids,
+                    0,
+                    weights(span) if weights else None,
+                )
+                for span in spans
+            )
             yield record, 0, 0, tuple(documents)
 
 

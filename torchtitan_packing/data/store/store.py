@@ -16,21 +16,22 @@ write the same bytes.
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
+from operator import not_
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from torchtitan_packing.data.documents.blocks import BATCHES_AHEAD, Block, BlockReader
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
-from torchtitan_packing.data.documents.transforms import identify
+from torchtitan_packing.data.documents.transforms import begins_with_weights, identify
 from torchtitan_packing.data.sources.files import (
     MANIFEST,
     STORE_SOURCE,
@@ -49,6 +50,9 @@ from torchtitan_packing.progress import progress_bar
 from torchtitan_packing.storage import StorageError
 
 VERSION = 3
+VERSION_WITH_WEIGHTS = 4
+"""Only a store that has weights gets it, so that an earlier release refuses that store and reads any other."""
+
 CHECKED_ON_OPENING_BYTES = 1 << 28
 """A store or an index up to this size is checked whenever it is opened. `verify` checks any size."""
 
@@ -79,6 +83,8 @@ class StorePart:
     cursor: Cursor | None = None
     """Where the writer goes on. None once the part is complete."""
 
+    has_weights: Annotated[bool, Field(exclude_if=not_)] = False
+
     def chunk_tokens(self, chunk: int) -> int:
         """About how many tokens a chunk has. All but the last are full, and a little over the limit."""
         if chunk < self.chunks - 1:
@@ -93,6 +99,7 @@ class StorePart:
         optional = {
             "labels": ("<i4", self.tokens * self.has_labels),
             "starts": ("<i8", self.starts),
+            "weights": ("<f4", self.tokens * self.has_weights),
             "checksums": ("<i8", 4 * self.chunks),
         }
         return shapes | {name: shape for name, shape in optional.items() if shape[1]}
@@ -131,7 +138,7 @@ PART_JSON = TypeAdapter(StorePart)
 def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads(data := (folder / MANIFEST).read_bytes())
-        if (version := fields["version"]) == VERSION:
+        if (version := fields["version"]) in (VERSION, VERSION_WITH_WEIGHTS):
             return read_json(data, MANIFEST_JSON)
         if version in range(1, VERSION) and len(fields["records"]) == len(fields["files"]):
             # These versions have one part, and know their source only by a digest.
@@ -155,7 +162,7 @@ def read_manifest(folder: Path) -> Manifest:
             f"An earlier release left the token store {folder} unfinished. Tokenize into a new folder."
         )
     raise UserError(
-        f"The token store {folder} has format version {version}; this release reads up to {VERSION}."
+        f"The token store {folder} has format version {version}; this release reads up to {VERSION_WITH_WEIGHTS}."
     )
 
 
@@ -182,6 +189,7 @@ def open_store(folder: Path, known: Mapping[str, FileChecksum] = {}) -> tuple[Ma
                 arrays["tokens"],
                 arrays["offsets"],
                 labels=arrays.get("labels"),
+                loss_weights=arrays.get("weights"),
                 starts=arrays.get("starts"),
                 token_sum=part.token_sums[file] if part.token_sums else None,
             )
@@ -220,7 +228,13 @@ def chunks_of(table: np.ndarray) -> Iterator[Chunk]:
 def chunk_spans(chunk: Chunk, present: Mapping[str, object]) -> dict[str, slice]:
     """Where a chunk lies in each array. It has the offsets of both its ends."""
     offsets = range(chunk.records.start, chunk.records.stop + 1)
-    spans = {"tokens": chunk.tokens, "offsets": offsets, "labels": chunk.tokens, "starts": chunk.starts}
+    spans = {
+        "tokens": chunk.tokens,
+        "offsets": offsets,
+        "labels": chunk.tokens,
+        "starts": chunk.starts,
+        "weights": chunk.tokens,
+    }
     return {name: slice(span.start, span.stop) for name, span in spans.items() if name in present}
 
 
@@ -233,7 +247,7 @@ def chunk_crc(arrays: Mapping[str, np.ndarray]) -> int:
 
 def _arrays(folder: Path, manifest: Manifest, part: int) -> dict[str, MappedArray]:
     arrays = {}
-    prefix = f"{part}." if manifest.version == VERSION else ""
+    prefix = f"{part}." if manifest.version >= VERSION else ""
     for name, (dtype, count) in manifest.parts[part].shapes(manifest.dtype).items():
         mapped = arrays[name] = MappedArray(local_file(str(folder / f"{prefix}{name}.bin")), dtype, count)
         if mapped.file.size != mapped.end:
@@ -274,7 +288,20 @@ class StoreWriter:
         if not begun.identity.matches(self.blank.identity, compare_tags=True):
             what = "data" if begun.identity.tokenizer == self.blank.identity.tokenizer else "tokenizer"
             raise UserError(f"{folder} holds a token store of other {what}. Choose another --output.")
+        if begun.selection is None and self._source.reads_weights:  # An earlier release began it.
+            if begins_with_weights(self._source):
+                raise UserError(
+                    f"An earlier release began the token store {folder}, without the loss weights that "
+                    f"{self._source.name} has. Choose another --output."
+                )
+            self._source = replace(self._source, reads_weights=False)
         self.blank = begun
+
+    def manifest(self, parts: Iterable[StorePart]) -> Manifest:
+        """That of the complete store."""
+        parts = tuple(parts)
+        version = VERSION_WITH_WEIGHTS if any(part.has_weights for part in parts) else VERSION
+        return replace(self.blank, parts=parts, version=version)
 
     def part(self, folder: Path, number: int) -> StorePart:
         """The part as far as it has been written."""
@@ -294,11 +321,14 @@ class StoreWriter:
             reader = BlockReader(source, encode, part.cursor or Cursor(), pool)
             while part.cursor:
                 block = reader.take(_CHUNK_TOKENS)
-                if block and block.labels is not None and not part.has_labels:
-                    # Plain text needs no labels. The first document that does starts the part again with them.
+                has_labels = part.has_labels or bool(block and block.labels is not None)
+                has_weights = part.has_weights or bool(block and block.loss_weights is not None)
+                if (has_labels, has_weights) != (part.has_labels, part.has_weights):
+                    # Plain text needs neither array. The first document that does starts the part again with it.
                     was_begun = part.chunks
-                    part = _blank_part(files, has_labels=True)
+                    part = replace(_blank_part(files), has_labels=has_labels, has_weights=has_weights)
                     if was_begun:
+                        write_json(folder / f"{number}.json", part, PART_JSON)  # before its files are cut
                         reader = BlockReader(source, encode, part.cursor or Cursor(), pool)
                         continue
                 _append(folder, number, part, dtype, block or Block.of(source, [], []), files)
@@ -340,7 +370,7 @@ def write_store(
     with progress_bar(f"Tokenizing {source.name}", count, "part") as bar:
         for _ in share_out(folder, count, is_done, lambda number: writer.write_part(folder, number, report)):
             bar.update()
-    manifest = replace(writer.blank, parts=tuple(writer.part(folder, number) for number in range(count)))
+    manifest = writer.manifest(writer.part(folder, number) for number in range(count))
     if not (folder / MANIFEST).exists():
         write_json(folder / MANIFEST, manifest, MANIFEST_JSON)
     return manifest
@@ -359,9 +389,9 @@ def _split_into_parts(source: Source) -> list[range]:
     return [range(*pair) for pair in pairwise(ends)]
 
 
-def _blank_part(files: Sequence[int], has_labels: bool = False) -> StorePart:
+def _blank_part(files: Sequence[int]) -> StorePart:
     cursor = Cursor(files=tuple(map(FileCursor, files)))
-    return StorePart([0] * len(files), [0] * len(files), has_labels=has_labels, cursor=cursor)
+    return StorePart([0] * len(files), [0] * len(files), cursor=cursor)
 
 
 def _append(folder: Path, number: int, part: StorePart, dtype: str, block: Block, files: range) -> None:
@@ -373,6 +403,9 @@ def _append(folder: Path, number: int, part: StorePart, dtype: str, block: Block
         "labels": labels.astype("<i4") if part.has_labels else labels[:0],
         "starts": (block.inner_starts(0, block.size) + part.tokens).astype("<i8"),
     }
+    if part.has_weights:
+        weights = np.ones(block.size) if block.loss_weights is None else block.loss_weights
+        arrays["weights"] = weights.astype("<f4")
     sizes = {name: count * np.dtype(kind).itemsize for name, (kind, count) in part.shapes(dtype).items()}
     sizes["offsets"] -= 8  # The block's first offset is the part's last.
     if block.count:
