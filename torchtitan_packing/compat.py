@@ -163,6 +163,13 @@ def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     return tree_map_only(kind, function, tree)
 
 
+def register_collate(kind: type, function: Callable[[Any], Any]) -> None:
+    """Has `default_collate` give a list of `kind` to `function`, in the way that its docstring shows."""
+    from torch.utils.data._utils.collate import default_collate_fn_map
+
+    default_collate_fn_map[kind] = lambda batch, collate_fn_map=None: function(batch)
+
+
 def intercepting(run: Callable[..., Any]) -> Any:
     """A context in which `run(operator, *args, **kwargs)` replaces every operator, also in backward passes."""
     from torch.utils._python_dispatch import TorchDispatchMode

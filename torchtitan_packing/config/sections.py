@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from torchtitan_packing.data.documents.engine import EngineName
-from torchtitan_packing.data.packing.settings import PackingConfig
+from torchtitan_packing.data.packing.settings import LossReduction, PackingConfig
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.model.settings import LoRASettings, MoESettings
 from torchtitan_packing.quoting import shown
@@ -123,6 +123,8 @@ class Training:
     """The last step, unless `epochs` ends the data sooner. Unset, it is what `epochs` or a weighted mix needs."""
     max_norm: Annotated[float, Field(gt=0)] = 1.0
     """Gradients are scaled down to this global norm. `inf` leaves them as they are."""
+    loss_reduction: LossReduction = "token"
+    """`token` counts every target equally. `record` divides a record's weight by its number of targets."""
     z_loss: Amount = 0.0
     """The weight of the squared log-sum-exp of the logits, which keeps them from drifting. PaLM used 1e-4."""
     dtype: Literal["float32", "bfloat16"] = "float32"

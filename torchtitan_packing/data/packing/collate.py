@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
+from torch.utils.data import default_collate
 
+from torchtitan_packing.compat import register_collate
 from torchtitan_packing.segments import IGNORE_INDEX
 
 
@@ -29,9 +30,9 @@ def with_same_keys(rows: Sequence[dict[str, torch.Tensor]]) -> None:
             row[key] = row[key]  # which looks a missing key up
 
 
-def _collate_rows(rows: Sequence[RowInputs], *, collate_fn_map: Any = None) -> dict[str, Any]:
+def _collate_rows(rows: Sequence[RowInputs]) -> dict[str, Any]:
     with_same_keys(rows)
-    return collate(list(map(dict, rows)), collate_fn_map=collate_fn_map)
+    return default_collate(list(map(dict, rows)))
 
 
-default_collate_fn_map[RowInputs] = _collate_rows  # as the docs of `default_collate` extend it
+register_collate(RowInputs, _collate_rows)

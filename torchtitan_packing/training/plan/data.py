@@ -128,13 +128,14 @@ def _saved_state(data: TrainingData, settings: DataSettings, start: Start) -> Lo
 
 
 def _with_saved_orders(data: TrainingData, settings: DataSettings) -> TrainingData:
-    """A source that the run has begun keeps its order, in whichever stage it comes again."""
+    """A source that the run has begun keeps its order and its reading of weights, in whichever stage it comes again."""
     if data.saved is None:
         return data
     every_source = data.listed(replace(settings, mix=tuple(data.sources)))
     _, matched = match_sources(every_source, data.saved, True, data.opener.reopen)
-    sources = {
-        key: source.with_order(match.order) if match.order else source
-        for (key, source), match in zip(data.sources.items(), matched)
-    }
+    sources = {}
+    for (key, source), match in zip(data.sources.items(), matched):
+        if not match.reads_weights:
+            source = replace(source, reads_weights=False)
+        sources[key] = source.with_order(match.order) if match.order else source
     return replace(data, sources=sources)

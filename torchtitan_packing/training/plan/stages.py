@@ -34,6 +34,7 @@ class StageRequest:
             packing=config.packing,
             epochs=config.training.epochs,
             stage=self.data_stage,
+            loss_reduction=config.training.loss_reduction,
         )
 
 
