@@ -31,6 +31,9 @@ ODD = MISTRAL | {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 30,
 }
+# Some micro-batches of each step have shared prefixes, and some have none.
+TREES = """--training.dataset answers.jsonl --packing.share_prefixes tree --training.global_batch_size 32
+    --parallelism.context_parallel_degree 2"""
 KERNELS = {"varlen": "torch_attn::_varlen_attn_backward", "flex": "flex_attention_backward"}
 
 # The flags, and the backend that must run.
@@ -40,6 +43,7 @@ SOUND = {
         f"--model.flavor tiny_mixed --model.head_dim 12 {MANY}",
         "varlen",
     ),
+    "shared prefixes": (f"{ONE_LAYER} {AS_8B} {TREES}", "varlen"),
     "auto in float32": (
         f"{ONE_LAYER} --training.mixed_precision_param float32 --training.dtype bfloat16",
         "flex",
@@ -75,6 +79,16 @@ def case(flags, fault=None):
     return f"{JOB} {flags}".split(), 4, fault
 
 
+def write_answers(file):
+    """One prompt in four has several answers."""
+    records = [
+        {"prompt": f"{prompt} is " * 3, "completion": f" {answer}" * (1 + prompt % 3)}
+        for prompt in range(200)
+        for answer in range(1 if prompt % 4 else 6)
+    ]
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
 def check_step(run, backend):
     assert "error" not in run, run["error"]
     step = run["steps"][-1]
@@ -107,6 +121,7 @@ def test_the_trainer_on_cuda(subtests):
     for config in (MISTRAL, PHI, GEMMA2, MIXTRAL, GPT_OSS, ODD):
         Path(config["model_type"]).mkdir()
         Path(config["model_type"], "config.json").write_text(json.dumps(config))
+    write_answers(Path("answers.jsonl"))
     cases = {name: case(flags) for name, (flags, _) in SOUND.items()}
     cases |= {
         fault: case(ONE_LAYER, fault) for fault in ("frequencies on the host", "boundaries on the host")
@@ -128,6 +143,7 @@ def test_the_trainer_on_cuda(subtests):
         with subtests.test(name):
             check_step(runs[name], backend)
     assert "aten::addmm.dtype_out" in runs["sdpa"]["steps"][-1]["operators"]  # the LM head's gradient
+    assert "aten::_flash_attention_backward" in runs["shared prefixes"]["steps"][-1]["operators"]
     assert "aten::_grouped_mm" in runs["experts, auto"]["steps"][-1]["operators"]
     assert re.search("two (different )?devices", runs["frequencies on the host"].get("error", ""))
     # FSDP moves these to the device itself, and makes the host wait for that.

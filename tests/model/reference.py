@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from tests.support.trees import columns_of_documents
 from torchtitan_packing.batch import post_dataloading_process
 from torchtitan_packing.model.decoder.config import FLAVORS
 from torchtitan_packing.model.decoder.model import Decoder
@@ -71,14 +72,19 @@ def logits_alone(model, input_dict):
     twin.load_state_dict(model.state_dict(keep_vars=True), assign=True)
     device = model.norm.weight.device
     rows = []
-    for tokens, lengths in zip(input_dict["input"].to(device), input_dict["seq_lens"].tolist()):
+    seq_lens = input_dict["seq_lens"]
+    shared_lens = input_dict.get("shared_lens", 0 * seq_lens)
+    for tokens, lengths, shared in zip(
+        input_dict["input"].to(device), seq_lens.tolist(), shared_lens.tolist()
+    ):
         documents = []
-        for document in tokens.split([n for n in lengths if n]):
+        for columns, length in zip(columns_of_documents(lengths, shared), filter(None, lengths)):
+            document = tokens[columns]
             masks = {
                 kind: looped_mask([[len(document)]], True, *model.config.reach(kind)).to(device)
                 for kind in model.config.layer_kinds
             }
-            documents.append(twin(document[None], masks)[0])
+            documents.append(twin(document[None], masks)[0, -length:])
         rows.append(torch.cat(documents))
     return torch.stack(rows)
 
@@ -89,23 +95,12 @@ def loss_and_gradients(model, logits, labels):
     return loss, dict(zip(names, torch.autograd.grad(loss, weights)))
 
 
-def document_columns(lengths, shared_lens):
-    """For each segment of a row, the columns of its whole document."""
-    documents, columns, start = [], [], 0
-    for length, shared in zip(lengths, shared_lens):
-        if length:
-            columns = columns[:shared] + list(range(start, start + length))
-            documents.append(columns)
-            start += length
-    return documents
-
-
 def tree_mask(seq_lens, shared_lens, window=None, chunk=None):
     """[B, 1, T, T] that lays each document's own mask over its columns."""
     length = sum(seq_lens[0])
     mask = torch.zeros(len(seq_lens), 1, length, length, dtype=torch.bool)
     for row, (lengths, shared) in enumerate(zip(seq_lens, shared_lens)):
-        for columns in map(torch.tensor, document_columns(lengths, shared)):
+        for columns in map(torch.tensor, columns_of_documents(lengths, shared)):
             k = torch.arange(len(columns))
             q = k[:, None]
             sees = (

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
-from tests.model.reference import document_columns, tree_mask
+from tests.model.reference import tree_mask
 from tests.segments.test_masks import LargestTensor
+from tests.support.trees import columns_of_documents
 from torchtitan_packing import mask_from_seq_lens, positions_from_seq_lens
 from torchtitan_packing.model.decoder.flops import attended_pairs
 from torchtitan_packing.segments import seq_lens_to
@@ -49,7 +50,7 @@ def test_every_form_equals_the_masks_of_the_documents(case):
     seq_lens, shared_lens, length = torch.tensor(rows), torch.tensor(shared), sum(rows[0])
     expected = tree_mask(rows, shared, **options)
     for positions, *row in zip(positions_from_seq_lens(seq_lens, shared_lens), rows, shared):
-        for columns in document_columns(*row):
+        for columns in columns_of_documents(*row):
             assert positions[columns].tolist() == list(range(len(columns)))
     assert attended_pairs(seq_lens, **options, shared_lens=shared_lens) == expected.sum()
 

@@ -32,8 +32,9 @@ BLOCK = 1000
 
 
 def global_batch():
-    """Four rows with very different numbers of targets, the last with none."""
+    """Four rows with very different numbers of targets, the last with none. The first has branches."""
     batch, labels = random_batch([[9, 1, 17, 5], [2, 30, 0, 0], [15, 17, 0, 0], [32, 0, 0, 0]])
+    batch["shared_lens"] = torch.tensor([[0, 8, 0, 11], [0] * 4, [0] * 4, [0] * 4])
     labels[1, 1:], labels[3] = -100, -100
     return batch, labels
 

@@ -30,7 +30,7 @@ def check_step(name, results):
         torch.testing.assert_close(found["gradients"], gradients, atol=1e-6, rtol=1e-4)
         assert found["held"] == pytest.approx(share, rel=0.02)
     if degrees.get("context") == 2:
-        assert results[1]["positions"] == [*range(6, 17), *range(5)]
+        assert results[1]["positions"] == [*range(6, 17), *range(11, 16)]
 
 
 def test_every_arrangement_equals_one_plain_model(tmp_path, monkeypatch, subtests):

@@ -103,6 +103,30 @@ def test_a_step_on_cuda(attn_type, mode, option, compile_backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("compile_backend", [None, "inductor"])
+@pytest.mark.parametrize("attn_type", ["flex", "varlen"])
+def test_shared_prefixes_on_cuda_need_no_sync_and_no_new_graph(attn_type, compile_backend):
+    options = {"ac_mode": "selective", "ac_option": "op", "compile_backend": compile_backend}
+
+    def branches(count):
+        batch, labels = random_batch([[256 - count] + [1] * count])
+        return batch | {"shared_lens": torch.tensor([[0] + [200] * count])}, labels
+
+    with one_rank("cuda") as mesh:
+        config = small_config(attn_type=attn_type)
+        _, loss = check_step(mesh, config, [[100, 156]], 0.05, param_dtype=torch.bfloat16, **options)
+        loss(*branches(3)).backward()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                for count in range(1, 20):
+                    loss(*branches(count)).backward()
+                    loss(*random_batch([[count, 256 - count]])).backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
 def test_cpu_offload_on_cuda():
     with one_rank("cuda") as mesh:
         check_step(mesh, small_config(attn_type="sdpa"), cpu_offload=True)
