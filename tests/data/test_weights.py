@@ -13,6 +13,7 @@ from tests.data.documents.test_shapes import ANSWER, ASK, save
 from tests.data.migrate.test_released_chats import FORGETFUL
 from tests.data.streams import dataset, documents, rows, targets, through_json, tokenizer, write_jsonl
 from tests.released import record_weights
+from tests.training.plan.jobs import SHORT_ROWS, column, train
 from torchtitan_packing import UserError, register_transform
 from torchtitan_packing.data.store import bucket, store
 
@@ -63,6 +64,20 @@ def test_by_record_the_targets_of_a_record_share_its_weight(tmp_path, order, ove
     assert dict(found) == pytest.approx(dict(wanted))
 
 
+def test_the_trainer_reduces_by_record_and_validates_by_token():
+    """By record, weights in proportion to the records' targets give the loss by token."""
+    write_weighted(Path("even.jsonl"), [1] * 8)
+    write_weighted(Path("by_length.jsonl"), [len(ids) - 1 for ids in DOCS])
+    write_weighted(Path("held_out.jsonl"), [1] * 8, documents([3, 20], 500))
+    for name, reduction in ("even", "token"), ("by_length", "record"):
+        flags = (
+            f"--training.dataset {name}.jsonl --training.loss_reduction {reduction} --job.dump_folder {name}"
+        )
+        assert train(SHORT_ROWS, flags, "--training.steps 2 --validation.dataset held_out.jsonl") == 0
+    for key in "loss", "val_loss":
+        assert column(key, "even") and column(key, "by_length") == pytest.approx(column(key, "even"), 1e-5)
+
+
 def test_the_batches_that_accelerate_joins_have_the_same_keys(tmp_path, monkeypatch):
     from accelerate.utils import concatenate
 
@@ -97,11 +112,11 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_record_in_any_format_takes_a_weight_and_the_log_says_so_once(tmp_path, caplog, kind):
-    for name, column in ("a.jsonl", "weight"), ("a.csv", "Loss_Weight"), ("a.parquet", "loss_scale"):
+    for name, key in ("a.jsonl", "weight"), ("a.csv", "Loss_Weight"), ("a.parquet", "loss_scale"):
         caplog.clear()
-        path = save(tmp_path / name, *(KINDS[kind] | {column: weight} for weight in (0.25, 0.0, 3.0)))
+        path = save(tmp_path / name, *(KINDS[kind] | {key: weight} for weight in (0.25, 0.0, 3.0)))
         assert text_by_weight(dataset(path, 64)) == {0.25: "Yes.", 3: "Yes."}
-        assert caplog.text.count(f"{column!r} weights the loss") == 1
+        assert caplog.text.count(f"{key!r} weights the loss") == 1
 
 
 def test_an_ignored_column_weights_nothing(tmp_path, caplog):
@@ -129,11 +144,11 @@ def test_the_weights_of_a_record_and_its_turn_multiply(tmp_path, template):
     assert [w * len(by_token) for _, w in by_record] == pytest.approx([w for _, w in by_token])
 
 
-@pytest.mark.parametrize("column", ["loss_weights", "weights", "loss_scale", "loss_mask"])
+@pytest.mark.parametrize("key", ["loss_weights", "weights", "loss_scale", "loss_mask"])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
-def test_each_token_can_have_a_weight(tmp_path, name, column):
+def test_each_token_can_have_a_weight(tmp_path, name, key):
     record = {"input_ids": [9, 10, 11, 12, 13, 14], "attention_mask": [0, 1, 1, 1, 1, 1], "weight": 2}
-    record |= {"labels": [9, 10, 11, 12, 13, -100], column: [7.0, 7.0, 0.5, 0.0, 2.0, 7.0]}
+    record |= {"labels": [9, 10, 11, 12, 13, -100], key: [7.0, 7.0, 0.5, 0.0, 2.0, 7.0]}
     assert trained(dataset(save(tmp_path / name, record))) == [(11, 1), (13, 4)]
 
 

@@ -128,7 +128,7 @@ def _saved_state(data: TrainingData, settings: DataSettings, start: Start) -> Lo
 
 
 def _with_saved_orders(data: TrainingData, settings: DataSettings) -> TrainingData:
-    """A source that the run has begun keeps its order and its reading of weights, in whichever stage it comes again."""
+    """A source that the run has begun keeps its order and its `reads_weights`, in any stage that has it."""
     if data.saved is None:
         return data
     every_source = data.listed(replace(settings, mix=tuple(data.sources)))

@@ -74,7 +74,7 @@ def open_sets(config: JobConfig, opener: SourceOpener, trained: FileSet | None =
     """The validation sets by name. A folder or a hub dataset gives its held-out split, if it has one.
 
     Earlier releases did that only for the training data's own folder. A run that one of them began passes the
-    files that it is `trained` on, and keeps any set that has none of them.
+    files that it is `trained` on, and keeps any set that has none of them. Its sets are read without weights.
     """
     validation = config.validation
     only = ValidationSet(dataset=validation.dataset, dataset_path=validation.dataset_path)
@@ -91,6 +91,8 @@ def open_sets(config: JobConfig, opener: SourceOpener, trained: FileSet | None =
             sets[entry.name or shown(entry.dataset)] = _open_set(source, "split" in own, opener, trained)
         except UserError as error:
             raise type(error)(f"{sets_key(config)}: {error}") from None
+    if trained is not None:
+        return {name: replace(source, reads_weights=False) for name, source in sets.items()}
     return sets
 
 
