@@ -13,6 +13,9 @@ if find_spec("hypothesis"):
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
 
+# A thread that reads ahead can outlive a mock's environment, and must not look for a cloud's credentials then.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
 # The suite runs one worker a core.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
