@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import cycle, groupby
 from typing import Any
 
+import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -27,7 +28,7 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
     cut_share = f["cut_targets"] / max(f["targets"], 1)
     lines = [
         ("documents", f"{f['documents']:,} (tokens in one: {lengths})"),
-        ("targets", f"{f['targets']:,} of {f['tokens']:,} input tokens"),
+        *_token_lines(figures),
         ("rows", f"{f['rows']:,} of {f['seq_len']:,} tokens"),
         ("fill", f"{f['fill']:.3%}"),
         ("attention cost", f"{f['attention_cost']:.1%} of plain causal"),
@@ -78,6 +79,16 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
     )
 
 
+def _token_lines(f: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    separate = f["tokens"] + f["shared_tokens"]
+    yield "targets", f"{f['targets']:,} of {separate:,} input tokens"
+    if f["weight"] != f["targets"]:
+        yield "loss weights", f"{f['weight']:,.6g} in all, {f['weight'] / f['targets']:.3g} a target"
+    if f["shared_tokens"]:
+        saved = f"{f['shared_tokens']:,} of {separate:,} tokens ({f['shared_tokens'] / separate:.1%})"
+        yield "shared prefixes", f"{f['share_prefixes']} saves {saved}, and {f['tokens']:,} are computed"
+
+
 def _stage_lines(stage: dict[str, Any]) -> Iterator[list[str]]:
     first = stage["start_step"]
     last = stage["start_step"] + stage["steps"] - 1
@@ -93,7 +104,7 @@ def _known(figure: float | None, form: str) -> str:
 
 
 def decoded_rows(rows: list[Row], data: OpenData, characters: int) -> Iterator[RenderableType]:
-    """Each segment under a line that names it. Users' lines are indented, so none can pass for such a line."""
+    """Each piece under a line that names it. Users' lines are indented, so none can pass for such a line."""
     terminal = console()
     has_colour = terminal.color_system is not None and not terminal.no_color
     targets = "are coloured, and other tokens dim" if has_colour else "are inside ⟪…⟫"
@@ -112,7 +123,15 @@ def _origin(piece: Piece, data: OpenData) -> str:
     name = data.sources[piece.source].name
     where = piece.place + (f" (record {piece.record + 1})" if piece.line else "")
     where = where if piece.file.endswith(name) else f"{name}: {where}"
-    return f"{where}, tokens {start}-{start + length - 1} of {len(document.ids) - 1}".replace("\n", "\\n")
+    facts = [where, f"tokens {start}-{start + length - 1} of {len(document.ids) - 1}"]
+    if piece.shared:
+        facts.append(f"the first {piece.shared} shared")
+    weights = np.unique(piece.weights[piece.is_target])
+    if (weights != 1).any():
+        facts.append(
+            f"weight {weights[0]:g}" if len(weights) == 1 else f"weights {weights[0]:g} to {weights[-1]:g}"
+        )
+    return ", ".join(facts).replace("\n", "\\n")
 
 
 def _decoded(piece: Piece, data: OpenData, colour: str, characters: int) -> Text:

@@ -124,7 +124,9 @@ def describe(piece: Piece, data: OpenData) -> dict[str, Any]:
         "first_token": start,
         "tokens": length,
         "document_tokens": len(document.ids) - 1,
+        "shared_tokens": piece.shared,
         "targets": piece.targets,
+        "weight": piece.weight,
         "special_tokens": [at for at, i in enumerate(ids) if i in data.tokenizer.special_ids],
         "text": data.tokenizer.decode(ids, skip_special_tokens=False),
     }

@@ -1,7 +1,7 @@
 """The figures of `inspect`: one epoch of the real stream, or a sample from its start."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.start import start_state
 from torchtitan_packing.data.packing.layout import kept_spans
 from torchtitan_packing.data.packing.rows import Row
-from torchtitan_packing.data.packing.settings import Strategy
+from torchtitan_packing.data.packing.settings import PackingConfig, Strategy
 from torchtitan_packing.data.sources.records import Counts, SourceWarnings, first_records, total_counts
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import FileShard, Source
@@ -34,6 +34,8 @@ class Survey:
     rows: int = 0
     pieces: int = 0
     cost: int = 0
+    shared_tokens: int = 0
+    weight: float = 0.0
     counts: list[Counts] = field(default_factory=list)
     source_tokens: Counter[int] = field(default_factory=Counter)
     source_targets: Counter[int] = field(default_factory=Counter)
@@ -53,12 +55,14 @@ class Survey:
 
     def add(self, row: Row) -> None:
         self.rows += 1
-        self.pieces += len(row)
         self.cost += row.attention_cost(self.data.seq_len)
         if len(self.first_rows) < KEPT_ROWS:
             self.first_rows.append(row)
         for piece in row:
-            self.source_tokens[row.source] += piece.length
+            self.pieces += 1
+            self.shared_tokens += piece.shared
+            self.weight += piece.weight
+            self.source_tokens[row.source] += piece.length - piece.shared
             self.source_targets[row.source] += piece.targets
             self.cut_targets[row.source] += piece.cut_targets
             if piece.start == 0:
@@ -96,13 +100,21 @@ def compare_strategies(found: Survey, progress: Callable[[int], None]) -> dict[s
     sources = [replace(source, notes=SourceWarnings(silent=True)) for source in found.data.sources]
     data = replace(found.data, sources=sources)
     packing = replace(data.packing, order="stream") if found.sampled else data.packing
-    most_tokens = found.tokens if found.sampled else found.tokens + 1
+    most_tokens = found.tokens if found.sampled else found.tokens + found.shared_tokens + 1
     return {
         strategy: found
         if strategy == data.packing.strategy
-        else survey(replace(data, packing=replace(packing, strategy=strategy)), most_tokens, progress)
+        else survey(replace(data, packing=_with_strategy(packing, strategy)), most_tokens, progress)
         for strategy in get_args(Strategy)
     }
+
+
+def _with_strategy(packing: PackingConfig, strategy: Strategy) -> PackingConfig:
+    """A strategy that cannot lay out trees only merges."""
+    merging = replace(packing, strategy=strategy, share_prefixes="merge")
+    if packing.share_prefixes == "tree" and merging.why_no_trees():
+        return merging
+    return replace(packing, strategy=strategy)
 
 
 def epoch_tokens(found: Survey, number: int) -> int | None:
@@ -114,6 +126,8 @@ def epoch_tokens(found: Survey, number: int) -> int | None:
         return None
     corpus = Corpus(cast(list[MappedShard], source.shards))
     layout = found.data.layout(source)
+    if found.counts[number].shared_tokens:  # The offsets do not tell what is shared.
+        return None
     return sum(
         kept_spans(corpus.bounds(part), layout)[1].tokens for part in corpus.parts(range(len(source.shards)))
     )
@@ -166,19 +180,26 @@ def figures(found: Survey, strategies: dict[str, Survey], stage: StagePlan) -> d
     return {
         **asdict(sum(found.counts, Counts())),
         "tokens": found.tokens,
+        "shared_tokens": found.shared_tokens,
         "targets": found.source_targets.total(),
+        "weight": found.weight,
         "cut_targets": found.cut_targets.total(),
         **found.packing_figures(),
         "sampled": found.sampled,
         "order": "stream" if "stream" in found.orders else "global",
         "seq_len": data.seq_len,
         "strategy": data.packing.strategy,
+        "share_prefixes": data.packing.share_prefixes,
         "lengths": dict(zip(["min", "median", "p90", "p99", "max"], percentiles)),
         "steps": stage.steps,
         "global_batch_size": stage.batch.global_rows,
         "sources": source_figures(found, stage),
         "strategies": {name: other.packing_figures() for name, other in strategies.items()},
     }
+
+
+def _rows_key(stage: StagePlan) -> Hashable:
+    return stage.data.mix, stage.data.seq_len, stage.data.packing
 
 
 def stage_figures(
@@ -189,11 +210,11 @@ def stage_figures(
     progress: Callable[[int], None],
 ) -> list[dict[str, Any]]:
     """Each planned stage, with its sources' epochs so far. `found` is the survey of the first stage."""
-    surveys = {(stages[0].data.mix, stages[0].data.seq_len): found}
+    surveys = {_rows_key(stages[0]): found}
     totals: dict[SourceConfig, float | None] = {}
     figures = []
     for stage in stages:
-        key = stage.data.mix, stage.data.seq_len
+        key = _rows_key(stage)
         if key not in surveys:
             surveys[key] = survey(inputs.listed(stage), most_tokens, progress)
         sources = source_figures(surveys[key], stage)

@@ -93,6 +93,10 @@ class Piece(NamedTuple):
         return self.is_target * shifted * np.float32(self.scale)
 
     @property
+    def weight(self) -> float:
+        return float(self.weights.sum(dtype=np.float64))
+
+    @property
     def cut_targets(self) -> int:
         """The targets of an answer that is trained without the start of its conversation."""
         return self.targets if self.start and self.document.has_labels else 0
