@@ -11,7 +11,9 @@ import torch
 
 from torchtitan_packing.cli.terminal import console, table, text
 from torchtitan_packing.config import JobConfig
+from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.sampling import first_lengths
+from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.spec import ModelSpec, RowSplit
 from torchtitan_packing.training.distributed.mesh import check_row_length, shard_degree
@@ -20,6 +22,7 @@ from torchtitan_packing.training.plan.checks import attention_backend
 from torchtitan_packing.training.plan.defaults import batch_shape
 from torchtitan_packing.training.plan.fit import with_fewer_rows
 from torchtitan_packing.training.plan.peak import Footprint, Workload
+from torchtitan_packing.training.plan.trials import sampled_rows
 
 GIB = 1 << 30
 # An H100 SXM: the memory that CUDA reports of its 80 GB, and its dense bfloat16 peak.
@@ -54,7 +57,7 @@ def main(options: argparse.Namespace, config: JobConfig) -> int:
         "stages": [],
     }
     for stage in stages:
-        workload = Workload(plan.execution, stage.batch, stage.data.seq_len)
+        workload = Workload(plan.execution, stage.batch, stage.data.seq_len, stage.has_trees)
         figures["stages"].append(
             {
                 "start_step": stage.start_step,
@@ -86,9 +89,17 @@ def _flops(stage: StagePlan, inputs: Inputs) -> float:
     largest = sorted(zip(stage.sources, data.sources), key=lambda pair: -pair[0].tokens)[:_SAMPLED_SOURCES]
     flops = 0.0
     for forecast, source in largest:
-        lengths = torch.tensor([first_lengths(data, source) or [data.seq_len]])
-        flops += forecast.tokens * inputs.spec.flops(lengths) / int(lengths.sum())
+        flops += forecast.tokens * _flops_of_a_token(inputs.spec, data, source)
     return flops * _tokens(stage) / max(sum(forecast.tokens for forecast, _ in largest), 1)
+
+
+def _flops_of_a_token(spec: ModelSpec, data: OpenData, source: Source) -> float:
+    rows = sampled_rows(data, source)
+    lengths = [length for row in rows for length in row.lengths] or first_lengths(data, source)
+    shared = [length for row in rows for length in row.shared_lens]
+    seq_lens = torch.tensor([lengths or [data.seq_len]])
+    shared_lens = [torch.tensor([shared])] if any(shared) else []
+    return spec.flops(seq_lens, *shared_lens) / int(seq_lens.sum())
 
 
 def _check_split(spec: ModelSpec, ranks: int) -> None:

@@ -34,7 +34,7 @@ def read_saved_config(dump_folder: Path, step: int | None = None) -> dict[str, A
 
 def saved_settings(saved: dict[str, Any], flags: Collection[str]) -> dict[str, Any]:
     """The settings by dotted key, as a config file would give them. Data that `flags` name replaces the run's."""
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"packing.share_prefixes": "off"}  # Earlier releases did not have this key.
     for section, table in saved.items():
         if section != "given":
             settings |= {f"{section}.{key}": value for key, value in _spread(section, table).items()}

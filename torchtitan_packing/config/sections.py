@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from torchtitan_packing.data.documents.engine import EngineName
-from torchtitan_packing.data.packing.settings import LossReduction, PackingConfig
+from torchtitan_packing.data.packing.settings import LossReduction, PackingConfig, SharePrefixes
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.model.settings import LoRASettings, MoESettings
 from torchtitan_packing.quoting import shown
@@ -91,6 +91,8 @@ class TrainingStage:
     """Rows in one forward pass on one rank."""
     seq_len: PositiveInt | None = None
     """Tokens in a row."""
+    share_prefixes: SharePrefixes | None = None
+    """As `packing.share_prefixes`."""
     mix: tuple[SourceConfig, ...] = ()
     """The stage's sources, as in `training.mix`. One that has been read before goes on where it was."""
 
@@ -110,7 +112,7 @@ class Training:
     data_stage: PositiveInt = 1
     """Raise it by one to go on from a checkpoint with other data or another `seq_len`."""
     stages: tuple[TrainingStage, ...] = ()
-    """Planned changes of the mix, the batch size and `seq_len`, as `[[training.stages]]` tables."""
+    """Planned changes of the mix, the batch size, `seq_len` and the sharing, as `[[training.stages]]` tables."""
     skip_data_steps: tuple[PositiveInt, ...] = ()
     """Steps that draw their batch and do not train on it."""
     local_batch_size: PositiveInt = 8

@@ -119,7 +119,7 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
     place = f"{ranks.size} {ranks.device.type} rank(s)"
     logger.info("Model: %s parameters, %s attention, on %s, seed %d.", size, backend, place, seed)
     with ranks.together():
-        error = probe_isolation(spec, model, mesh, data.seq_len, stage.batch.rows)
+        error = probe_isolation(spec, model, mesh, data.seq_len, stage.batch.rows, plan.has_trees)
         logger.info("Probe: a packed document gives its own logits (relative error %.1e).", error)
         if not data.packing.mask_documents:
             logger.info("packing.mask_documents is off, so the documents in a row attend to each other.")

@@ -208,7 +208,8 @@ def write_answers(short):
     """`short` conversations of 8 targets, one that has 3 targets beyond 16 tokens, and a long plain text."""
     chats = [{"input_ids": [7] * n, "labels": [-100] * 2 + [7] * (n - 2)} for n in [10] * short + [20]]
     Path("a.jsonl").write_text("".join(json.dumps(r) + "\n" for r in [*chats, {"input_ids": [9] * 41}]))
-    return "--training.dataset a.jsonl --training.seq_len 16 --training.epochs 1 --training.steps 99"
+    flags = "--training.dataset a.jsonl --training.seq_len 16 --training.epochs 1 --training.steps 99"
+    return f"{flags} --packing.share_prefixes off"  # The conversations are twins.
 
 
 @pytest.mark.parametrize("order", ["global", "stream"])

@@ -117,3 +117,13 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 varlen_gathered.register_fake(_outputs)
 varlen_gathered.register_autograd(_backward, setup_context=_save)
 _varlen_gathered_backward.register_fake(_gradients)
+
+
+def scratch_bytes(op: Any, args: tuple[Any, ...]) -> int:
+    """The most memory that `op` takes while it runs, if it is this backward pass, whose insides a trace lacks."""
+    if op is not torch.ops.torchtitan_packing.varlen_gathered_backward.default:
+        return 0
+    _, q, k, *_ = args
+    sums_in_float32 = 4
+    # A gathered key has its key and value, their gradients, and one of those in float32.
+    return 2 * q.nbytes + (sums_in_float32 + 6 * KEYS_PER_TOKEN) * k.nbytes

@@ -14,7 +14,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -35,7 +35,7 @@ from torchtitan_packing.training.plan.data import TrainingData, open_data, open_
 from torchtitan_packing.training.plan.defaults import ModelFacts, derive, with_job_defaults
 from torchtitan_packing.training.plan.fit import fitted_if_possible
 from torchtitan_packing.training.plan.forecast import DataFacts
-from torchtitan_packing.training.plan.kept import with_kept_values
+from torchtitan_packing.training.plan.kept import Kept, with_kept_values
 from torchtitan_packing.training.plan.measure import Derive, measure_data
 from torchtitan_packing.training.plan.model import ChosenModel, choose_model
 from torchtitan_packing.training.plan.peak import Footprint
@@ -106,7 +106,7 @@ def plan_preview(
     if not start.parts:
         kept = replace(kept, step=0)
     model = choose_model(config, start)
-    derive_from = partial(derive, config, kept, _facts_of(model), dp_size=dp_size)
+    derive_from = _deriving(config, kept, model, dp_size)
     plan, inputs = _plan_data(config, start, model, derive_from, ALONE, reading, card_bytes, is_preview=True)
     table.log_run(plan, model.spec, model.tokenizer.vocab_size, config.given)
     return plan, inputs
@@ -149,7 +149,7 @@ def _plan_training(config: JobConfig, ranks: Ranks) -> tuple[Plan, Inputs]:
     with ranks.together():
         model = choose_model(config, start)
         checks.check_machine(model.spec, execution_of(config), ranks)
-    derive_from = partial(derive, config, kept, _facts_of(model), dp_size=dp_size)
+        derive_from = _deriving(config, kept, model, dp_size)
 
     def lacks_last_validation() -> bool:
         folder = config.dump.folder
@@ -186,13 +186,14 @@ def _plan_data(
 ) -> tuple[Plan, Inputs]:
     """Steps 2 to 4. Each `together` block ends before the next begins, so no rank waits for one that failed."""
     spec = model.spec
-    facts = DataFacts()
     with ranks.together():
-        draft = derive_from(facts)
+        draft = derive_from(DataFacts())
         checks.check_stages_begin(config)
         checks.check_row_lengths(draft, spec)
         data, sets = open_data(config, draft, start, model.tokenizer, spec.vocab_size, ranks.from_first)
         data = replace(data, is_preview=is_preview)
+        facts = data.saved_facts()
+        checks.check_trees_go_on(draft, facts)
         # A token store that joins a run can bring another reading of the tokenizer's files.
         keeps_saved_ids = start.checkpoint and data.tokenizer.identity == model.tokenizer.identity
         model = model.with_tokenizer(data.tokenizer)
@@ -220,8 +221,15 @@ def _smallest_card(ranks: Ranks) -> int | None:
     return min(ranks.gather(torch.cuda.get_device_properties(ranks.device).total_memory))
 
 
+def _deriving(config: JobConfig, kept: Kept, model: ChosenModel, dp_size: int) -> Derive:
+    facts = _facts_of(model)
+    checks.check_trees_asked_for(config, kept.step, facts.why_no_trees)
+    return partial(derive, config, kept, facts, dp_size=dp_size)
+
+
 def _facts_of(model: ChosenModel) -> ModelFacts:
-    return ModelFacts(model.spec.max_seq_len, has_lora=bool(getattr(model.spec, "lora", None)))
+    spec = model.spec
+    return ModelFacts(spec.max_seq_len, bool(getattr(spec, "lora", None)), cache(spec.why_no_trees))
 
 
 def _inputs(plan: Plan, model: ChosenModel, data: TrainingData | None, sets: dict[str, Source]) -> Inputs:

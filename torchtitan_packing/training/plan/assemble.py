@@ -83,8 +83,11 @@ def execution_of(config: JobConfig) -> Execution:
 
 def validation_plan(config: JobConfig, sets: Mapping[str, Source]) -> ValidationPlan:
     validation = config.validation
-    # A set is read once, as one lane, so any batch size and any file will do.
-    packing = replace(config.packing, order="stream", lanes=1, group_rows=0, balance=False)
+    # A set is read once, as one lane, so any batch size and any file will do. Sharing would change which
+    # documents `validation.steps` batches hold.
+    packing = replace(
+        config.packing, order="stream", lanes=1, group_rows=0, balance=False, share_prefixes="off"
+    )
     return ValidationPlan(
         sets={
             name: DataSettings(mix=(source.config,), seq_len=validation.seq_len, packing=packing)

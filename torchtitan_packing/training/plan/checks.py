@@ -1,5 +1,7 @@
 """The refusals of a plan: those that cost nothing, and those that need the size of the data."""
 
+from collections.abc import Callable
+
 import torch
 
 from torchtitan_packing.config.sections import JobConfig
@@ -10,7 +12,9 @@ from torchtitan_packing.training.distributed.blocks import check_compile_backend
 from torchtitan_packing.training.distributed.mesh import check_row_length, shard_degree
 from torchtitan_packing.training.distributed.ranks import Ranks
 from torchtitan_packing.training.plan.defaults import Derived
-from torchtitan_packing.training.plan.stages import naming_stage
+from torchtitan_packing.training.plan.forecast import DataFacts
+from torchtitan_packing.training.plan.sharing import why_no_trees
+from torchtitan_packing.training.plan.stages import from_step, naming_stage, stage_requests
 from torchtitan_packing.training.plan.values import Execution
 
 
@@ -63,6 +67,29 @@ def check_stages_begin(config: JobConfig) -> None:
                 f"{config.training.steps}. Raise that, or remove the stage. To train only the first steps "
                 "of this run for now, set lr_scheduler.total_steps to its whole length."
             )
+
+
+def check_trees_asked_for(config: JobConfig, step: int, of_model: Callable[[], str | None]) -> None:
+    """`step` is the last that the run has taken."""
+    for request in from_step(stage_requests(config), step + 1):
+        is_asked_for = (request.share_prefixes or config.packing.share_prefixes) == "tree"
+        if is_asked_for and (reason := why_no_trees(config, of_model)):
+            key = "share_prefixes" if request.share_prefixes else "packing.share_prefixes"
+            with naming_stage(request.start_step if request.share_prefixes else 1):
+                raise UserError(f"{key} is 'tree', which cannot be used here: {reason}. Set it to 'merge'.")
+
+
+def check_trees_go_on(draft: Derived, facts: DataFacts) -> None:
+    """A data stage keeps its rows, so one that began with trees cannot go on without."""
+    if facts.saved_sharing != "tree" or facts.saved_data_stage != draft.stages[0].data.stage:
+        return
+    config = draft.config
+    if reason := why_no_trees(config, draft.model.why_no_trees):
+        raise UserError(
+            f"This run's rows hold trees (packing.share_prefixes), which cannot be used now: {reason}. "
+            f"To go on without trees, set training.data_stage = {config.training.data_stage + 1}. No target is "
+            "then lost or repeated."
+        )
 
 
 def check_length(derived: Derived) -> None:

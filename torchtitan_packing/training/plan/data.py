@@ -23,6 +23,7 @@ from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.checkpoint.load import torchtitan_dataset_states
 from torchtitan_packing.training.plan import held_out
 from torchtitan_packing.training.plan.defaults import Derived
+from torchtitan_packing.training.plan.forecast import DataFacts
 from torchtitan_packing.training.plan.held_out import FileSet, files_of, saved_files
 from torchtitan_packing.training.plan.stages import naming_stage, stage_requests
 from torchtitan_packing.training.plan.values import Start
@@ -46,6 +47,13 @@ class TrainingData:
         sources = [self.sources[source.unweighted] for source in settings.mix]
         data = settings.with_sources(sources, self.tokenizer, self.vocab_size)
         return replace(data, is_preview=self.is_preview)
+
+    def saved_facts(self) -> DataFacts:
+        """What is known before anything is measured."""
+        if self.saved is None:
+            return DataFacts()
+        stage = self.saved.stage
+        return DataFacts(saved_data_stage=stage.number, saved_sharing=stage.packing.share_prefixes)
 
     def going_on(
         self, settings: DataSettings, saved: LoaderState | None, log: logging.Logger = resume.logger

@@ -5,6 +5,7 @@ them.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from torchtitan_packing.training.plan.kept import (
     Unset,
 )
 from torchtitan_packing.training.plan.length import Length, choose_epochs, choose_length
+from torchtitan_packing.training.plan.sharing import best_trial, choose_sharing
 from torchtitan_packing.training.plan.stages import StageRequest, from_step, stage_requests
 from torchtitan_packing.training.plan.values import BatchShape, StagePlan
 
@@ -29,7 +31,7 @@ MOST_WARMUP_STEPS = 200
 MICRO_BATCH_TOKENS = 16_384
 FINE_TUNING_STEPS = 100
 FINE_TUNING_BATCH_TOKENS = 8 * MICRO_BATCH_TOKENS  # one full pass on each GPU of a node
-_SEQ_LEN_MULTIPLE = 256
+SEQ_LEN_MULTIPLE = 256
 
 # The demo sets these too. They are recorded, because a resume need not name its model again.
 _KEYS_OF_THE_DEMO = (
@@ -44,6 +46,8 @@ _KEYS_OF_THE_DEMO = (
 class ModelFacts(NamedTuple):
     max_seq_len: int | None
     has_lora: bool
+    why_no_trees: Callable[[], str | None] = lambda: None
+    """It may have to build the model, which a run on plain text is spared."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Derived:
     """What the checkpoints record."""
 
     kept: Kept
+    model: ModelFacts
     stages: tuple[StagePlan, ...]
     steps: int
     step_limit: int | None
@@ -95,7 +100,8 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
     is_one_pass = choose_epochs(unset, requests[0])
 
     open_lengths = sum(not own.seq_len for own in upcoming) if unset.is_open("training.seq_len") else 0
-    _choose_row_length(unset, model, facts)
+    choose_sharing(unset, facts, model.why_no_trees)
+    _choose_row_length(unset, model, facts, upcoming)
     lacks_weights = _choose_weights(unset, upcoming, facts)
     data = [replace(own.data_settings(unset.config), mix=_weighted(unset, own)) for own in upcoming]
 
@@ -117,6 +123,7 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
         config=_with_weights(unset, requests),
         values=unset.values,
         kept=kept,
+        model=model,
         stages=tuple(stages),
         steps=length.steps,
         step_limit=length.step_limit,
@@ -130,10 +137,15 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
 # The rows
 
 
-def _choose_row_length(unset: Unset, model: ModelFacts, facts: DataFacts) -> None:
+def _choose_row_length(
+    unset: Unset, model: ModelFacts, facts: DataFacts, requests: list[StageRequest]
+) -> None:
     """Chooses the length and the number of a micro-batch's rows, for the first stage and for validation."""
     default = unset.config.training.seq_len
     seq_len = max((_seq_len_for(chat, default) for chat in facts.longest_chats), default=default)
+    sharing = {own.share_prefixes or unset.config.packing.share_prefixes for own in requests}
+    if facts.tree_trials and "tree" in sharing:
+        seq_len = best_trial(facts.tree_trials).seq_len
     unset.set("training.seq_len", min(seq_len, model.max_seq_len or seq_len))
 
     training = unset.config.training
@@ -147,7 +159,7 @@ def _choose_row_length(unset: Unset, model: ModelFacts, facts: DataFacts) -> Non
 def _seq_len_for(chat: LongestChat, default: int) -> int:
     if not chat.tokens or (not chat.is_exact and chat.tokens <= default):
         return default
-    return math.ceil(chat.tokens / _SEQ_LEN_MULTIPLE) * _SEQ_LEN_MULTIPLE
+    return math.ceil(chat.tokens / SEQ_LEN_MULTIPLE) * SEQ_LEN_MULTIPLE
 
 
 def _fitting_rows(rows: int, seq_len: int) -> int:

@@ -34,7 +34,7 @@ def fitted(derived: Derived, footprint: Footprint, card_bytes: int) -> Derived:
     config = derived.config
 
     def peak(stage: StagePlan, batch: BatchShape) -> int:
-        return footprint.peak(Workload(execution_of(config), batch, stage.data.seq_len))
+        return footprint.peak(Workload(execution_of(config), batch, stage.data.seq_len, stage.has_trees))
 
     def fits(stage: StagePlan, batch: BatchShape) -> bool:
         return peak(stage, batch) <= USABLE_SHARE * card_bytes

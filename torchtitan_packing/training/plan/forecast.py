@@ -7,16 +7,33 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torchtitan_packing.data.open import DataSettings
-from torchtitan_packing.data.packing.settings import Order
+from torchtitan_packing.data.packing.settings import Order, SharePrefixes
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.training.plan.values import SourceForecast, StagePlan
 
 
 class EpochSize(NamedTuple):
-    """One pass over one source, at one row length."""
+    """One pass over one source, at one row length and with one kind of sharing."""
 
     rows: float
     tokens: float
+    shared_tokens: float = 0
+
+
+SizeKey = tuple[SourceConfig, int, SharePrefixes | None]
+
+
+def size_keys(data: DataSettings) -> list[SizeKey]:
+    return [(source.unweighted, data.seq_len, data.packing.share_prefixes) for source in data.mix]
+
+
+class TreeTrial(NamedTuple):
+    """What a sample takes as trees, relative to what it takes merged in the shortest rows."""
+
+    seq_len: int
+    tokens: float
+    padded: float
+    """The tokens with their rows' padding."""
 
 
 class LongestChat(NamedTuple):
@@ -35,8 +52,11 @@ class DataFacts:
     longest_chats: Sequence[LongestChat] = ()
     """Of each source whose rows have the length that is to be derived."""
 
-    sizes: Mapping[tuple[SourceConfig, int], EpochSize] = field(default_factory=dict)
-    """By source and row length. They are exact in global order. A stream's is an estimate, if there is one."""
+    tree_trials: Sequence[TreeTrial] = ()
+    """For each length that the rows may get, shortest first. It is empty for plain text."""
+
+    sizes: Mapping[SizeKey, EpochSize] = field(default_factory=dict)
+    """They are exact in global order. A stream's is an estimate, if there is one."""
 
     rows_in_stage: Mapping[int, Sequence[float]] = field(default_factory=dict)
     """By data stage: the rows that each source has left at the stage's start, until its last epoch ends."""
@@ -50,8 +70,11 @@ class DataFacts:
     saved_data_stage: int | None = None
     """That of the loader state from which the run goes on."""
 
+    saved_sharing: SharePrefixes | None = "off"
+    """That state's `packing.share_prefixes`."""
+
     def sizes_of(self, data: DataSettings) -> list[EpochSize | None]:
-        return [self.sizes.get((source.unweighted, data.seq_len)) for source in data.mix]
+        return [self.sizes.get(key) for key in size_keys(data)]
 
     def orders_of(self, data: DataSettings) -> list[Order | None]:
         return [self.orders.get(source.unweighted) for source in data.mix]
@@ -121,12 +144,14 @@ def _source_forecasts(
     given = _share_out(rows, rates, rows_left)
     tokens = [own_rows * own_tokens for own_rows, own_tokens in zip(given, filled)]
     total = sum(tokens) or 1
-    return tuple(
-        SourceForecast(
-            source.name, order, own, own / total, own / size.tokens if size and size.tokens else None
-        )
-        for source, order, own, size in zip(data.mix, facts.orders_of(data), tokens, facts.sizes_of(data))
-    )
+    forecasts = []
+    for source, order, own, size in zip(data.mix, facts.orders_of(data), tokens, facts.sizes_of(data)):
+        known = SourceForecast(source.name, order, own, own / total)
+        if size and size.tokens:
+            saved = size.shared_tokens / (size.tokens + size.shared_tokens)
+            known = replace(known, epochs=own / size.tokens, saved=saved)
+        forecasts.append(known)
+    return tuple(forecasts)
 
 
 def _share_out(rows: float, rates: Sequence[float], limits: Sequence[float]) -> list[float]:

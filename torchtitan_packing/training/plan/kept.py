@@ -15,6 +15,8 @@ WEIGHT_PREFIX = "training.mix.weight."
 COUNTED_STAGES = "training.stages.digest"
 """The key of a digest of the planned stages for which the steps were counted."""
 
+SHARE_PREFIXES = "packing.share_prefixes"
+
 # The earlier releases gave the demo's values to every job without a config file, and recorded only some.
 _EARLIER_DEMO = {
     "model.flavor": "tiny",
@@ -55,6 +57,10 @@ class Kept:
     global_batch_size: int | None = None
     steps_follow_data: bool = False
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.values) or self.is_of_earlier_release
+
 
 def with_kept_values(config: JobConfig, state: RunState) -> tuple[JobConfig, Kept]:
     """Returns the config in which unset keys have the values that the run began with."""
@@ -68,7 +74,9 @@ def with_kept_values(config: JobConfig, state: RunState) -> tuple[JobConfig, Kep
         if state.derived is None:
             values = {key: config.value(key) for key in _ONCE_FIXED}
     kept = Kept(values, is_of_earlier_release, state.step, state.global_batch_size, state.steps_follow_data)
-    return config.with_unset(_config_values(values)), kept
+    # Whether a run keeps its trees depends on its other settings, so `derive` decides that.
+    lasting = {key: value for key, value in values.items() if key != SHARE_PREFIXES}
+    return config.with_unset(_config_values(lasting)), kept
 
 
 def _config_values(values: dict[str, Any]) -> dict[str, Any]:

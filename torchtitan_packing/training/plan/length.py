@@ -90,6 +90,7 @@ def _stages_digest(requests: list[StageRequest]) -> str | None:
             own.seq_len,
             own.global_batch_size,
             [(source.name, source.weight) for source in own.mix],
+            *filter(None, [own.share_prefixes]),
         )
         for own in requests[1:]
     ]

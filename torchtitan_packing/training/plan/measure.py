@@ -20,8 +20,10 @@ from torchtitan_packing.data.sources.source import FileShard, Source
 from torchtitan_packing.data.store.cache import whole_corpus
 from torchtitan_packing.training.plan.data import TrainingData
 from torchtitan_packing.training.plan.defaults import Derived
-from torchtitan_packing.training.plan.forecast import DataFacts, EpochSize, LongestChat
+from torchtitan_packing.training.plan.forecast import DataFacts, EpochSize, LongestChat, SizeKey, size_keys
+from torchtitan_packing.training.plan.kept import SHARE_PREFIXES
 from torchtitan_packing.training.plan.stages import naming_stage
+from torchtitan_packing.training.plan.trials import tree_trials
 from torchtitan_packing.training.plan.values import StagePlan
 
 _MUCH_OF_A_SOURCE = 0.1
@@ -61,16 +63,17 @@ def _facts(
     derive: Derive,
     run_once: RunOnce,
     whole: bool,
-    known: dict[tuple[SourceConfig, int], EpochSize] | None = None,
+    known: dict[SizeKey, EpochSize] | None = None,
 ) -> DataFacts:
     draft = derive(DataFacts())
     packing = draft.stages[0].data.packing
-    facts = DataFacts(
-        orders={key: choose_order(source, packing) for key, source in data.sources.items()},
-        saved_data_stage=data.saved.stage.number if data.saved else None,
-    )
+    orders = {key: choose_order(source, packing) for key, source in data.sources.items()}
+    facts = replace(data.saved_facts(), orders=orders)
     if data.saved is None:
         facts = replace(facts, longest_chats=_longest_chats(data, draft))
+        if _needs_trials(draft):
+            trials = run_once(partial(tree_trials, data, derive(facts)))
+            facts = replace(facts, tree_trials=trials)
     draft = derive(facts)
 
     sizes = dict(known or {})
@@ -78,7 +81,7 @@ def _facts(
     rows_done = 0
     for stage in draft.stages:
         is_first = stage is draft.stages[0]
-        keys = [(source.unweighted, stage.data.seq_len) for source in stage.data.mix]
+        keys = size_keys(stage.data)
         if not is_first and all(key in sizes for key in keys):
             continue
         with naming_stage(stage.start_step):
@@ -86,7 +89,8 @@ def _facts(
             if tokenizes:
                 with closing(RowEngine(opened, state)) as engine:
                     for number, feed in engine.prepare().items():
-                        sizes[keys[number]] = EpochSize(feed.whole.rows, feed.whole.counts.tokens)
+                        counts = feed.whole.counts
+                        sizes[keys[number]] = EpochSize(feed.whole.rows, counts.tokens, counts.shared_tokens)
             for number, (key, source, saved) in enumerate(zip(keys, opened.sources, state.stage.sources)):
                 is_wanted = key not in sizes and saved.order == "stream" and _needs_estimate(source, draft)
                 if is_wanted and (estimate := run_once(partial(estimate_epoch, opened, state.stage, number))):
@@ -111,6 +115,15 @@ def _longest_chats(data: TrainingData, draft: Derived) -> list[LongestChat]:
                     tokens = whole.corpus.longest_conversation()
             chats[config.unweighted] = LongestChat(tokens, is_exact=saved.order == "global")
     return list(chats.values())
+
+
+def _needs_trials(draft: Derived) -> bool:
+    """Whether the choice of trees, or a row length that leaves room for them, is still to be made."""
+    if draft.kept.has_begun or draft.config.packing.why_no_trees():
+        return False
+    if SHARE_PREFIXES not in draft.config.given:
+        return True
+    return any(stage.has_trees for stage in draft.stages[: draft.stages_with_open_length])
 
 
 def _needs_estimate(source: Source, draft: Derived) -> bool:

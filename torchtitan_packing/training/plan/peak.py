@@ -35,6 +35,7 @@ class Workload:
     execution: Execution
     batch: BatchShape
     seq_len: int
+    has_trees: bool = False
 
     @property
     def shard_ranks(self) -> int:
@@ -146,14 +147,14 @@ class Footprint:
         recomputing = workload.execution.activation_checkpoint
         rows = workload.batch.rows
         tokens = workload.seq_len // workload.execution.parallelism.context_parallel_degree
-        key = recomputing, rows, tokens
+        key = recomputing, rows, tokens, workload.has_trees
         if key not in self._traces:
             blocks = self._spec.blocks(self.model)
             with ExitStack() as stack, refusing("The model's memory cannot be counted on the meta device"):
                 for block in blocks:  # This takes the wrappers off again.
                     stack.enter_context(replacing_forward(block, block.forward))
                 wrap_blocks(self._spec, self.model, recomputing.mode, recomputing.selective_ac_option, None)
-                self._traces[key] = trace(self.model, blocks, rows, tokens)
+                self._traces[key] = trace(self.model, blocks, rows, tokens, workload.has_trees)
         return self._traces[key]
 
 

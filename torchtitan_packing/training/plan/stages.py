@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from torchtitan_packing.config.sections import JobConfig, weights_key
 from torchtitan_packing.data.open import DataSettings
+from torchtitan_packing.data.packing.settings import SharePrefixes
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.errors import UserError
 
@@ -21,6 +22,8 @@ class StageRequest:
     seq_len: int | None
     global_batch_size: int | None
     local_batch_size: int | None
+    share_prefixes: SharePrefixes | None = None
+    """None while no planned stage has set it."""
 
     @property
     def is_unweighted_mix(self) -> bool:
@@ -28,10 +31,11 @@ class StageRequest:
         return len(self.mix) > 1 and not self.has_weights
 
     def data_settings(self, config: JobConfig) -> DataSettings:
+        sharing = self.share_prefixes or config.packing.share_prefixes
         return DataSettings(
             mix=self.mix,
             seq_len=self.seq_len or config.training.seq_len,
-            packing=config.packing,
+            packing=replace(config.packing, share_prefixes=sharing),
             epochs=config.training.epochs,
             stage=self.data_stage,
             loss_reduction=config.training.loss_reduction,

@@ -81,6 +81,8 @@ def _source_text(source: SourceForecast, is_mixed: bool) -> str:
         facts.append(f"{source.share:.1%} of the tokens")
     if source.epochs is not None:
         facts.append(f"{'about ' if source.order == 'stream' else ''}{source.epochs:.3g} epochs")
+    if source.saved:
+        facts.append(f"sharing saves {source.saved:.0%} of its tokens")
     if source.order:
         facts.append(f"{source.order} order")
     return ", ".join(facts)

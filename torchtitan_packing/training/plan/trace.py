@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtitan_packing import compat
 from torchtitan_packing.batch import post_dataloading_process
+from torchtitan_packing.model.attention.varlen_gathered import scratch_bytes
 from torchtitan_packing.model.loss import chunked_cross_entropy
 from torchtitan_packing.model.transformers.module import replacing_forward
 
@@ -49,10 +50,13 @@ class Trace:
     """After the first block's backward pass. It has the gradients of all weights outside the blocks."""
 
 
-def trace(model: nn.Module, blocks: list[nn.Module], rows: int, seq_len: int) -> Trace:
-    """Each row is one document whose tokens are all targets, which takes the most memory."""
+def trace(model: nn.Module, blocks: list[nn.Module], rows: int, seq_len: int, has_trees: bool) -> Trace:
+    """Each row is one document whose tokens are all targets, which takes the most memory, or two that branch."""
     tokens_BT = torch.zeros(rows, seq_len, dtype=torch.long)
     batch = {"input": tokens_BT, "seq_lens": torch.full((rows, 1), seq_len)}
+    if has_trees and (trunk := seq_len // 2) > 1:
+        batch["seq_lens"] = torch.tensor([[trunk, seq_len - trunk]] * rows)
+        batch["shared_lens"] = torch.tensor([[0, trunk - 1]] * rows)
     tracer = _Tracer(model)
 
     def head(hidden: Tensor, weight: Tensor, bias: Any = None, cap: Any = None, **_: Any) -> Tensor:
@@ -120,6 +124,7 @@ class _Memory:
         for value in result if isinstance(result, tuple | list) else [result]:
             if isinstance(value, Tensor):
                 self._count(value)
+        self._peak = max(self._peak, self.live + scratch_bytes(op, args))
         return result
 
     def _count(self, tensor: Tensor) -> None:

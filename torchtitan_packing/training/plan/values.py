@@ -63,8 +63,11 @@ class SourceForecast:
     share: float
     """Of the stage's tokens. It differs from the weight's share if `training.epochs` ends some source."""
 
-    epochs: float | None
+    epochs: float | None = None
     """The passes over the source, if its size is known."""
+
+    saved: float = 0
+    """The share of its documents' tokens that shared prefixes save, if its size is known."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,10 @@ class StagePlan:
     @property
     def steps(self) -> int:
         return max(self.last_step - self.start_step + 1, 0)
+
+    @property
+    def has_trees(self) -> bool:
+        return self.data.packing.share_prefixes == "tree"
 
 
 @dataclass(frozen=True)
@@ -178,6 +185,10 @@ class Plan:
     profiling: sections.Profiling
     comm: sections.Comm
     debug: sections.Debug
+
+    @property
+    def has_trees(self) -> bool:
+        return any(stage.has_trees for stage in self.stages)
 
     @property
     def dump(self) -> Mirror:
