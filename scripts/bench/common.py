@@ -1,12 +1,18 @@
 """The text and tokenizer of every benchmark: the user's, else those of our figures, else built-in ones."""
 
 import argparse
+import json
 import math
+import multiprocessing
 import random
 import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from io import StringIO
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.open import read_records
@@ -78,6 +84,23 @@ def tokenizer_folder(args: argparse.Namespace) -> Path:
         return HuggingFaceTokenizer(args.tokenizer or (reference if reference.exists() else "builtin")).folder
     except UserError as error:
         sys.exit(f"error: {error}")
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """The caller never tokenizes or trains, so the child starts with no cache and its own threads."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def trained_steps(flags: list[str], folder: Path) -> list[dict[str, Any]]:
+    """Runs our trainer, without checkpoints, and returns each step's metrics."""
+    from torchtitan_packing.train import main as train
+
+    quiet = ["--metrics.log_freq", "1", "--checkpoint.enable", "false"]
+    with redirect_stdout(StringIO()):
+        if train([*flags, *quiet, "--job.dump_folder", str(folder)]):
+            sys.exit("error: Our trainer failed.")
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def _own_texts(args: argparse.Namespace) -> list[str]:

@@ -13,7 +13,6 @@ import argparse
 import gc
 import importlib.util
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -22,12 +21,11 @@ import string
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import REFERENCE_SETS, chat_file, parser, texts, tokenizer_folder
+from common import REFERENCE_SETS, chat_file, in_new_process, parser, texts, tokenizer_folder
 from gpt2_data import ROW_LENGTHS
 from huggingface_hub import snapshot_download
 from loader import BATCH, count_tokens, peak_mb, step_tokens
@@ -98,12 +96,6 @@ def templated(data: Path, tokenizer: Path) -> Callable[[], int]:
 
     apply = PreTrainedTokenizerFast.from_pretrained(tokenizer).apply_chat_template
     return lambda: sum(map(len, apply([r["messages"] for r in read_records(data)], return_dict=False)))
-
-
-def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    """This process never tokenizes, so the child starts with no cache and its own threads."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def rate(case: Case) -> float:
