@@ -1,3 +1,4 @@
+import json
 import re
 from dataclasses import replace
 from types import SimpleNamespace
@@ -5,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.support.tiny_models import tiny_config
 from torchtitan_packing import Decoder
 from torchtitan_packing.cli import checks
 from torchtitan_packing.cli.main import main
@@ -122,3 +124,40 @@ def test_a_planted_fault_is_caught(capsys, monkeypatch, fault, failing):
     status, results = verify(capsys, "--backends sdpa " + ("" if callable(fault) else fault))
     assert status == 1
     assert {name for name, result in results.items() if result != "pass"} == set(failing)
+
+
+@pytest.fixture
+def branching(tmp_path):
+    """Flags for weighted records, of which every four share a prompt."""
+    records = [
+        {"prompt": f"Is {n // 4} a number that you like?", "completion": f"It is {n % 3}.", "weight": 1 + n / 8}
+        for n in range(48)
+    ]
+    (tmp_path / "answers.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return f"--backends sdpa --training.dataset {tmp_path}/answers.jsonl --packing.share_prefixes tree"
+
+
+def shared_lens_ignored(patch):
+    masks = Decoder.get_attention_masks
+    patch.setattr(Decoder, "get_attention_masks", lambda self, seq_lens, shared_lens=None: masks(self, seq_lens))
+
+
+def weights_lost(patch):
+    patch.setattr(rows, "_loss_weights", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "failing"),
+    [(lambda _: None, []), (shared_lens_ignored, ALONE), (weights_lost, ["every target comes once"])],
+)
+def test_rows_with_branches_and_weights_are_checked(capsys, monkeypatch, branching, fault, failing):
+    fault(monkeypatch)
+    status, results = verify(capsys, branching + " --training.loss_reduction record")
+    assert status == bool(failing) and len(results) == 7
+    assert {name for name, result in results.items() if result != "pass"} == set(failing)
+
+
+def test_another_backend_that_takes_no_trees_is_not_run(capsys, tmp_path, branching):
+    tiny_config("gemma2", num_hidden_layers=2, vocab_size=2048).save_pretrained(tmp_path / "model")
+    status, results = verify(capsys, f"{branching} --model.name transformers --model.hf_assets_path {tmp_path}/model")
+    assert status == 0 and [results[name] for name in ALONE] == ["pass", "not run"]
