@@ -58,6 +58,7 @@ def test_a_branch_has_the_logits_and_gradients_of_its_whole_document(model_type,
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "auto", "RotaryEmbedding"),
         ("phimoe", {"rope_parameters": YARN | {"short_mscale": 1.0, "long_mscale": 2.0}}, "auto", "Rotary"),
         ("falcon", {}, "auto", "mask of its own"),
+        ("gemma4_unified", {}, "auto", "mask of its own"),  # The wrapper of its text model asks for that.
         ("gemma2", {}, "sdpa", "attn_logit_softcapping = 50.0"),
     ],
 )

@@ -194,11 +194,25 @@ def _attention_field(stack: Any, word: str) -> str | None:
     return None
 
 
-def overlays_mask(stack: Any) -> bool:
-    """Whether it may ask for more than a causal mask, so that its own attention runs on each document."""
+def overlays_mask(model: Any) -> bool:
+    """Whether it may ask for more than a causal mask on text, so that its own attention runs on each document."""
+    stack = stack_of(model)
     # Under "vision", only the tokens of an image see ahead.
-    sees_ahead = getattr(stack.config, "use_bidirectional_attention", None) not in (None, False, "vision")
-    return sees_ahead or "allow_is_causal_skip" in inspect.getsource(type(stack).forward)
+    if getattr(stack.config, "use_bidirectional_attention", None) not in (None, False, "vision"):
+        return True
+    file = _file_of(stack)
+    named = (vars(file).get(name) for name in _names_in(stack))
+    helpers = [value for value in named if inspect.isfunction(value) and value.__module__ == file.__name__]
+    if any("allow_is_causal_skip" in inspect.getsource(code) for code in (type(stack).forward, *helpers)):
+        return True
+    wrappers = (module for module in model.modules() if module is not stack and stack in module.modules())
+    return any(map(_marks_images_in_every_call, wrappers))
+
+
+def _marks_images_in_every_call(wrapper: nn.Module) -> bool:
+    """Whether it lays blocks for images over the mask without first asking if the call has token types."""
+    before, found, _ = inspect.getsource(type(wrapper).forward).partition("block_sequence_ids")
+    return bool(found) and "token_type_ids is not None" not in before
 
 
 def attends_in_one_call(attn_type: str, stack: nn.Module) -> bool:
@@ -206,15 +220,16 @@ def attends_in_one_call(attn_type: str, stack: nn.Module) -> bool:
     return attn_type in ("auto", "flex") or not changes_scores(stack)
 
 
-def why_no_trees(stack: Any, attn_type: str) -> str | None:
+def why_no_trees(model: Any, attn_type: str) -> str | None:
     """Why a segment cannot see tokens of the segments before it, or None if it can.
 
     It can where all mixing of tokens is one call of our attention. Whatever runs a segment alone cannot.
     """
-    name = type(stack).__name__
+    stack = stack_of(model)
+    name = type(model).__name__
     if more := beyond_our_attention(stack):
         return f"{name} has {more}"
-    if overlays_mask(stack):
+    if overlays_mask(model):
         return f"{name} needs an attention mask of its own"
     if "flash" in (own := stack.config._attn_implementation):
         return f"{name} runs its own attention, {own}"

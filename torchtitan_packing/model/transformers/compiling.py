@@ -42,7 +42,7 @@ def has_graph_breaks(model: PackedLM) -> bool:
     modules = list(stack.modules())
     if anatomy.beyond_our_attention(stack) or any(compat.is_eager(module.forward) for module in modules):
         return True
-    if anatomy.overlays_mask(stack) or any(map(anatomy.weight_clampers, modules)):
+    if anatomy.overlays_mask(model.lm) or any(map(anatomy.weight_clampers, modules)):
         return True
     if model.isolation and not anatomy.attends_in_one_call(model.isolation.attn_type, stack):
         return True

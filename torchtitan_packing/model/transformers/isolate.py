@@ -104,6 +104,7 @@ class Isolation:
         self.whole_model_per_segment = not anatomy.takes_boundaries(stack)
         """If so, ranks call their blocks unequally often, so the blocks cannot be sharded."""
 
+        self._model = model
         self._stack = stack
         self._mixers = [] if self.whole_model_per_segment else list(anatomy.mixers(stack))
         self._is_sparse = any(map(anatomy.is_sparse, stack.modules()))
@@ -136,7 +137,7 @@ class Isolation:
         """Why a call cannot have `shared_lens`, or None if it can."""
         own = own_attention(self._stack.config)  # The user may choose another at any time.
         if own not in self._why_no_trees:
-            self._why_no_trees[own] = anatomy.why_no_trees(self._stack, self.attn_type)
+            self._why_no_trees[own] = anatomy.why_no_trees(self._model, self.attn_type)
         return self._why_no_trees[own]
 
     def _enter(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

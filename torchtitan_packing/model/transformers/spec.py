@@ -183,7 +183,7 @@ class TransformersSpec(Described):
     def why_no_trees(self) -> str | None:
         if self.one_document_a_row:
             return "each row holds one document"
-        return anatomy.why_no_trees(anatomy.stack_of(on_meta(self.config)), self.attn_type)
+        return anatomy.why_no_trees(on_meta(self.config), self.attn_type)
 
     def position_encoder(self, model: Any) -> nn.Module | None:
         return model.rope_positions
