@@ -130,7 +130,11 @@ def test_a_planted_fault_is_caught(capsys, monkeypatch, fault, failing):
 def branching(tmp_path):
     """Flags for weighted records, of which every four share a prompt."""
     records = [
-        {"prompt": f"Is {n // 4} a number that you like?", "completion": f"It is {n % 3}.", "weight": 1 + n / 8}
+        {
+            "prompt": f"Is {n // 4} a number that you like?",
+            "completion": f"It is {n % 3}.",
+            "weight": 1 + n / 8,
+        }
         for n in range(48)
     ]
     (tmp_path / "answers.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -139,7 +143,9 @@ def branching(tmp_path):
 
 def shared_lens_ignored(patch):
     masks = Decoder.get_attention_masks
-    patch.setattr(Decoder, "get_attention_masks", lambda self, seq_lens, shared_lens=None: masks(self, seq_lens))
+    patch.setattr(
+        Decoder, "get_attention_masks", lambda self, seq_lens, shared_lens=None: masks(self, seq_lens)
+    )
 
 
 def weights_lost(patch):
@@ -158,6 +164,8 @@ def test_rows_with_branches_and_weights_are_checked(capsys, monkeypatch, branchi
 
 
 def test_another_backend_that_takes_no_trees_is_not_run(capsys, tmp_path, branching):
-    tiny_config("gemma2", num_hidden_layers=2, vocab_size=2048).save_pretrained(tmp_path / "model")
-    status, results = verify(capsys, f"{branching} --model.name transformers --model.hf_assets_path {tmp_path}/model")
+    tiny_config("gemma2", vocab_size=2048).save_pretrained(tmp_path / "model")
+    status, results = verify(
+        capsys, f"{branching} --model.name transformers --model.hf_assets_path {tmp_path}/model"
+    )
     assert status == 0 and [results[name] for name in ALONE] == ["pass", "not run"]

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
@@ -27,6 +28,7 @@ from torchtitan_packing.data.sources.records import (
     Record,
     RecordPosition,
     Shard,
+    Tokens,
 )
 from torchtitan_packing.data.store.cache import check_checksums
 from torchtitan_packing.data.store.corpus import MappedShard
@@ -38,6 +40,11 @@ from torchtitan_packing.training.probe import observe, observing, probe_isolatio
 
 _FILES = 8
 _COMPARED_ROWS = 16
+# A shared token's weight is summed in float32.
+_WEIGHT_ROUNDING = 1e-5
+
+Targets = tuple[np.ndarray, np.ndarray]
+"""(input, label) pairs, each as one integer, and their loss weights."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,9 @@ class Sample:
     pairs: np.ndarray
     """Every (input, label) pair that the dataset should yield, found by encoding the records directly."""
 
+    weights: np.ndarray
+    """The loss weight of each pair."""
+
     cache: TemporaryDirectory[str]
     """A temporary token cache, so that a later run cannot mistake the sample for the whole source."""
 
@@ -69,7 +79,7 @@ class Sample:
 def take_sample(data: OpenData, most_tokens: int) -> Sample:
     cache = TemporaryDirectory(prefix="verify-")
     sources = []
-    pairs = [np.empty(0, np.int64)]
+    targets = []
     for source, share in zip(data.sources, data.shares):
         shards = source.shards[:_FILES]
         encoder = data.encoder(source)
@@ -82,16 +92,18 @@ def take_sample(data: OpenData, most_tokens: int) -> Sample:
             while room > 0 and (batch := [(file, record) for record in islice(records, 64)]):
                 count += len(batch)
                 for result in encoder.encode(batch):
-                    for ids, labels, _ in () if isinstance(result, BrokenRecord) else result:
-                        pairs.append(_kept_pairs(ids, labels, data.seq_len, overflow))
-                        room -= len(ids)
+                    for document in () if isinstance(result, BrokenRecord) else result:
+                        targets.append(_kept_targets(document, data.seq_len, overflow))
+                        room -= len(document.ids)
             heads.append(_head(shard, count))
         sources.append(replace(source, shards=heads, config=replace(source.config, cache_dir=cache.name)))
     # `auto` would choose by the sample's few files, and not by the run's.
     is_streamed = all(choose_order(source, data.packing) == "stream" for source in data.sources)
     packing = replace(data.packing, order="stream") if is_streamed else data.packing
-    sampled = replace(data, sources=sources, packing=packing, epochs=1, is_preview=False)
-    return Sample(sampled, np.sort(np.concatenate(pairs)), cache)
+    sampled = replace(
+        data, sources=sources, packing=packing, epochs=1, is_preview=False, loss_reduction="token"
+    )
+    return Sample(sampled, *_joined(targets), cache)
 
 
 def _head(shard: Shard, count: int) -> Shard:
@@ -100,17 +112,33 @@ def _head(shard: Shard, count: int) -> Shard:
     return _Head(shard, count, shard.name, shard.size, shard.checksum)
 
 
-def _kept_pairs(ids: np.ndarray, labels: np.ndarray, seq_len: int, overflow: str) -> np.ndarray:
-    kept = len(ids) - 1
-    if overflow == "auto" and IGNORE_INDEX in labels[1:]:
+def _kept_targets(document: Tokens, seq_len: int, overflow: str) -> Targets:
+    kept = len(document.ids) - 1
+    if overflow == "auto" and IGNORE_INDEX in document.labels[1:]:
         overflow = "truncate"
     if kept > seq_len:
         kept = {"truncate": seq_len, "drop": 0}.get(overflow, kept)
-    return _pairs(ids[:kept], labels[1 : kept + 1])
+    weights = None if document.weights is None else document.weights[1 : kept + 1]
+    return _targets(document.ids[:kept], document.labels[1 : kept + 1], weights)
 
 
-def _pairs(inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return (inputs.astype(np.int64) << 32 | labels.astype(np.int64))[labels != IGNORE_INDEX]
+def _targets(inputs: ArrayLike, labels: ArrayLike, weights: ArrayLike | None) -> Targets:
+    pairs = np.asarray(inputs).astype(np.int64) << 32 | np.asarray(labels).astype(np.int64)
+    is_target = np.asarray(labels) != IGNORE_INDEX
+    all_weights = np.ones(len(pairs), np.float32) if weights is None else np.asarray(weights)
+    return pairs[is_target], all_weights[is_target]
+
+
+def _joined(parts: list[Targets]) -> Targets:
+    pairs = np.concatenate([np.empty(0, np.int64), *(pairs for pairs, _ in parts)])
+    weights = np.concatenate([np.empty(0), *(weights for _, weights in parts)])
+    return pairs, weights
+
+
+def _summed(pairs: np.ndarray, weights: np.ndarray) -> Targets:
+    """Each distinct pair with the sum of its weights, which sharing does not change."""
+    distinct, inverse = np.unique(pairs, return_inverse=True)
+    return distinct, np.bincount(inverse, weights)
 
 
 def check_stored_tokens(data: OpenData) -> str:
@@ -122,15 +150,22 @@ def check_stored_tokens(data: OpenData) -> str:
 
 def check_targets(sample: Sample) -> str:
     rows = HuggingFaceTextDataset.of(sample.data)
-    found = [_pairs(inputs["input"].numpy(), labels.numpy()) for inputs, labels in rows]
-    pairs = np.sort(np.concatenate([sample.pairs[:0], *found]))
+    found = [_targets(inputs["input"], labels, inputs.get("loss_weights")) for inputs, labels in rows]
     if not len(sample.pairs):
         raise UserError("the data has no target")
-    if len(pairs) != len(sample.pairs):
-        raise UserError(f"the rows hold {len(pairs):,} targets, and the records {len(sample.pairs):,}")
-    if not np.array_equal(pairs, sample.pairs):
-        raise UserError("some labels are not the next token of their document")
-    return f"{len(pairs):,} targets in {len(found):,} rows"
+    pairs, weights = _summed(*_joined(found))
+    right_pairs, right_weights = _summed(sample.pairs, sample.weights)
+    is_weighted = (sample.weights != 1).any()
+    # Counts are exact, so that one lost target among millions is found.
+    tolerance = _WEIGHT_ROUNDING if is_weighted else 0
+    if not np.isclose(weights.sum(), right_weights.sum(), rtol=tolerance, atol=0):
+        raise UserError(
+            f"the rows hold {weights.sum():,.10g} targets, and the records {right_weights.sum():,.10g}"
+            + (", each counted by its weight" if is_weighted else "")
+        )
+    if not np.array_equal(pairs, right_pairs) or not np.allclose(weights, right_weights, tolerance, atol=0):
+        raise UserError("some labels are not the next token of their document, or have another weight")
+    return f"{len(sample.pairs):,} targets in {len(found):,} rows"
 
 
 def check_resume(sample: Sample, ranks: int, new_ranks: int) -> str:
@@ -155,12 +190,16 @@ def check_resume(sample: Sample, ranks: int, new_ranks: int) -> str:
 
 
 def _equal(a: Tensors, b: Tensors) -> bool:
+    if a[0].keys() != b[0].keys():
+        return False
     return torch.equal(a[1], b[1]) and all(torch.equal(a[0][key], b[0][key]) for key in a[0])
 
 
-def check_isolation(spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, data: OpenData) -> str:
+def check_isolation(
+    spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, data: OpenData, trees: bool
+) -> str:
     """Runs the trainer's isolation probe, and then looks for a leak in a real row of the dataset."""
-    error = probe_isolation(spec, model, mesh, data.seq_len)
+    error = probe_isolation(spec, model, mesh, data.seq_len, trees=trees)
     if len(row) > 1:
         batch, _ = data.batch_tensors([row])
         tokens = batch["input"]
@@ -168,23 +207,24 @@ def check_isolation(spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, dat
         subject = subject_of(
             spec, model, mesh, lambda x, _: observe(spec, model, mesh, batch | {"input": x})[0]
         )
-        watched = torch.arange(data.seq_len)[None] >= row.lengths[0]
+        watched = torch.ones(tokens.shape, dtype=torch.bool)
+        watched[0, row.shared_lens[1] : row.lengths[0]] = False  # what only the first document has
         with observing(model):
             leak = isolation.leak(subject, tokens, layouts, watched, subject.packed(tokens, layouts))
         if leak > isolation.LEAK:
             cause = "" if data.packing.mask_documents else " (packing.mask_documents is off)"
             raise UserError(f"changing a row's first document moves the logits of the others{cause}")
-    return f"relative error {error:.1e}"
+    return f"relative error {error:.1e}" + (", with branches" if trees else "")
 
 
 def check_positions(spec: ModelSpec, model: nn.Module, mesh: Mesh, row: Row, data: OpenData) -> str:
-    expected = [position for piece in row for position in range(piece.length)]
+    expected = [position for piece in row for position in range(piece.shared, piece.length)]
     with observing(model):
         seen = observe(spec, model, mesh, data.batch_tensors([row])[0])[1]
     if seen is None or seen[0, : len(expected)].tolist() != expected:
         cause = "" if data.packing.reset_positions else " (packing.reset_positions is off)"
         raise UserError(f"they do not count from 0 in each document{cause}")
-    return f"from 0 in each of {len(row)} segments"
+    return f"from 0 in each of {len(row.spans)} documents"
 
 
 _MOST_BATCHES = 8

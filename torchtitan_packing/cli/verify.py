@@ -28,6 +28,7 @@ from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.attention.backends import resolve_attn_type
 from torchtitan_packing.model.attention.kernels import use_fastest_kernel
 from torchtitan_packing.model.spec import ModelSpec
+from torchtitan_packing.model.transformers.layout import TreesRefused
 from torchtitan_packing.training.distributed.mesh import build_mesh
 from torchtitan_packing.training.distributed.ranks import connect, local_device
 from torchtitan_packing.training.job import sharded_model
@@ -78,6 +79,8 @@ def _line(name: str, check: Callable[[], str]) -> Line:
     logger.info("Checking: %s.", name)
     try:
         return Line(name, "pass", check())
+    except TreesRefused:
+        raise  # The backend cannot run, which is no fault unless it is the run's own.
     except UserError as fault:
         return Line(name, "FAIL", str(fault))
 
@@ -92,12 +95,13 @@ def _model_lines(
 ) -> Iterator[Line]:
     """Checks and times a small copy of the model on each backend. The first backend is the run's own."""
     dtype = getattr(torch, plan.execution.compute_dtype(device.type))
-    row = max(survey(data, 1, lambda _: None).first_rows, key=len, default=Row())
+    rows = survey(data, 1, lambda _: None).first_rows
+    row = max(rows, key=lambda row: (any(row.shared_lens), len(row)), default=Row())
     own = backends[0]
     mesh = build_mesh(device.type)
 
     def check_and_time(backend: str, small: ModelSpec, model: nn.Module) -> str:
-        seen = check_isolation(small, model, mesh, row, data)
+        seen = check_isolation(small, model, mesh, row, data, plan.has_trees)
         if (backend, device.type) == ("flex", "cpu"):
             return f"{seen}; not timed, as it cannot train on CPU"
         kernel = use_fastest_kernel(backend, device, dtype, spec.head_size)

@@ -101,7 +101,7 @@ def _measure(
             batch["shared_lens"] = torch.tensor(shared_lens)
         hidden, positions = observe(spec, model, mesh, batch)
         if spec.position_encoder(model) is not None:
-            right = positions_in_documents(batch)
+            right = _right_positions(batch)
             wrong_positions.append(positions is None or not torch.equal(positions.cpu(), right))
         return hidden
 
@@ -116,8 +116,8 @@ def _measure(
     return errors, errors.fault()
 
 
-def positions_in_documents(batch: dict[str, Tensor]) -> Tensor:
-    """[B, T]: the right positions, found without the code that the model's come from."""
+def _right_positions(batch: dict[str, Tensor]) -> Tensor:
+    """[B, T], found without the code that the model's positions come from."""
     seq_lens = batch["seq_lens"].flatten()
     shared_lens = batch.get("shared_lens", torch.zeros_like(seq_lens)).flatten()
     segments = [shared + torch.arange(length) for length, shared in zip(seq_lens.tolist(), shared_lens)]
@@ -156,6 +156,7 @@ def observe(
     inputs, _, extra_inputs, extra_kwargs = post_dataloading_process(
         batch, batch["input"], model, device=mesh.device
     )
+    extra_inputs.pop("loss_weights", None)
     seen: list[Tensor] = []
     encoder = spec.position_encoder(model) or nn.Identity()
     with encoder.register_forward_hook(lambda _, args, __: seen.append(args[0])):

@@ -17,6 +17,10 @@ BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", 
 """The keywords under which transformers hands boundaries to fused kernels."""
 
 
+class TreesRefused(UserError):
+    """A batch has `shared_lens`, but this model, on this backend, would run its segments apart."""
+
+
 @dataclass(eq=False)
 class CallSegments:
     """A batch's `seq_lens`, and the backend that its plain attention runs on."""
@@ -36,7 +40,7 @@ class CallSegments:
 
     def refuse_trees(self, reason: str | None) -> None:
         if reason and self.shared_lens is not None:
-            raise UserError(
+            raise TreesRefused(
                 f"This batch has shared_lens, which the model cannot take: {reason}. "
                 'Set packing.share_prefixes = "merge".'
             )
