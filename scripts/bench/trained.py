@@ -46,7 +46,7 @@ def as_trained(original: Any, documents: list[Tensor], dtype: torch.dtype) -> bo
         mesh = build_mesh("cpu")
         model = build_model(spec, mesh, mesh.device, seed=0, param_dtype=dtype, ac_mode="full").eval()
         spec.load_pretrained(model, folder)
-        probe_isolation(spec, model, mesh, 32)
+        probe_isolation(spec, model, mesh, 32, trees=spec.why_no_trees() is None)
         step = partial(make_loss(model, mesh), batch, torch.cat([ids[1:] for ids in documents])[None])
         model.train()
         step().total.backward()  # with dropout, so it only has to run

@@ -63,7 +63,7 @@ def test_on_cuda_it_passes_and_can_fail(hub_model, monkeypatch, attn_type):
         model = build(mesh, torch.bfloat16, replace(config_from_hf(folder), attn_type=attn_type))
         assert probe_isolation(model, mesh, 2048, 2) < 0.1
         load_hf_weights(model, folder)
-        assert probe_isolation(model, mesh, 2048, 2) < 0.1
+        assert probe_isolation(model, mesh, 2048, 2, trees=True) < 0.1
         plant(monkeypatch, "full", whole_rows)
         with pytest.raises(UserError, match="other documents"):
             probe_isolation(model, mesh, 2048, 2)
