@@ -11,8 +11,7 @@ from torchtitan_packing import Decoder
 from torchtitan_packing.cli import checks
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.data import dataset
-from torchtitan_packing.data.packing import rows
-from torchtitan_packing.data.store import index
+from torchtitan_packing.data.packing import rows, sharing
 from torchtitan_packing.segments import VarlenMetadata
 
 FLAGS = "--packing.window_rows 8 --training.seq_len 128 --ranks 2"
@@ -79,8 +78,8 @@ def positions_shifted(patch):
 
 
 def piece_lost(patch):
-    lay_out = index.lay_out
-    patch.setattr(index, "lay_out", lambda spans, layout: lay_out(spans.only(slice(1, None)), layout))
+    lay_out = sharing.lay_out
+    patch.setattr(sharing, "lay_out", lambda spans, layout: lay_out(spans.only(slice(1, None)), layout))
 
 
 def labels_unshifted(patch):
