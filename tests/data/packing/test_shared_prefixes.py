@@ -6,9 +6,12 @@ from itertools import islice, product
 
 import pytest
 
-from tests.data.streams import dataset, through_json, write_jsonl
+from tests.data.streams import dataset, through_json, tokenizer, write_jsonl
 from torchtitan_packing import PackingConfig
 from torchtitan_packing.data.loader import StepLoader
+from torchtitan_packing.data.order.sampling import estimate_epoch
+from torchtitan_packing.data.store.bucket import write_bucket_store
+from torchtitan_packing.data.store.store import write_store
 from torchtitan_packing.errors import UserError
 
 MODES = [None, "off", "merge", "tree"]
@@ -186,3 +189,37 @@ def test_another_setting_needs_a_new_stage(tmp_path):
     state = dataset(path, share_prefixes="tree").state_dict()
     with pytest.raises(UserError, match="packing.share_prefixes was 'tree' and is 'merge'"):
         dataset(path, share_prefixes="merge", state=state)
+
+
+def answers(prompts):
+    """Four answers to each prompt."""
+    return [chat([prompt] * 40 + [answer] * 10) for prompt in prompts for answer in range(4)]
+
+
+@pytest.mark.parametrize("place", ["text", "store", "bucket"])
+def test_files_that_are_read_side_by_side_keep_their_neighbours(tmp_path, place):
+    records = answers(range(10, 50))
+    for file in range(4):
+        write_jsonl(tmp_path / "text" / f"{file}.jsonl", records[40 * file : 40 * file + 40])
+    path = {"bucket": f"memory://{tmp_path}/store"}.get(place, str(tmp_path / place))
+    [source] = dataset(tmp_path / "text").data.sources
+    if place == "store":
+        write_store(source, tokenizer(), tmp_path / place, 1024)
+    if place == "bucket":
+        write_bucket_store(source, tokenizer(), path, 1024)
+    found = []
+    for order in ["stream"] if place == "bucket" else ["stream", "global"]:
+        data = dataset(path, 200, share_prefixes="tree", order=order)
+        assert trained(data) == separate(records)
+        found.append(data.counts()[0].shared_tokens)
+    assert set(found) == {40 * 3 * 39}
+
+
+def test_a_streams_estimate_knows_what_its_records_share(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchtitan_packing.data.sources.samples._KEPT_RECORDS", 100)
+    path = write_jsonl(tmp_path / "a.jsonl", answers(range(10, 310)))
+    data = dataset(path, 256, share_prefixes="tree", order="stream", window_rows=64)
+    estimate = estimate_epoch(data.data, data.state.stage, 0)
+    rows = len(list(data))
+    [counts] = data.counts()
+    assert estimate == pytest.approx((rows, counts.tokens, counts.shared_tokens), rel=0.05)

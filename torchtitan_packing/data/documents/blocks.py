@@ -158,6 +158,10 @@ class Block:
         file, number, line, _ = self.records[record].tolist()
         return self.files[file].name, number, line
 
+    def file_order(self, records: np.ndarray) -> np.ndarray:
+        files, numbers, _, _ = self.records[records].T
+        return np.lexsort((numbers, files))
+
     def text_size(self, begin: int) -> int:
         return int(self.text_bytes[self._document_offsets.searchsorted(begin)])
 

@@ -2,23 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan_packing.data.documents.blocks import Block
+from torchtitan_packing.data.documents.blocks import Block, BlockReader
+from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.order.dealing import epoch_cursor, files_side_by_side
 from torchtitan_packing.data.order.feeds import block_tokens
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.state import Stage
 from torchtitan_packing.data.packing.layout import Layout, Spans, kept_spans, lay_out
 from torchtitan_packing.data.sources.hands import files_of
-from torchtitan_packing.data.sources.records import BrokenRecord, first_records
+from torchtitan_packing.data.sources.records import Batch, BrokenRecord, first_records
 from torchtitan_packing.data.sources.samples import Excerpt, counting_lines_from, take_samples
 from torchtitan_packing.data.sources.source import LoaderShard, Source
 from torchtitan_packing.data.store.corpus import Corpus
+from torchtitan_packing.data.store.index import IndexedCorpus
 
 _FIRST_RECORDS = 256
+_SHARING_TOKENS = 1 << 21
 _MOST_BLOCKS = 32
 _LEAST_BLOCK_DOCUMENTS = 100  # Fewer lengths would fit together worse than those of a real block.
 _MOST_BLOCK_DOCUMENTS = 4096
@@ -35,6 +40,7 @@ class _Documents(NamedTuple):
 
     weight: float
     excerpt: Excerpt
+    has_labels: bool = False
 
     @property
     def tokens(self) -> float:
@@ -70,8 +76,8 @@ def _first_block(data: OpenData, source: Source) -> Block:
     return Block.of(source, records, data.encoder(source).encode(records))
 
 
-def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, float] | None:
-    """The rows and the input tokens of one pass over a streamed source. None if its size is unknown.
+def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, float, float] | None:
+    """The rows, their tokens and the shared tokens of one pass over a stream. None if its size is unknown.
 
     Finite data lasts until its longest lane ends, so the rows include the empty ones of the other lanes.
     """
@@ -84,11 +90,9 @@ def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, fl
     def documents_of(excerpt: Excerpt) -> _Documents:
         batch = [(excerpt.file, record) for record in excerpt.records]
         with counting_lines_from(excerpt.offset):
-            results = encoder.encode(batch)
-        # The run reports a broken record when it gets there, and knows its line.
-        results = [() if isinstance(result, BrokenRecord) else result for result in results]
-        lengths = _kept_lengths(Block.of(source, batch, results), layout) if batch else np.empty(0, np.int64)
-        return _Documents(lengths, excerpt.weight, excerpt)
+            block = _unbroken(source, encoder, batch)
+        lengths = _kept_lengths(block, layout) if batch else np.empty(0, np.int64)
+        return _Documents(lengths, excerpt.weight, excerpt, block.labels is not None)
 
     parts: list[_Documents] = []
     sampled_bytes: dict[int, float] = defaultdict(float)
@@ -102,7 +106,7 @@ def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, fl
                 own = [_continued(documents, head, whole) for documents in own]
         parts += own
     if not parts:
-        return 0, 0
+        return 0, 0, 0
     rows = _rows_of_parts(parts, stage, number)
     if stage.epochs and stage.lanes > 1 and stage.sources[number].deal.sizes:
         # An excerpt also stands for the files around it. Here it is to stand for its own.
@@ -112,7 +116,41 @@ def estimate_epoch(data: OpenData, stage: Stage, number: int) -> tuple[float, fl
             of_file[file].append(part.times(source.shards[file].size / sampled_bytes[file]))
         lanes = (_rows_of_lane(stage, source, number, lane, of_file, rows) for lane in range(stage.lanes))
         rows = max(rows, stage.lanes * max(lanes))
-    return rows, sum(part.tokens for part in parts)
+    tokens = sum(part.tokens for part in parts)
+    if layout.share_prefixes == "off" or not any(part.has_labels for part in parts):
+        return rows, tokens, 0
+    rows_left, tokens_left = _left_by_sharing(data, stage, number)
+    return rows * rows_left, tokens * tokens_left, tokens * (1 - tokens_left)
+
+
+def _unbroken(source: Source, encoder: Encoder, batch: Batch) -> Block:
+    """The run reports a broken record when it gets there, and knows its line."""
+    results = [() if isinstance(result, BrokenRecord) else result for result in encoder.encode(batch)]
+    return Block.of(source, batch, results)
+
+
+def _left_by_sharing(data: OpenData, stage: Stage, number: int) -> tuple[float, float]:
+    """The shares of a stream's rows and tokens that shared prefixes leave.
+
+    A sample parts records from their neighbours, so this lays out the stream's first blocks as the run will.
+    """
+    source = data.sources[number]
+    saved = stage.sources[number]
+    encode = partial(_unbroken, source, data.encoder(source))
+    readers = (
+        BlockReader(source, encode, epoch_cursor(stage, source, 0, lane), None) for lane in range(stage.lanes)
+    )
+    layouts = (saved.layout, replace(saved.layout, share_prefixes="off"))
+    sizes = np.zeros((2, 2))
+    tokens = 0
+    for reader in readers:
+        while tokens < _SHARING_TOKENS and (block := reader.take(block_tokens(stage, saved))):
+            tokens += block.size
+            corpus = IndexedCorpus(source, Corpus([block]), [range(1)], 0, None)
+            sizes += [(index.rows, index.counts.tokens) for index in map(corpus.index, layouts)]
+    shared, apart = sizes.clip(1)
+    rows_left, tokens_left = (shared / apart).tolist()
+    return rows_left, tokens_left
 
 
 def _rows_of_lane(
@@ -165,7 +203,7 @@ def _continued(own: _Documents, head: _Documents, whole: _Documents) -> _Documen
     stretched = np.rint(whole.lengths * own.lengths.mean() / head.lengths.mean())
     lengths = stretched.clip(1, max(own.lengths.max(), whole.lengths.max())).astype(np.int64)
     tokens = own.tokens * whole.tokens / head.tokens
-    return _Documents(lengths, tokens / lengths.sum(), own.excerpt)
+    return own._replace(lengths=lengths, weight=tokens / lengths.sum())
 
 
 def _kept_lengths(block: Block, layout: Layout) -> np.ndarray:

@@ -49,6 +49,9 @@ class TokenShard(Protocol):
     def origin(self, record: int) -> tuple[str, int, int]:
         """The file that a record came from, and its number and line there. The line is 0 if unknown."""
 
+    def file_order(self, records: np.ndarray) -> np.ndarray:
+        """The indices that sort these rising records as their files have them."""
+
     def text_size(self, begin: int) -> int:
         """The UTF-8 bytes of the plain text whose document begins there, or 0 if that is not known."""
 

@@ -11,7 +11,8 @@ The documents that hang together in this way are a family, which the packer sees
 A loader state names rows by number, so what these functions return must never change.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -22,29 +23,34 @@ from torchtitan_packing.data.packing.packer import pack_at_most
 from torchtitan_packing.segments import IGNORE_INDEX
 
 ReadBeginnings = Callable[[Spans], Iterable[tuple[int, np.ndarray, np.ndarray]]]
-"""For each span that begins a document which may have a prompt: its number, its ids and its unshifted labels."""
+"""Gives the number, ids and unshifted labels of each span that begins a document, in the files' order."""
 
 # A branch must share this many tokens, or this part of the shorter document. A short system prompt would
 # otherwise chain all records together, and they would no longer be shuffled.
 _LEAST_BRANCH_TOKENS = 32
 _LEAST_BRANCH_PART = 4
 
-# A family that fills a row costs an eighth more than its tokens, since smaller ones pack and shuffle better.
-_LUMP_PART = 8
-
-_PADDING_PART = 16  # With more padding than this, families are also tried with cuts that fill the rows.
-
-# Takes the length of each segment's document and the tokens that it shares. Gives those that are to share none.
-_ChooseRoots = Callable[[np.ndarray, np.ndarray, Layout], list[int]]
+# A family that fills a row costs one part in this many more than its tokens, since smaller families pack and
+# shuffle better. The later numbers are tried while the rows have more padding than one part in `_PADDING_PART`.
+_LUMP_PARTS = (8, 4, 2)
+_PADDING_PART = 64
 
 
-class Families(NamedTuple):
-    """Pieces of at most a row, in the order of their documents. Each array has an entry for each piece."""
+class _Compared(NamedTuple):
+    """Each array has an entry for each piece that may share."""
+
+    numbers: np.ndarray
+    common: np.ndarray
+    """The input tokens in common with the document in the last segment."""
+
+    opens_segment: np.ndarray
+
+
+class _Families(NamedTuple):
+    """Each array has an entry for each piece. Those of one family are in the order in which they share."""
 
     pieces: Spans
     shared: np.ndarray
-    """The leading tokens that an earlier piece of the family holds."""
-
     opens_segment: np.ndarray
     family: np.ndarray
 
@@ -54,41 +60,44 @@ class Families(NamedTuple):
         return np.bincount(self.family, self.pieces.lengths - self.shared).astype(np.int64)
 
 
-class _Compared(NamedTuple):
-    """The pieces that may share. The others lie between them, and part no neighbours."""
-
-    numbers: np.ndarray
-    common: np.ndarray
-    """The input tokens that each has in common with the document in the segment before it."""
-
-    opens_segment: np.ndarray
-
-
 def lay_out_sharing(
     spans: Spans, layout: Layout, read: ReadBeginnings
 ) -> tuple[Spans, np.ndarray, np.ndarray]:
     """As `lay_out`, and also how many leading tokens of each piece its row already holds."""
-    if layout.share_prefixes != "off":
-        pieces = cut(spans, layout.seq_len)
-        compared = _compare(read(pieces), layout)
-        found = _families(pieces, compared, layout, _cheapest_roots)
-        if found.shared.any():
-            rows = _pack(found, layout)
-            padding = (len(rows) - 1) * layout.seq_len - found.lengths.sum()
-            if layout.share_prefixes == "tree" and padding * _PADDING_PART > len(rows) * layout.seq_len:
-                filling = _families(pieces, compared, layout, _filling_roots)
-                if len(fewer := _pack(filling, layout)) < len(rows):
-                    return _in_rows(filling, fewer)
-            return _in_rows(found, rows)
+    tried: list[tuple[_Families, list[list[int]]]] = []
+    for found in _ways_to_share(spans, layout, read):
+        if not found.shared.any():
+            break
+        rows = _pack(found, layout)
+        tried.append((found, rows))
+        padding = (len(rows) - 1) * layout.seq_len - found.lengths.sum()
+        if padding * _PADDING_PART <= len(rows) * layout.seq_len:
+            break
+    if tried:
+        return _in_rows(*min(tried, key=lambda way: len(way[1])))
     pieces, firsts = lay_out(spans, layout)
     return pieces, firsts, np.zeros_like(pieces.lengths)
 
 
-def find_families(spans: Spans, layout: Layout, read: ReadBeginnings) -> Families:
-    """The families, before any is cut to fill a row."""
+def _ways_to_share(spans: Spans, layout: Layout, read: ReadBeginnings) -> Iterator[_Families]:
+    """The first way shares most. The others cut trees elsewhere, which may fill the rows better."""
+    if layout.share_prefixes == "off":
+        return
     pieces = cut(spans, layout.seq_len)
-    compared = _compare(() if layout.share_prefixes == "off" else read(pieces), layout)
-    return _families(pieces, compared, layout, _cheapest_roots)
+    compared = _compare(read(pieces), layout)
+    firsts = np.flatnonzero(compared.opens_segment)
+    if layout.share_prefixes != "tree" or not len(firsts):
+        yield _families(pieces, compared, np.zeros_like(firsts))
+        return
+
+    lengths = np.maximum.reduceat(pieces.lengths[compared.numbers], firsts)
+    shorter = np.minimum(lengths, np.roll(lengths, 1))
+    common = compared.common[firsts]
+    common[(common < _LEAST_BRANCH_TOKENS) & (common * _LEAST_BRANCH_PART < shorter)] = 0
+    for choose_roots in (*(partial(_cheapest_roots, lump_part=part) for part in _LUMP_PARTS), _filling_roots):
+        branches = common.copy()
+        branches[choose_roots(lengths, common, layout)] = 0
+        yield _families(pieces, compared, branches)
 
 
 def _compare(documents: Iterable[tuple[int, np.ndarray, np.ndarray]], layout: Layout) -> _Compared:
@@ -119,28 +128,23 @@ def _compare(documents: Iterable[tuple[int, np.ndarray, np.ndarray]], layout: La
     return _Compared(numbers, commons, opens_segment.astype(bool))
 
 
-def _families(pieces: Spans, compared: _Compared, layout: Layout, choose_roots: _ChooseRoots) -> Families:
-    firsts = np.flatnonzero(compared.opens_segment)
-    branches = np.zeros_like(firsts)
-    if layout.share_prefixes == "tree" and len(firsts):
-        longest = np.maximum.reduceat(pieces.lengths[compared.numbers], firsts)
-        shorter = np.minimum(longest, np.roll(longest, 1))
-        branches = compared.common[firsts]
-        branches[(branches < _LEAST_BRANCH_TOKENS) & (branches * _LEAST_BRANCH_PART < shorter)] = 0
-        branches[choose_roots(longest, branches, layout)] = 0
-
-    shared = np.zeros_like(pieces.lengths)
-    shared[compared.numbers] = compared.common
-    shared[compared.numbers[firsts]] = branches
-    opens_segment = np.ones(len(shared), bool)
-    opens_segment[compared.numbers] = compared.opens_segment
-    roots = np.arange(len(shared))
-    roots[compared.numbers] = np.maximum.accumulate(np.where(shared[compared.numbers], 0, compared.numbers))
-    return Families(pieces, shared, opens_segment, (np.cumsum(shared == 0) - 1)[roots])
+def _families(pieces: Spans, compared: _Compared, branches: np.ndarray) -> _Families:
+    """`branches` has the tokens that each of the compared segments shares."""
+    others = np.delete(np.arange(len(pieces.starts)), compared.numbers)
+    numbers = np.append(compared.numbers, others)
+    opens_segment = np.append(compared.opens_segment, np.ones(len(others), bool))
+    shared = np.append(compared.common, np.zeros_like(others))
+    shared[np.flatnonzero(compared.opens_segment)] = branches
+    is_root = shared == 0
+    in_arrival_order = np.argsort(np.argsort(numbers[is_root]))
+    return _Families(pieces.only(numbers), shared, opens_segment, in_arrival_order[np.cumsum(is_root) - 1])
 
 
-def _cheapest_roots(lengths: np.ndarray, shared: np.ndarray, layout: Layout) -> list[int]:
-    """Cuts so that each family fits a row, and all together cost least."""
+def _cheapest_roots(lengths: np.ndarray, shared: np.ndarray, layout: Layout, lump_part: int) -> list[int]:
+    """The segments at which to cut, so that each family fits a row and all together cost least.
+
+    `lengths` are those of the segments' whole documents.
+    """
     ends = np.cumsum(lengths - shared)
     begins = ends - lengths  # These never fall. A family from `a` to `b` has `ends[b] - begins[a]` tokens.
     numbers = np.arange(len(lengths))
@@ -152,7 +156,7 @@ def _cheapest_roots(lengths: np.ndarray, shared: np.ndarray, layout: Layout) -> 
     root_of = []
     for last, first in enumerate(earliest.tolist()):
         sizes = ends[last] - begins[first : last + 1]
-        choices = costs[first : last + 1] + sizes * (sizes + _LUMP_PART * layout.seq_len)
+        choices = costs[first : last + 1] + sizes * (sizes + lump_part * layout.seq_len)
         best = int(choices.argmin())
         costs[last + 1] = choices[best]
         root_of.append(first + best)
@@ -181,7 +185,7 @@ def _most_segments(layout: Layout) -> int:
     return 1 if layout.strategy == "none" else layout.max_documents or layout.seq_len
 
 
-def _pack(found: Families, layout: Layout) -> list[list[int]]:
+def _pack(found: _Families, layout: Layout) -> list[list[int]]:
     """Rows of families. Those that would give a row too many segments are packed again."""
     lengths = found.lengths
     segments = np.bincount(found.family[found.opens_segment])
@@ -196,7 +200,7 @@ def _pack(found: Families, layout: Layout) -> list[list[int]]:
     return rows
 
 
-def _in_rows(found: Families, rows: list[list[int]]) -> tuple[Spans, np.ndarray, np.ndarray]:
+def _in_rows(found: _Families, rows: list[list[int]]) -> tuple[Spans, np.ndarray, np.ndarray]:
     places = np.argsort(np.fromiter(chain.from_iterable(rows), np.int64))[found.family]
     order = np.argsort(places, kind="stable")
     firsts = places[order].searchsorted(np.cumsum([0, *map(len, rows)]))

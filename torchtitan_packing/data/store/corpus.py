@@ -164,6 +164,9 @@ class MappedShard:
     def origin(self, record: int) -> tuple[str, int, int]:
         return self.name, record, 0
 
+    def file_order(self, records: np.ndarray) -> np.ndarray:
+        return np.arange(len(records))
+
     def text_size(self, begin: int) -> int:
         return 0
 
@@ -258,21 +261,21 @@ class Corpus:
     def beginnings(
         self, part: range, bounds: Bounds, spans: Spans
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """The number, ids and unshifted labels of each sorted span that begins a document with labels."""
+        """The `ReadBeginnings` of a part, for sorted spans. It passes over shards of plain text."""
         numbers = np.flatnonzero(np.isin(spans.starts, bounds.documents))
         records = part.start + bounds.record_at(spans.starts[numbers])
         for shard, (first, stop) in zip(self.shards, pairwise(self._firsts)):
-            own = numbers[slice(*records.searchsorted([first, stop]))]
-            if not (len(own) and _has_labels(shard)):
+            begin, end = records.searchsorted([first, stop])
+            if begin == end or not _has_labels(shard):
                 continue
+            own = numbers[begin:end][shard.file_order(records[begin:end] - first)]
             shard.check()
             _MAPS.count_reads(len(own))
             tokens, labels = shard.arrays()
             record = max(first, part.start)
             starts = spans.starts[own] + shard.extent(record - first)[0] - bounds.records[record - part.start]
-            ends = starts + spans.lengths[own] + 1
-            for number, start, end in zip(own.tolist(), starts.tolist(), ends.tolist()):
-                yield number, tokens[start:end], labels[start:end]
+            for number, start, size in zip(own.tolist(), starts.tolist(), (spans.lengths[own] + 1).tolist()):
+                yield number, tokens[start : start + size], labels[start : start + size]
 
     def longest_conversation(self) -> int:
         """Its input tokens, or 0 if all documents are plain text."""
