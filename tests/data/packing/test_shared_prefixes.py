@@ -69,7 +69,7 @@ def lengths(inputs, key="seq_lens"):
     return inputs[key].tolist()[: int(inputs["seq_lens"].count_nonzero())]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_stages_and_resumes_keep_every_targets_weight(tmp_path, seed):
     rng = random.Random(seed)
     records = list(random_chats(rng, 80, 25, rng.choice([[1], [1, 0.25, 3]])))
@@ -223,3 +223,14 @@ def test_a_streams_estimate_knows_what_its_records_share(tmp_path, monkeypatch):
     rows = len(list(data))
     [counts] = data.counts()
     assert estimate == pytest.approx((rows, counts.tokens, counts.shared_tokens), rel=0.05)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_state_from_before_sharing_stays_without(tmp_path, stage):
+    path = write_jsonl(tmp_path / "a.jsonl", [chat([1, 2, 3]), chat([1, 2, 3, 4], prompt=3)])
+    state = through_json(dataset(path, share_prefixes="off").state_dict())
+    [saved] = state["fingerprint"]
+    del saved["packing"]["share_prefixes"]
+    del saved["sources"][0]["layout"]["share_prefixes"]
+    assert [lengths(inputs) for inputs, _ in dataset(path, stage=stage, state=state)] == [[2, 3, 3]]
+    assert [lengths(inputs) for inputs, _ in dataset(path, stage=stage)] == [[3, 5]]

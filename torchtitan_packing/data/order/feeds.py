@@ -329,10 +329,11 @@ def _no_documents(source: Source, counts: Counts) -> UserError:
 def _report_losses(source: Source, layout: Layout, counts: Counts) -> None:
     """Says once for each source what the overflow policy costs it."""
     if counts.lost_tokens:
+        kept = counts.tokens + counts.shared_tokens
         source.notes.warn(
             "overflow",
             f"{source.name} has documents that are longer than a row of {layout.seq_len}, and overflow is "
-            f"{layout.overflow}: {counts.lost_tokens:,} tokens are lost, beside {counts.tokens:,} that are kept.",
+            f"{layout.overflow}: {counts.lost_tokens:,} tokens are lost, beside {kept:,} that are kept.",
         )
 
 
