@@ -188,14 +188,15 @@ class StepLoader:
         if self._pin_memory:
             batches = [({k: v.pin_memory() for k, v in b.items()}, y.pin_memory()) for b, y in batches]
             sources = sources and [numbers.pin_memory() for numbers in sources]
-        labelled = [np.count_nonzero(labels.numpy() != IGNORE_INDEX, axis=1) for _, labels in batches]
         targets = [0] * len(data.sources)
-        for row, count in zip(rows, np.concatenate(labelled).tolist()):
-            targets[row.source] += count + row.shared_targets
-        weight = sum(
-            inputs["loss_weights"].numpy().sum(dtype=np.float64) if "loss_weights" in inputs else counts.sum()
-            for (inputs, _), counts in zip(batches, labelled)
-        )
+        weight = 0.0
+        for group, (inputs, labels) in zip(groups, batches):
+            # Counting row by row is several times as fast as along an axis.
+            counts = [int(np.count_nonzero(is_target)) for is_target in labels.numpy() != IGNORE_INDEX]
+            for row, count in zip(group, counts):
+                targets[row.source] += count + row.shared_targets
+            weights = inputs.get("loss_weights")
+            weight += sum(counts) if weights is None else float(weights.numpy().sum(dtype=np.float64))
         tokens = [0] * len(data.sources)
         epochs = [0] * len(data.sources)
         for row in filter(None, rows):
@@ -212,7 +213,7 @@ class StepLoader:
             filled,
             has_data,
             sum(targets),
-            float(weight),
+            weight,
             sum(tokens),
             targets,
             tokens,
