@@ -1,5 +1,6 @@
 """The model of docs/extending.md in the real trainer, and variants of it with what the Decoder lacks."""
 
+import json
 import re
 
 import pytest
@@ -48,6 +49,30 @@ class Routed(Spec):
         model.tokens.register_forward_hook(route)
         return model
 
+class Labelled(Spec):
+    def build(self):
+        model = super().build()
+        forward = model.forward
+
+        def labelled(*args, head, labels=None, **inputs):
+            aux = torch.ones(())
+            return forward(*args, head=lambda x, weight: head(x, weight, aux_loss=aux), **inputs)
+
+        model.forward = labelled
+        return model
+
+class Weighted(Spec):
+    def build(self):
+        model = super().build()
+        forward = model.forward
+
+        def weighted(*args, head, labels=None, loss_weights=None, **inputs):
+            aux = torch.ones(()) if loss_weights is None else loss_weights.max()
+            return forward(*args, head=lambda x, weight: head(x, weight, aux_loss=aux), **inputs)
+
+        model.forward = weighted
+        return model
+
 class Leaky(Spec):
     def build(self):
         model = super().build()
@@ -62,7 +87,7 @@ class Local(DecoderSpec):
     def build(self):
         return LocalDecoder(self.config)
 
-for spec in (Noisy, Routed, Leaky, Local):
+for spec in (Noisy, Routed, Labelled, Weighted, Leaky, Local):
     register_model(spec.__name__, spec)
 """
 OWN = ["--experimental.custom_import", "my_model", "--model.overrides", "{dim = 32}", "--checkpoint.enable"]
@@ -108,6 +133,24 @@ def test_dropout_buffers_frozen_weights_and_an_auxiliary_loss(tmp_path):
     assert run.column("aux_loss")[0] == pytest.approx(2)
     # Adam's first update is the rate itself: the warm-up reaches this group too, and no decay does.
     assert first["unused"].tolist() == pytest.approx([1 - 3e-3 / 6] * 2, abs=1e-6)
+
+
+def twins(file, weight):
+    record = {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8], "weight": weight}
+    file.write_text(f"{json.dumps(record)}\n" * 8)
+    return f"--training.dataset {file} --training.steps 1"
+
+
+def test_a_models_own_loss_gets_the_weights_or_is_refused(tmp_path):
+    flags = OWN, twins(tmp_path / "data.jsonl", 0.001), "--packing.share_prefixes off"
+    run = train(tmp_path / "run", *flags, "--model.name Weighted")
+    assert run.column("aux_loss") == pytest.approx([0.001])
+    assert "parameter `loss_weights=None`" in refusal(tmp_path / "refused", *flags, "--model.name Labelled")
+
+
+def test_a_model_that_takes_no_weights_gets_none_from_sharing(tmp_path):
+    run = train(tmp_path / "run", OWN, twins(tmp_path / "data.jsonl", 1), "--model.name Labelled")
+    assert run.column("aux_loss") == [1]
 
 
 def test_a_model_that_leaks_is_refused(tmp_path):

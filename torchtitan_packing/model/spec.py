@@ -1,5 +1,6 @@
 """What the trainer needs of a model. docs/extending.md shows how to write one."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -83,7 +84,7 @@ class ModelSpec(ABC):
     The module that it builds has `get_attention_masks(seq_lens)`, and a
     `forward(tokens, attention_masks, positions, head)` that ends in `head(hidden, output_matrix)`.
     A loss of the model's own, as a mean over the batch, goes to the head as `aux_loss=`.
-    A `forward` that has a parameter `labels` gets those of the rows.
+    A `forward` that has a parameter `labels` gets those of the rows, and `loss_weights` likewise.
     """
 
     attn_type: str = "auto"
@@ -179,6 +180,12 @@ class ModelSpec(ABC):
         It can if tokens meet only in causal attention, and `get_attention_masks` takes `shared_lens`.
         """
         return f"{type(self).__name__} has no why_no_trees method that allows them"
+
+    def takes_loss_weights(self) -> bool:
+        """Not if `forward` takes `labels` without `loss_weights`: a loss of its own would then ignore them."""
+        with torch.device("meta"):
+            parameters = inspect.signature(self.build().forward).parameters
+        return "loss_weights" in parameters or "labels" not in parameters
 
     def flops(self, seq_lens: Tensor, shared_lens: Tensor | None = None) -> float:
         """The FLOPs of the forward and backward pass over these rows: by default, 6 per weight and token."""

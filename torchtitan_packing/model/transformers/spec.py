@@ -185,6 +185,9 @@ class TransformersSpec(Described):
             return "each row holds one document"
         return anatomy.why_no_trees(on_meta(self.config), self.attn_type)
 
+    def takes_loss_weights(self) -> bool:
+        return True  # The labels only show the routers where the padding is.
+
     def position_encoder(self, model: Any) -> nn.Module | None:
         return model.rope_positions
 

@@ -229,7 +229,8 @@ def _deriving(config: JobConfig, kept: Kept, model: ChosenModel, dp_size: int) -
 
 def _facts_of(model: ChosenModel) -> ModelFacts:
     spec = model.spec
-    return ModelFacts(spec.max_seq_len, bool(getattr(spec, "lora", None)), cache(spec.why_no_trees))
+    has_lora = bool(getattr(spec, "lora", None))
+    return ModelFacts(spec.max_seq_len, has_lora, cache(spec.why_no_trees), cache(spec.takes_loss_weights))
 
 
 def _inputs(plan: Plan, model: ChosenModel, data: TrainingData | None, sets: dict[str, Source]) -> Inputs:

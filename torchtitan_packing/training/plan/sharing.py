@@ -21,7 +21,9 @@ def why_no_trees(config: JobConfig, of_model: Callable[[], str | None]) -> str |
     return config.packing.why_no_trees() or of_model()
 
 
-def choose_sharing(unset: Unset, facts: DataFacts, of_model: Callable[[], str | None]) -> None:
+def choose_sharing(
+    unset: Unset, facts: DataFacts, of_model: Callable[[], str | None], takes_weights: Callable[[], bool]
+) -> None:
     """A value that the user has set is recorded too, so that a resume need not repeat it."""
     kept = unset.kept
     value: SharePrefixes | None
@@ -31,6 +33,8 @@ def choose_sharing(unset: Unset, facts: DataFacts, of_model: Callable[[], str | 
         value = kept.values[SHARE_PREFIXES]
     elif kept.has_begun:
         value = facts.saved_sharing
+    elif not takes_weights():
+        value = "off"
     elif facts.tree_trials and best_trial(facts.tree_trials).tokens <= _WORTH_A_CHANGE:
         value = "tree"
     else:
