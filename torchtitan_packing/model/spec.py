@@ -181,8 +181,11 @@ class ModelSpec(ABC):
         """
         return f"{type(self).__name__} has no why_no_trees method that allows them"
 
-    def takes_loss_weights(self) -> bool:
-        """Not if `forward` takes `labels` without `loss_weights`: a loss of its own would then ignore them."""
+    def merges_exactly(self) -> bool:
+        """Whether a document trains alike when a longer one absorbs it.
+
+        It does not if `forward` takes `labels` without `loss_weights`, which a loss of its own would ignore.
+        """
         with torch.device("meta"):
             parameters = inspect.signature(self.build().forward).parameters
         return "loss_weights" in parameters or "labels" not in parameters

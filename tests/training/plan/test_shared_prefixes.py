@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.tiny_models import tiny_config
 from tests.training.plan.jobs import (
     SMALL,
     column,
@@ -84,6 +85,14 @@ def test_what_cannot_take_trees_merges_unless_they_are_asked_for(flags, named, m
     Path("answers.jsonl").unlink()  # The refusal comes before the data is looked at.
     message = refusal(JOB, ROWS, flags, f"--{KEY} tree")
     assert named in message and KEY in message
+
+
+@pytest.mark.parametrize(("rope_type", "sharing"), [("linear", "tree"), ("dynamic", "off")])
+def test_nothing_is_shared_if_a_longer_document_would_change_the_frequencies(rope_type, sharing):
+    rope = {"rope_type": rope_type, "factor": 2.0, "rope_theta": 1e4}
+    tiny_config("llama", vocab_size=1024, rope_parameters=rope).save_pretrained("base")
+    model = "--model.name transformers --model.hf_assets_path base --model.tokenizer_path builtin"
+    assert chosen(JOB.removeprefix(SMALL), ROWS, model) == [sharing]
 
 
 @pytest.mark.parametrize("order", ["global", "stream"])

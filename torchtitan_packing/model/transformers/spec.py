@@ -185,8 +185,9 @@ class TransformersSpec(Described):
             return "each row holds one document"
         return anatomy.why_no_trees(on_meta(self.config), self.attn_type)
 
-    def takes_loss_weights(self) -> bool:
-        return True  # The labels only show the routers where the padding is.
+    def merges_exactly(self) -> bool:
+        """Its labels only show the routers where the padding is, but its RoPE may follow a document's length."""
+        return not any(map(anatomy.follows_longest_position, on_meta(self.config).modules()))
 
     def position_encoder(self, model: Any) -> nn.Module | None:
         return model.rope_positions

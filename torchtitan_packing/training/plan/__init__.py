@@ -230,7 +230,7 @@ def _deriving(config: JobConfig, kept: Kept, model: ChosenModel, dp_size: int) -
 def _facts_of(model: ChosenModel) -> ModelFacts:
     spec = model.spec
     has_lora = bool(getattr(spec, "lora", None))
-    return ModelFacts(spec.max_seq_len, has_lora, cache(spec.why_no_trees), cache(spec.takes_loss_weights))
+    return ModelFacts(spec.max_seq_len, has_lora, cache(spec.why_no_trees), cache(spec.merges_exactly))
 
 
 def _inputs(plan: Plan, model: ChosenModel, data: TrainingData | None, sets: dict[str, Source]) -> Inputs:

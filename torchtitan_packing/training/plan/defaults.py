@@ -49,7 +49,7 @@ class ModelFacts(NamedTuple):
     why_no_trees: Callable[[], str | None] = lambda: None
     """It may have to build the model, which a run on plain text is spared."""
 
-    takes_loss_weights: Callable[[], bool] = lambda: True
+    merges_exactly: Callable[[], bool] = lambda: True
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
     is_one_pass = choose_epochs(unset, requests[0])
 
     open_lengths = sum(not own.seq_len for own in upcoming) if unset.is_open("training.seq_len") else 0
-    choose_sharing(unset, facts, model.why_no_trees, model.takes_loss_weights)
+    choose_sharing(unset, facts, model.why_no_trees, model.merges_exactly)
     _choose_row_length(unset, model, facts, upcoming)
     lacks_weights = _choose_weights(unset, upcoming, facts)
     data = [replace(own.data_settings(unset.config), mix=_weighted(unset, own)) for own in upcoming]

@@ -22,7 +22,7 @@ def why_no_trees(config: JobConfig, of_model: Callable[[], str | None]) -> str |
 
 
 def choose_sharing(
-    unset: Unset, facts: DataFacts, of_model: Callable[[], str | None], takes_weights: Callable[[], bool]
+    unset: Unset, facts: DataFacts, of_model: Callable[[], str | None], merges_exactly: Callable[[], bool]
 ) -> None:
     """A value that the user has set is recorded too, so that a resume need not repeat it."""
     kept = unset.kept
@@ -33,16 +33,15 @@ def choose_sharing(
         value = kept.values[SHARE_PREFIXES]
     elif kept.has_begun:
         value = facts.saved_sharing
-    elif not takes_weights():
+    elif not merges_exactly():
         value = "off"
     elif facts.tree_trials and best_trial(facts.tree_trials).tokens <= _WORTH_A_CHANGE:
         value = "tree"
     else:
         value = "merge"
     if value == "tree" and why_no_trees(unset.config, of_model):
-        value = (
-            "merge"  # `checks` refuses that if the user asked for trees, or in the middle of a data stage.
-        )
+        # `checks` refuses this if the user asked for trees, or in the middle of a data stage.
+        value = "merge"
     unset.record(SHARE_PREFIXES, value)
 
 
