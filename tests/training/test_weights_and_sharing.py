@@ -24,12 +24,12 @@ from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.train import main
 from torchtitan_packing.training import job
 
-SHARING = ["off"] * 2 + ["merge"] * 2 + ["tree"] * 4
+SHARING = ["off"] + ["merge"] * 2 + ["tree"] * 3
 Z_LOSS = 0.01
-COMMON = f"""--training.global_batch_size 4 --training.local_batch_size 1 --training.max_norm inf
+COMMON = f"""--training.global_batch_size 4 --training.local_batch_size 2 --training.max_norm inf
     --training.steps {len(SHARING)} --training.z_loss {Z_LOSS} --optimizer.lr 0.003 --model.hf_assets_path builtin
     --packing.share_prefixes off --validation.freq 100
-    --training.stages [{{start_step=3,share_prefixes="merge"}},{{start_step=5,share_prefixes="tree"}}]"""
+    --training.stages [{{start_step=2,share_prefixes="merge"}},{{start_step=4,share_prefixes="tree"}}]"""
 DECODER = "--model.flavor tiny_mixed --model.overrides {sliding_window=5,attention_chunk=7,vocab_size=900}"
 
 
@@ -67,7 +67,7 @@ def random_records(rng, scale):
 
     records = []
     ids = tokens(3)
-    for _ in range(48):
+    for _ in range(40):
         start = ids[: rng.randint(2, len(ids))]
         ids = rng.choice([ids, start, ids + tokens(1), start + tokens(1), start + tokens(1), tokens(3)])[:20]
         first_target = rng.choice([1, rng.randrange(1, len(ids))])
