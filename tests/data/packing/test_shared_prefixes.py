@@ -1,6 +1,7 @@
 """Rows with shared prefixes give every target, after its own context, the weight of the separate documents."""
 
 import random
+import zlib
 from collections import Counter
 from itertools import islice, product
 
@@ -234,3 +235,15 @@ def test_a_state_from_before_sharing_stays_without(tmp_path, stage):
     del saved["sources"][0]["layout"]["share_prefixes"]
     assert [lengths(inputs) for inputs, _ in dataset(path, stage=stage, state=state)] == [[2, 3, 3]]
     assert [lengths(inputs) for inputs, _ in dataset(path, stage=stage)] == [[3, 5]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "seq_len", "check"),
+    [(None, 32, 3988433320), ("merge", 32, 2521444412), ("tree", 32, 2506406628), ("tree", 128, 929737363)],
+)
+def test_shared_rows_never_change(tmp_path, mode, seq_len, check):
+    """A loader state names rows by number, so another layout would make a resume lose and repeat targets."""
+    path = write_jsonl(tmp_path / "a.jsonl", list(random_chats(random.Random(0), 600, 30, [1])))
+    rows = dataset(path, seq_len=seq_len, share_prefixes=mode)
+    described = [(inputs["input"].tolist(), lengths(inputs, "shared_lens")) for inputs, _ in rows]
+    assert zlib.crc32(repr(described).encode()) == check

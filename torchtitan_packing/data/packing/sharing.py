@@ -94,7 +94,8 @@ def _ways_to_share(spans: Spans, layout: Layout, read: ReadBeginnings) -> Iterat
     shorter = np.minimum(lengths, np.roll(lengths, 1))
     common = compared.common[firsts]
     common[(common < _LEAST_BRANCH_TOKENS) & (common * _LEAST_BRANCH_PART < shorter)] = 0
-    for choose_roots in (*(partial(_cheapest_roots, lump_part=part) for part in _LUMP_PARTS), _filling_roots):
+    cheapest: list[Callable[..., list[int]]] = [partial(_cheapest_roots, lump_part=n) for n in _LUMP_PARTS]
+    for choose_roots in (*cheapest, _filling_roots):
         branches = common.copy()
         branches[choose_roots(lengths, common, layout)] = 0
         yield _families(pieces, compared, branches)
