@@ -95,6 +95,13 @@ def test_nothing_is_shared_if_a_longer_document_would_change_the_frequencies(rop
     assert chosen(JOB.removeprefix(SMALL), ROWS, model) == [sharing]
 
 
+def test_a_spec_whose_flops_know_no_sharing_still_trains(monkeypatch):
+    monkeypatch.setattr(DecoderSpec, "flops", lambda _, seq_lens: float(seq_lens.sum()))
+    assert train(JOB, ROWS, "--training.steps 1") == 0
+    assert setting(KEY) == "merge"
+    assert "flops" in refusal(JOB, ROWS, f"--{KEY} tree --job.dump_folder other")
+
+
 @pytest.mark.parametrize("order", ["global", "stream"])
 def test_the_plan_and_the_commands_predict_a_run_with_trees(order, capsys):
     job = f"{JOB} {ROWS} --packing.order {order}"

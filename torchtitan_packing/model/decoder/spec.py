@@ -1,5 +1,6 @@
 """The Decoder as the trainer sees it."""
 
+import inspect
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import asdict, fields, replace
@@ -98,6 +99,8 @@ class DecoderSpec(ModelSpec):
         load_hf_weights(model, path)
 
     def why_no_trees(self) -> str | None:
+        if "shared_lens" not in inspect.signature(self.flops).parameters:
+            return f"{type(self).__name__}.flops has no parameter shared_lens"
         with torch.device("meta"):  # A subclass may have masks of its own.
             return why_no_shared_lens(self.build())
 
