@@ -238,7 +238,8 @@ def test_a_column_of_weights_is_a_mask_or_is_refused():
     collator = PackedCausalLMCollator(PAD)
     given = {"input_ids": [5, 6, 7], "seq_lengths": [3]}
     assert collator([given | {"loss_weights": [1.0, 0.0, 1.0]}])["labels"].tolist() == [[-100, -100, 7]]
-    for name, value in (("loss_weights", [1, 0.5, 1]), ("weight", 2), ("shared_lens", [1])):
+    refused = {"loss_weights": [1, 0.5, 1], "weights": [1, 2, 1], "weight": 2, "shared_lens": [1]}
+    for name, value in refused.items():
         with pytest.raises(UserError, match=name):
             collator([given | {name: value}])
     assert collator([given | {"weight": 1, "shared_lens": [0]}])["labels"].tolist() == [[-100, 6, 7]]

@@ -167,5 +167,7 @@ def test_weights_are_packed_or_refused_and_never_left_out():
     assert len(pack_dataset(numbered([2, 3], weight=[1, None]), 8)) == 1
     with pytest.raises(UserError, match="weight holds 0.5"):
         pack_dataset(numbered([2] * 1001, weight=[1.0] * 1000 + [0.5]), 8)
+    with pytest.raises(UserError, match="weights holds 2"):
+        pack_dataset(numbered([2, 3], weights=[1, 2]), 8)
     with pytest.raises(UserError, match="3 input_ids but 1 loss_weights"):
         pack_dataset(numbered([2, 3], loss_weights=[[1, 0.5], [2]]), 8)

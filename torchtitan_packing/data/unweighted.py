@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchtitan_packing.data.order.open_data import OpenData
-from torchtitan_packing.data.sources.columns import WEIGHT_COLUMNS, as_weight
+from torchtitan_packing.data.sources.columns import TOKEN_WEIGHTS, WEIGHT_COLUMNS, as_weight
 from torchtitan_packing.errors import UserError
 
 _OWN_TRAINER = "Train with `torchtitan-packing train`"
@@ -19,7 +19,10 @@ def weights_refused(finding: str, remedy: str) -> UserError:
 
 
 def weight_columns(names: Iterable[str]) -> list[str]:
-    return [name for name in names if name.strip().casefold() in WEIGHT_COLUMNS]
+    """Of all the columns of a record, those that our trainer would read as weights."""
+    names = list(names)
+    known = TOKEN_WEIGHTS if "input_ids" in names else WEIGHT_COLUMNS
+    return [name for name in names if name.strip().casefold() in known]
 
 
 def is_neutral(weight: Any) -> bool:
