@@ -11,6 +11,9 @@ from torchtitan_packing.storage import StorageError
 SAVED_CONFIG = "job_config.json"
 STARTS = "starts.jsonl"
 
+EARLIER_VALUES = {"packing.share_prefixes": "off", "training.loss_reduction": "token"}
+"""How a run trained whose saved config is of a release without these keys."""
+
 
 def read_saved_config(dump_folder: Path, step: int | None = None) -> dict[str, Any] | None:
     """The settings of the latest start, or of the one that trained `step`. None if the folder has no run."""
@@ -34,7 +37,7 @@ def read_saved_config(dump_folder: Path, step: int | None = None) -> dict[str, A
 
 def saved_settings(saved: dict[str, Any], flags: Collection[str]) -> dict[str, Any]:
     """The settings by dotted key, as a config file would give them. Data that `flags` name replaces the run's."""
-    settings: dict[str, Any] = {"packing.share_prefixes": "off"}  # Earlier releases did not have this key.
+    settings: dict[str, Any] = dict(EARLIER_VALUES)
     for section, table in saved.items():
         if section != "given":
             settings |= {f"{section}.{key}": value for key, value in _spread(section, table).items()}

@@ -162,6 +162,18 @@ def test_a_finished_run_refuses_a_job_that_differs_from_it(change):
     assert change.split()[0][2:].replace(".no_", ".") in refusal(job, change)
 
 
+def test_a_finished_run_of_an_earlier_release_had_no_sharing_and_reduced_by_token():
+    job = f"{SHORT_ROWS} --training.steps 1 --checkpoint.enable"
+    assert train(job) == 0
+    file = Path("outputs/job_config.json")
+    saved = json.loads(file.read_text())
+    del saved["packing"]["share_prefixes"], saved["training"]["loss_reduction"]
+    file.write_text(json.dumps(saved))
+    assert train(job, "--packing.share_prefixes off --training.loss_reduction token") == 0
+    message = refusal(job, "--packing.share_prefixes tree --training.loss_reduction record")
+    assert "packing.share_prefixes" in message and "training.loss_reduction" in message
+
+
 def test_activation_checkpointing_does_not_make_the_demo_save():
     assert train(SHORT_ROWS, "--training.steps 1 --activation_checkpoint.mode full") == 0
     assert not Path("outputs/checkpoint").exists()

@@ -5,7 +5,7 @@ import logging
 from contextlib import closing
 from typing import Any
 
-from torchtitan_packing.config.saved import read_saved_config
+from torchtitan_packing.config.saved import EARLIER_VALUES, read_saved_config
 from torchtitan_packing.config.sections import JobConfig
 from torchtitan_packing.data.order.engine import RowEngine
 from torchtitan_packing.errors import UserError
@@ -83,5 +83,5 @@ def _changed_keys(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
         f"{section}.{key}"
         for section in _DECISIVE
         for key, value in now[section].items()
-        if then.get(section, {}).get(key, value) != value
+        if then.get(section, {}).get(key, EARLIER_VALUES.get(f"{section}.{key}", value)) != value
     ]
