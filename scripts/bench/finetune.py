@@ -5,8 +5,9 @@ with fused AdamW and no activation checkpointing. Each runs in a new process. On
 memory is the process's peak.
 
 Conversations that are longer than a row are left out, since TRL would cut them. Of the others, the sample is a
-run of neighbours. Among all runs that fill our rows as a long epoch does, it is the one whose shares of repeated
-tokens and of targets are closest to the whole file's. With `--rows 0`, the whole file is trained.
+run of neighbours. It fills our rows to 97% or more, and sharing saves as much of it as of the whole file, to one
+percentage point. Among such runs, its shares of shared tokens and of targets are closest to the file's. With
+`--rows 0`, the whole file is trained.
 """
 
 import json
@@ -14,9 +15,8 @@ import resource
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from io import StringIO
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,9 +24,14 @@ import numpy as np
 from common import chat_file, in_new_process, parser, trained_steps
 from huggingface_hub import snapshot_download
 
+from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
 from torchtitan_packing.data.open import read_records
+from torchtitan_packing.data.order.engine import RowEngine
+from torchtitan_packing.data.order.start import start_state
 
-LEAST_FILL = 0.98
+ALL = slice(None)
+LEAST_FILL = 0.97
+SAVING_TOLERANCE = 0.01
 
 
 class Run(NamedTuple):
@@ -36,18 +41,33 @@ class Run(NamedTuple):
     peak_mb: float
 
 
+class Rows(NamedTuple):
+    """What one epoch of ours holds. The arrays have an entry for each conversation."""
+
+    number: int
+    fill: float
+    tokens: np.ndarray
+    shared: np.ndarray
+    targets: np.ndarray
+
+    def shares(self, run: slice = ALL) -> np.ndarray:
+        """Of the tokens: those that are shared within the run, and the targets."""
+        return np.array([self.shared[run][1:].sum(), self.targets[run].sum()]) / self.tokens[run].sum()
+
+    def __str__(self) -> str:
+        shared, targets = self.shares()
+        return f"{targets:.1%} of the tokens are targets, and {shared:.1%} are shared; fill {self.fill:.1%}"
+
+
 def peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def our_flags(model: str, data: Path, seq_len: int) -> list[str]:
+def ours(model: str, data: Path, seq_len: int) -> Run:
     flags = f"""--training.seq_len {seq_len} --training.global_batch_size 1 --training.epochs 1
         --activation_checkpoint.mode none""".split()
-    return [*flags, "--checkpoint.initial_load_path", model, "--training.dataset", str(data)]
-
-
-def ours(model: str, data: Path, seq_len: int) -> Run:
-    steps = trained_steps(our_flags(model, data, seq_len), data.parent / "ours")
+    flags += ["--checkpoint.initial_load_path", model, "--training.dataset", str(data)]
+    steps = trained_steps(flags, data.parent / "ours")
     targets, seconds = (sum(step[key] for step in steps) for key in ("targets", "step_seconds"))
     return Run(len(steps), targets, seconds, peak_mb())
 
@@ -112,50 +132,46 @@ def write_chats(data: Path, chats: list[dict[str, Any]]) -> None:
     data.write_text("".join(json.dumps({"messages": chat["messages"]}) + "\n" for chat in chats))
 
 
-def our_rows(model: str, data: Path, seq_len: int) -> tuple[int, str]:
-    """The steps of an epoch, and what they hold."""
-    from torchtitan_packing.config import parse_config
-    from torchtitan_packing.training.plan import plan_preview
+def our_rows(data: Path, tokenizer: HuggingFaceTokenizer, seq_len: int) -> Rows:
+    packing = PackingConfig(share_prefixes="tree")
+    opened = HuggingFaceTextDataset(str(data), None, tokenizer, seq_len, packing=packing).data
+    rows = []
+    with closing(RowEngine(opened, start_state(opened))) as engine:
+        while engine.has_rows_left():
+            rows += engine.rows(range(engine.position, engine.position + 1))
+            engine.position += 1
+    pieces = [(piece.record, piece.length, piece.shared, piece.targets) for row in rows for piece in row]
+    records, *figures = np.array(pieces).T
+    fill = sum(sum(row.lengths) for row in rows) / (len(rows) * seq_len)
+    return Rows(len(rows), fill, *(np.bincount(records, own) for own in figures))
 
-    folder = ["--job.dump_folder", str(data.parent / "plan")]
-    plan, _ = plan_preview(parse_config([*our_flags(model, data, seq_len), *folder]))
-    [source] = plan.stages[0].sources
-    fill = source.tokens / (plan.steps * seq_len)
-    return plan.steps, f"sharing saves {source.saved:.1%} of the tokens, and our rows are {fill:.1%} full"
 
-
-def typical_runs(records: list[dict[str, list[int]]], room: int) -> list[slice]:
-    """The runs of neighbours that nearly fill `room` if they share their prefixes, the most typical first."""
-    ids = [record["input_ids"] for record in records]
-    repeated = np.array([0, *(len(commonprefix(pair)) for pair in zip(ids, ids[1:]))])
-    sizes = np.array(list(map(len, ids)))
-    targets = np.array([np.count_nonzero(np.array(record["labels"]) != -100) for record in records])
-
-    def shares(run: slice) -> np.ndarray:
-        return np.array([repeated[run][1:].sum(), targets[run].sum()]) / sizes[run].sum()
-
+def typical_runs(whole: Rows, room: int) -> list[slice]:
+    """The runs of neighbours that nearly fill `room`, the most typical first."""
     runs = []
-    for start in range(len(ids)):
-        tokens = repeated[start] + np.cumsum(sizes[start:] - repeated[start:])
+    for start in range(len(whole.tokens)):
+        tokens = whole.shared[start] + np.cumsum((whole.tokens - whole.shared)[start:])
         counts = 1 + np.flatnonzero((LEAST_FILL * room <= tokens) & (tokens <= room))
         runs += [slice(start, start + count) for count in counts]
-    whole = shares(slice(None))
-    return sorted(runs, key=lambda run: np.abs(shares(run) - whole).max())
+    return sorted(runs, key=lambda run: np.abs(whole.shares(run) - whole.shares()).max())
 
 
 def write_sample(source: Path, data: Path, model: str, seq_len: int, rows: int) -> None:
+    tokenizer = HuggingFaceTokenizer(model)
     chats = list(read_records(source))
     pairs = zip(chats, tokenized_for_trl(model, chats))
-    chats, records = map(list, zip(*(pair for pair in pairs if len(pair[1]["input_ids"]) <= seq_len)))
+    chats = [chat for chat, record in pairs if len(record["input_ids"]) <= seq_len]
     write_chats(data, chats)
-    print(f"file: {len(chats)} conversations; {our_rows(model, data, seq_len)[1]}", flush=True)
+    whole = our_rows(data, tokenizer, seq_len)
+    print(f"file: {len(chats)} conversations; {whole}", flush=True)
     if not rows:
         return
-    for run in typical_runs(records, rows * seq_len):
+    for run in typical_runs(whole, rows * seq_len):
         write_chats(data, chats[run])
-        steps, description = our_rows(model, data, seq_len)
-        if steps == rows:
-            print(f"sample: conversations {run.start + 1} to {run.stop}; {description}", flush=True)
+        sample = our_rows(data, tokenizer, seq_len)
+        is_full = sample.number == rows and sample.fill >= LEAST_FILL
+        if is_full and abs(sample.shares()[0] - whole.shares()[0]) <= SAVING_TOLERANCE:
+            print(f"sample: conversations {run.start + 1} to {run.stop}; {sample}", flush=True)
             return
     sys.exit(f"error: No run of conversations fills {rows} rows. Give another number of --rows.")
 

@@ -32,7 +32,7 @@ class Case(NamedTuple):
     goal: float
 
 
-CASES = [Case("agent_traces", "qwen3.jinja", 60_000, 5), Case("oasst_chat", None, 30_000, 1.4)]
+CASES = [Case("agent_traces", "qwen3.jinja", 50_000, 5), Case("oasst_chat", None, 30_000, 1.4)]
 
 
 def save_model(folder: Path, tokenizer_name: str) -> None:
