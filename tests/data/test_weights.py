@@ -54,6 +54,15 @@ def test_rows_with_and_without_weights_collate(tmp_path, loader, workers):
     assert trained(loader(data, batch_size=2, num_workers=workers)) == expected(weights, docs)
 
 
+def test_a_collate_fn_that_takes_the_first_rows_keys_cannot_drop_weights_for_long(tmp_path):
+    def collate(rows):
+        return {key: torch.stack([inputs[key] for inputs, _ in rows]) for key in rows[0][0]}
+
+    path = write_weighted(tmp_path / "a.jsonl", [1, 2, 2, 1], documents([8] * 4))
+    with pytest.raises(KeyError, match="loss_weights.*default_collate"):
+        list(DataLoader(dataset(path, strategy="none", shuffle=False), batch_size=2, collate_fn=collate))
+
+
 @pytest.mark.parametrize("order", ["global", "stream"])
 @pytest.mark.parametrize("overflow", ["split", "truncate"])
 def test_by_record_the_targets_of_a_record_share_its_weight(tmp_path, order, overflow):

@@ -53,6 +53,7 @@ def trained(rows):
     """The same, as rows have it."""
     found = Counter()
     for inputs, labels in rows:
+        inputs = {"loss_weights": (labels != -100).float(), "shared_lens": 0 * inputs["seq_lens"]} | inputs
         tokens = zip(inputs["input"].tolist(), labels.tolist(), inputs["loss_weights"].tolist())
         context = []
         for length, shared in zip(inputs["seq_lens"].tolist(), inputs["shared_lens"].tolist()):
@@ -67,7 +68,7 @@ def trained(rows):
 
 
 def lengths(inputs, key="seq_lens"):
-    return inputs[key].tolist()[: int(inputs["seq_lens"].count_nonzero())]
+    return inputs.get(key, 0 * inputs["seq_lens"]).tolist()[: int(inputs["seq_lens"].count_nonzero())]
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -243,7 +243,9 @@ def batch_tensors(
     return _tensors(rows, packing, vocab_size, inputs_BT, labels_BT, seq_lens_BS)
 
 
-def row_tensors(row: Row, seq_len: int, packing: PackingConfig, vocab_size: int | None) -> Tensors:
+def row_tensors(
+    row: Row, seq_len: int, packing: PackingConfig, vocab_size: int | None
+) -> tuple[RowInputs, torch.Tensor]:
     """Here `seq_lens` is as wide as the row, so that any rows can be collated."""
     arrays = np.empty(seq_len, np.int64), np.empty(seq_len, np.int64), np.zeros(seq_len, np.int64)
     _fill(row, *arrays)
