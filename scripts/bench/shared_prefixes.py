@@ -1,7 +1,7 @@
 """Times an epoch of fine-tuning with default settings, and one with `packing.share_prefixes = "off"`.
 
 The data is the agent traces under TRL's Qwen 3 template, and the Open Assistant chats. The model is a Qwen 3 of
-10M parameters beside its embeddings, with SmolLM2's tokenizer. Its attention is so narrow that it takes about
+5M parameters beside its embeddings, with SmolLM2's tokenizer. Its attention is so narrow that it takes about
 the same share of the FLOPs as in Qwen3-8B. Its LM head, which sharing helps least, takes a larger share.
 
 An epoch's rows are shuffled, so its first steps are a random sample. An epoch's time is their mean time, times
@@ -19,7 +19,7 @@ from typing import NamedTuple
 from common import in_new_process, parser, trained_steps
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIZES = {"hidden_size": 128, "intermediate_size": 3072, "num_hidden_layers": 8, "head_dim": 32}
+SIZES = {"hidden_size": 128, "intermediate_size": 3072, "num_hidden_layers": 4, "head_dim": 32}
 SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 40960}
 
 
@@ -32,7 +32,7 @@ class Case(NamedTuple):
     goal: float
 
 
-CASES = [Case("agent_traces", "qwen3.jinja", 50_000, 5), Case("oasst_chat", None, 30_000, 1.4)]
+CASES = [Case("agent_traces", "qwen3.jinja", 50_000, 5), Case("oasst_chat", None, 25_000, 1.4)]
 
 
 def save_model(folder: Path, tokenizer_name: str) -> None:

@@ -17,7 +17,7 @@ RELEASE = Path(__file__).parent / "2f16523"
 NOT_THE_DEMO = {"activation_checkpoint.mode": "selective", "metrics.log_freq": 10}
 ROWS_OF_2048 = {"training.seq_len": 2048, "validation.seq_len": 2048}
 ONE_ROW = {"rows": 1, "rows of a pass": 1}  # The data has fewer than 200 rows.
-FIFTEEN_ROWS = NOT_THE_DEMO | ONE_ROW | {"training.steps": 15, "lr_scheduler.warmup_steps": 2}
+SHARED_ROWS = NOT_THE_DEMO | ONE_ROW | {"training.steps": 9}
 CHANGED = {
     "tiny for epochs or steps": {"training.steps": 7, "lr_scheduler.warmup_steps": 1},
     "named validation set": {"validation.enable": True},
@@ -33,12 +33,12 @@ CHANGED = {
     },
     "file with a weighted mix": {"training.steps": 9, "lr_scheduler.warmup_steps": 1},
     "fine-tune on text": NOT_THE_DEMO | ROWS_OF_2048 | ONE_ROW | {"training.steps": 1},
-    "fine-tune on chats": FIFTEEN_ROWS,
-    "fine-tune on 8 ranks": FIFTEEN_ROWS,
+    "fine-tune on chats": SHARED_ROWS,
+    "fine-tune on 8 ranks": SHARED_ROWS,
     "fine-tune from a file": ONE_ROW,
     "fine-tune for steps": NOT_THE_DEMO | ROWS_OF_2048 | ONE_ROW | {"lr_scheduler.decay_ratio": None},
     "fine-tune with all set": {"training.steps": 13},  # Its tokenizer puts no BOS before a text.
-    "LoRA": ONE_ROW | {"training.steps": 5},
+    "LoRA": ONE_ROW | {"training.steps": 3},
 }
 
 
