@@ -5,7 +5,8 @@ The data is the agent traces under TRL's Qwen 3 template, and the Open Assistant
 the same share of the FLOPs as in Qwen3-8B. Its LM head, which sharing helps least, takes a larger share.
 
 An epoch's rows are shuffled, so its first steps are a random sample. An epoch's time is their mean time, times
-all its steps. With `--whole`, every step is trained.
+all its steps. With `--whole`, every step is trained. Only steps are timed, and the start-up probe is left out,
+because on a CPU it takes as long as several steps of long rows.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 from common import in_new_process, parser, trained_steps
 
@@ -52,7 +54,8 @@ def epoch_seconds(flags: list[str], folder: Path, timed_tokens: float) -> float:
     [stage] = plan.stages
     step_tokens = stage.batch.global_rows * stage.data.seq_len
     timed = math.ceil(min(timed_tokens / step_tokens, plan.steps))
-    steps = trained_steps([*flags, "--training.epochs", "1", "--training.steps", str(timed)], folder)
+    with patch("torchtitan_packing.training.job.probe_isolation", return_value=0.0):
+        steps = trained_steps([*flags, "--training.epochs", "1", "--training.steps", str(timed)], folder)
     seconds = sum(step["step_seconds"] for step in steps) / len(steps) * plan.steps
     print(
         f"  {stage.data.packing.share_prefixes:>5}: {stage.sources[0].tokens:,.0f} tokens in {plan.steps} steps "
