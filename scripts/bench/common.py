@@ -71,9 +71,9 @@ def texts(args: argparse.Namespace, name: str = "c4_web") -> list[str]:
     return found
 
 
-def chat_file(args: argparse.Namespace) -> Path | None:
-    """The reference set of conversations, where it is present."""
-    file = args.shared / "data" / "oasst_chat.jsonl.gz"
+def chat_file(args: argparse.Namespace, name: str = "oasst_chat") -> Path | None:
+    """A reference set of conversations, where it is present."""
+    file = args.shared / "data" / f"{name}.jsonl.gz"
     return file if file.exists() else None
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-from common import in_new_process, parser, trained_steps
+from common import chat_file, in_new_process, parser, trained_steps
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"hidden_size": 128, "intermediate_size": 3072, "num_hidden_layers": 4, "head_dim": 32}
@@ -66,9 +66,8 @@ def epoch_seconds(flags: list[str], folder: Path, timed_tokens: float) -> float:
 
 
 def data_flags(case: Case, args: argparse.Namespace) -> list[str]:
-    file = args.shared / "data" / f"{case.name}.jsonl.gz"
-    if not file.exists():
-        sys.exit(f"error: {file} is absent. Pass --data with a file whose records have messages.")
+    if not (file := chat_file(args, case.name)):
+        sys.exit(f"error: {case.name} is absent. Pass --data with a file whose records have messages.")
     flags = ["--training.dataset", str(file)]
     if case.template:
         trl = find_spec("trl")

@@ -60,7 +60,7 @@ def test_verify_checks_the_global_order_and_leaves_no_cache(tmp_path, capsys, mo
     assert main(["tokenize", "--output", "store", *flags.split()[2:]]) == 0
     capsys.readouterr()
     assert verify(capsys, flags)[0] == 0 and not (tmp_path / "cache").exists()
-    cut = layout._cut
-    monkeypatch.setattr(layout, "_cut", lambda spans, seq_len: cut(spans.only(slice(1, None)), seq_len))
+    cut = layout.cut
+    monkeypatch.setattr(layout, "cut", lambda spans, seq_len: cut(spans.only(slice(1, None)), seq_len))
     _, results = verify(capsys, f"{flags} --training.dataset store")
     assert [name for name, result in results.items() if result == "FAIL"] == ["every target comes once"]

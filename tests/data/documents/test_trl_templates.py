@@ -108,7 +108,7 @@ def reference(theirs, text, chat, count, **options):
 
 def answers(documents, ours):
     """Each run of targets: its context, its text and its last id."""
-    for ids, labels, _ in documents:
+    for ids, labels, *_ in documents:
         for is_target, run in groupby(range(len(ids)), lambda i, labels=labels: labels[i] != -100):
             if is_target:
                 run = list(run)

@@ -27,7 +27,7 @@ def step(model, balancer, mesh, micro_batches=(slice(0, 2),)):  # noqa: F811
     for part in micro_batches:
         loss = make_loss(model, mesh)({key: value[part] for key, value in batch.items()}, labels[part])
         (0 * loss.total + balancer.loss(loss.sums) / TOKENS).backward()
-        sums.add(loss, labels[part], None)
+        sums.add(loss, labels[part], None, None)
     return balancer.update(sums.reduce(TOKENS)[1], TOKENS)
 
 

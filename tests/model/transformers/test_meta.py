@@ -19,7 +19,8 @@ def kept_elements(model, lengths):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
         positions = positions_from_seq_lens(seq_lens)
-        loss = model(tokens, seq_lens, positions, lambda hidden, *_, **__: hidden.sum(), labels=tokens)
+        masks = model.get_attention_masks(seq_lens)
+        loss = model(tokens, masks, positions, lambda hidden, *_, **__: hidden.sum(), labels=tokens)
     loss.backward()
     return sizes
 
