@@ -1,6 +1,7 @@
 """Balancing a mixture of experts: against each document alone, and through the real trainer."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,7 +29,8 @@ def step(model, balancer, mesh, micro_batches=(slice(0, 2),)):  # noqa: F811
         loss = make_loss(model, mesh)({key: value[part] for key, value in batch.items()}, labels[part])
         (0 * loss.total + balancer.loss(loss.sums) / TOKENS).backward()
         sums.add(loss, labels[part], None, None)
-    return balancer.update(sums.reduce(TOKENS)[1], TOKENS)
+    stats = SimpleNamespace(divisor=TOKENS, weight=TOKENS, source_targets=[TOKENS])
+    return balancer.update(sums.reduce(stats)[1], TOKENS)
 
 
 def test_the_loss_is_each_layers_own_without_padding_or_recomputation(tmp_path, mesh):  # noqa: F811
