@@ -47,12 +47,12 @@ class Rows(NamedTuple):
     number: int
     fill: float
     tokens: np.ndarray
-    shared: np.ndarray
+    shared_tokens: np.ndarray
     targets: np.ndarray
 
     def shares(self, run: slice = ALL) -> np.ndarray:
         """Of the tokens: those that are shared within the run, and the targets."""
-        return np.array([self.shared[run][1:].sum(), self.targets[run].sum()]) / self.tokens[run].sum()
+        return np.array([self.shared_tokens[run][1:].sum(), self.targets[run].sum()]) / self.tokens[run].sum()
 
     def __str__(self) -> str:
         shared, targets = self.shares()
@@ -150,7 +150,7 @@ def typical_runs(whole: Rows, room: int) -> list[slice]:
     """The runs of neighbours that nearly fill `room`, the most typical first."""
     runs = []
     for start in range(len(whole.tokens)):
-        tokens = whole.shared[start] + np.cumsum((whole.tokens - whole.shared)[start:])
+        tokens = whole.shared_tokens[start] + np.cumsum((whole.tokens - whole.shared_tokens)[start:])
         counts = 1 + np.flatnonzero((LEAST_FILL * room <= tokens) & (tokens <= room))
         runs += [slice(start, start + count) for count in counts]
     return sorted(runs, key=lambda run: np.abs(whole.shares(run) - whole.shares()).max())

@@ -30,4 +30,6 @@ def test_the_users_text_wins(tmp_path):
 
 def test_no_benchmark_reads_the_shared_folder_itself():
     scripts = (ROOT / "scripts/bench").glob("*.py")
-    assert [file.name for file in scripts if re.search(r"\.shared /", file.read_text())] == ["common.py"]
+    assert [file.name for file in scripts if re.search(r"(?<!piece)\.shared\b", file.read_text())] == [
+        "common.py"
+    ]
