@@ -190,6 +190,14 @@ class ModelSpec(ABC):
             parameters = inspect.signature(self.build().forward).parameters
         return "loss_weights" in parameters or "labels" not in parameters
 
+    def longest_exact_merge(self) -> int | None:
+        """The length past which a document's first tokens depend on how long it is, if they ever do."""
+        return None
+
+    def thresholds(self) -> list[int] | None:
+        """The windows and other lengths past which a document is treated otherwise. None if they are unknown."""
+        return None
+
     def flops(self, seq_lens: Tensor, shared_lens: Tensor | None = None) -> float:
         """The FLOPs of the forward and backward pass over these rows: by default, 6 per weight and token."""
         return 6.0 * self._weight_count * int(seq_lens.sum())

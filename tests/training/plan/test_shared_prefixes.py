@@ -1,6 +1,7 @@
 """What an unset `packing.share_prefixes` becomes, and what the plan and the commands say of the rows."""
 
 import json
+import math
 import random
 from pathlib import Path
 
@@ -16,12 +17,15 @@ from tests.training.plan.jobs import (
     setting,
     stop_after,
     train,
+    words,
     write,
 )
 from torchtitan_packing.cli.main import main
+from torchtitan_packing.config import parse_config
 from torchtitan_packing.model.decoder.spec import DecoderSpec
 from torchtitan_packing.training.checkpoint import folder
 from torchtitan_packing.training.checkpoint.folder import read_state
+from torchtitan_packing.training.plan import plan_preview
 
 KEY = "packing.share_prefixes"
 JOB = f"{SMALL} --training.dataset answers.jsonl --training.epochs 1 --metrics.log_freq 1"
@@ -93,6 +97,29 @@ def test_nothing_is_shared_if_a_longer_document_would_change_the_frequencies(rop
     tiny_config("llama", vocab_size=1024, rope_parameters=rope).save_pretrained("base")
     model = "--model.name transformers --model.hf_assets_path base --model.tokenizer_path builtin"
     assert chosen(JOB.removeprefix(SMALL), ROWS, model) == [sharing]
+
+
+def test_merging_is_refused_in_rows_that_reach_other_frequencies():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64}
+    rope |= {"factor": 2.0, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    tiny_config("llama", vocab_size=1024, head_dim=8, rope_parameters=rope).save_pretrained("base")
+    model = "--model.name transformers --model.hf_assets_path base --model.tokenizer_path builtin"
+    job = f"{JOB.removeprefix(SMALL)} {model} --training.steps 3"
+    assert chosen(job, ROWS, f"--{KEY} merge") == ["merge"]
+    for flags in (
+        f"--training.seq_len 65 --{KEY} merge",
+        f"{ROWS} --training.stages [{{start_step=2,seq_len=65,share_prefixes='merge'}}]",
+    ):
+        message = refusal(job, flags)
+        assert "share_prefixes" in message and "64" in message
+
+
+def test_a_resume_keeps_the_loss_reduction(monkeypatch):
+    stop_after(monkeypatch, 1)
+    train(JOB, ROWS, "--training.loss_reduction record")
+    stop_after(monkeypatch, 2)
+    train(JOB, ROWS)
+    assert len(column("loss")) == 2 and setting("training.loss_reduction") == "record"
 
 
 def test_a_spec_whose_flops_know_no_sharing_still_trains(monkeypatch):
@@ -180,6 +207,19 @@ def test_an_unset_row_length_leaves_room_for_trees():
     assert seq_len("--model.max_seq_len 256") == 256
     write_answers(prompt_tokens=100, answer_tokens=30)
     assert seq_len() == 256
+
+
+def test_sharing_takes_no_more_memory_than_the_card_has():
+    def planned(card_bytes, *flags):
+        [stage] = plan_preview(parse_config(words([JOB, *flags])), card_bytes=card_bytes)[0].stages
+        return stage.data.packing.share_prefixes, stage.data.seq_len, stage.peak_bytes
+
+    write_answers(prompt_tokens=200, answer_tokens=25, answers=8)
+    assert planned(80 << 30)[:2] == ("tree", 512)
+    *_, least = planned(1, f"--{KEY} tree --training.seq_len 256")
+    card = math.ceil(least / 0.9)
+    assert planned(card) == planned(card, f"--{KEY} tree") == ("tree", 256, least)
+    assert planned(card - 2)[:2] == ("merge", 256)
 
 
 def test_inspect_shows_weights(capsys):

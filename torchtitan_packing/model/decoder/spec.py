@@ -104,6 +104,12 @@ class DecoderSpec(ModelSpec):
         with torch.device("meta"):  # A subclass may have masks of its own.
             return why_no_shared_lens(self.build())
 
+    def thresholds(self) -> list[int] | None:
+        with torch.device("meta"):
+            if type(self.build()) is not Decoder:  # A subclass may have masks of its own.
+                return None
+        return [length for kind in self.config.layer_kinds for length in self.config.reach(kind) if length]
+
     def flops(self, seq_lens: Tensor, shared_lens: Tensor | None = None) -> float:
         return training_flops(self.config, seq_lens, shared_lens)
 

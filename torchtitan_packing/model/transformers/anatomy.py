@@ -74,6 +74,18 @@ def follows_longest_position(module: nn.Module) -> bool:
     return rope_type != "default" and "max" in _names_in(module)  # PhiMoE scales every such type by it.
 
 
+def longest_with_fixed_frequencies(model: nn.Module) -> int | None:
+    """The length past which RoPE's frequencies follow a document's length, if they ever do."""
+    lengths = []
+    for module in filter(follows_longest_position, model.modules()):
+        config: Any = module.config
+        rope = config.rope_parameters or {}
+        of_layers = [own for own in rope.values() if isinstance(own, dict)]
+        lengths.append(config.max_position_embeddings)
+        lengths += [own.get("original_max_position_embeddings") for own in of_layers or [rope]]
+    return min(filter(None, lengths), default=None)
+
+
 def _counts_columns(module: nn.Module) -> bool:
     """As Llama 4's attention does, for its temperature."""
     return is_attention(module) and "arange" in _names_in(module)

@@ -189,6 +189,12 @@ class TransformersSpec(Described):
         """Its labels only show the routers where the padding is, but its RoPE may follow a document's length."""
         return not any(map(anatomy.follows_longest_position, on_meta(self.config).modules()))
 
+    def longest_exact_merge(self) -> int | None:
+        return anatomy.longest_with_fixed_frequencies(on_meta(self.config))
+
+    def thresholds(self) -> list[int] | None:
+        return list(anatomy.thresholds(self.config).values())
+
     def position_encoder(self, model: Any) -> nn.Module | None:
         return model.rope_positions
 

@@ -3,7 +3,7 @@
 1. Find the start: the run's checkpoint, or the weights that it begins with.
 2. Make every check that is cheap. That includes listing the data.
 3. Measure the data, which may take hours.
-4. Derive the unset keys. On a GPU, two of them follow from an estimate of the memory.
+4. Derive the unset keys. On a GPU, some of them follow from an estimate of the memory.
 
 The trainer builds what the plan says, and only then takes a folder in a bucket over.
 
@@ -33,7 +33,7 @@ from torchtitan_packing.training.plan import checks, finished, table
 from torchtitan_packing.training.plan.assemble import assemble, execution_of
 from torchtitan_packing.training.plan.data import TrainingData, open_data, open_sets_alone
 from torchtitan_packing.training.plan.defaults import ModelFacts, derive, with_job_defaults
-from torchtitan_packing.training.plan.fit import fitted_if_possible
+from torchtitan_packing.training.plan.fit import fitted_if_possible, trials_that_fit
 from torchtitan_packing.training.plan.forecast import DataFacts
 from torchtitan_packing.training.plan.kept import Kept, with_kept_values
 from torchtitan_packing.training.plan.measure import Derive, measure_data
@@ -200,8 +200,11 @@ def _plan_data(
     if not (is_preview or keeps_saved_ids):
         ranks.from_first(lambda: check_exported_ids(data.tokenizer, spec, data.sources.values()))
     if reading != "listing":
+        fitting = None
+        if card_bytes:
+            fitting = partial(trials_that_fit, derive=derive_from, spec=spec, card_bytes=card_bytes)
         with ranks.together():
-            data, facts = measure_data(data, derive_from, ranks.from_first, whole=reading == "all")
+            data, facts = measure_data(data, derive_from, ranks.from_first, reading == "all", fitting)
     with ranks.together():
         derived = derive_from(facts)
         if reading != "listing":
@@ -230,7 +233,13 @@ def _deriving(config: JobConfig, kept: Kept, model: ChosenModel, dp_size: int) -
 def _facts_of(model: ChosenModel) -> ModelFacts:
     spec = model.spec
     has_lora = bool(getattr(spec, "lora", None))
-    return ModelFacts(spec.max_seq_len, has_lora, cache(spec.why_no_trees), cache(spec.merges_exactly))
+    return ModelFacts(
+        spec.max_seq_len,
+        has_lora,
+        cache(spec.why_no_trees),
+        cache(spec.merges_exactly),
+        cache(spec.longest_exact_merge),
+    )
 
 
 def _inputs(plan: Plan, model: ChosenModel, data: TrainingData | None, sets: dict[str, Source]) -> Inputs:

@@ -11,11 +11,11 @@ from torchtitan_packing.model.spec import ModelSpec
 from torchtitan_packing.training.distributed.blocks import check_compile_backend
 from torchtitan_packing.training.distributed.mesh import check_row_length, shard_degree
 from torchtitan_packing.training.distributed.ranks import Ranks
-from torchtitan_packing.training.plan.defaults import Derived
+from torchtitan_packing.training.plan.defaults import Derived, ModelFacts
 from torchtitan_packing.training.plan.forecast import DataFacts
 from torchtitan_packing.training.plan.sharing import why_no_trees
 from torchtitan_packing.training.plan.stages import from_step, naming_stage, stage_requests
-from torchtitan_packing.training.plan.values import Execution
+from torchtitan_packing.training.plan.values import Execution, StagePlan
 
 
 def attention_backend(spec: ModelSpec, execution: Execution, device: torch.device) -> str:
@@ -44,9 +44,24 @@ def check_row_lengths(derived: Derived, spec: ModelSpec) -> None:
         with naming_stage(stage.start_step):
             check_seq_len(spec, "training", stage.data.seq_len)
             check_row_length(stage.data.seq_len, ranks_of_a_row)
+            _check_merging(stage, derived.model)
     if config.validation.enable:
         check_seq_len(spec, "validation", config.validation.seq_len)
         check_row_length(config.validation.seq_len, ranks_of_a_row, "validation.seq_len")
+
+
+def _check_merging(stage: StagePlan, model: ModelFacts) -> None:
+    """An unset `share_prefixes` is `off` for a model that this can refuse."""
+    packing = stage.data.packing
+    if packing.share_prefixes != "merge" or packing.strategy == "wrapped":
+        return
+    longest = model.longest_exact_merge()
+    if longest is not None and stage.data.seq_len > longest:
+        raise UserError(
+            f"packing.share_prefixes is 'merge' in rows of {stage.data.seq_len} tokens, but past {longest} this "
+            "model's RoPE follows a document's length, so a merged document would get the frequencies of the "
+            f"longer one. Set it to 'off', or training.seq_len to at most {longest}."
+        )
 
 
 def check_seq_len(spec: ModelSpec, section: str, seq_len: int) -> None:

@@ -33,6 +33,8 @@ FINE_TUNING_STEPS = 100
 FINE_TUNING_BATCH_TOKENS = 8 * MICRO_BATCH_TOKENS  # one full pass on each GPU of a node
 SEQ_LEN_MULTIPLE = 256
 
+_LOSS_REDUCTION = "training.loss_reduction"
+
 # The demo sets these too. They are recorded, because a resume need not name its model again.
 _KEYS_OF_THE_DEMO = (
     "model.flavor",
@@ -50,6 +52,7 @@ class ModelFacts(NamedTuple):
     """It may have to build the model, which a run on plain text is spared."""
 
     merges_exactly: Callable[[], bool] = lambda: True
+    longest_exact_merge: Callable[[], int | None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,8 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
     if is_fine_tune:
         unset.set("optimizer.lr", LORA_LR if model.has_lora else FINE_TUNING_LR)
     unset.set("optimizer.lr", config.optimizer.lr)
+    if _LOSS_REDUCTION in config.given:  # A resume that omits the key must not change the objective.
+        unset.record(_LOSS_REDUCTION, config.training.loss_reduction)
     is_one_pass = choose_epochs(unset, requests[0])
 
     open_lengths = sum(not own.seq_len for own in upcoming) if unset.is_open("training.seq_len") else 0

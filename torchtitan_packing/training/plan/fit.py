@@ -1,10 +1,11 @@
 """Makes a run fit its GPU with the two unset keys that do not change its result.
 
 The choice is not among the values that a resume keeps, because the next start may have other cards or ranks.
+Trees and longer rows for them are kept, so the first start takes them only if those two keys can make them fit.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import nn
@@ -15,7 +16,9 @@ from torchtitan_packing.model.transformers import anatomy
 from torchtitan_packing.model.transformers.module import PackedLM
 from torchtitan_packing.training.plan.assemble import execution_of
 from torchtitan_packing.training.plan.defaults import Derived, batch_shape
+from torchtitan_packing.training.plan.forecast import DataFacts, TreeTrial
 from torchtitan_packing.training.plan.peak import Footprint, Workload
+from torchtitan_packing.training.plan.sharing import best_trial
 from torchtitan_packing.training.plan.stages import stage_requests
 from torchtitan_packing.training.plan.values import BatchShape, StagePlan
 
@@ -65,6 +68,29 @@ def fitted_if_possible(
     except UserError as error:
         logger.info("The memory settings keep their defaults. %s", error)
         return derived, None
+
+
+def trials_that_fit(
+    facts: DataFacts, derive: Callable[[DataFacts], Derived], spec: ModelSpec, card_bytes: int
+) -> Sequence[TreeTrial]:
+    """Leaves out each trial that would be chosen and not fit. Without an estimate, rows get no longer."""
+    trials = facts.tree_trials
+    footprint = None
+    while trials:
+        derived = derive(replace(facts, tree_trials=trials))
+        if not any(stage.has_trees for stage in derived.stages):
+            break
+        if footprint:
+            derived = fitted(derived, footprint, card_bytes)
+        else:
+            derived, footprint = fitted_if_possible(derived, spec, card_bytes)
+        if footprint is None:
+            return trials[:1]
+        peaks = [stage.peak_bytes or 0 for stage in derived.stages if stage.has_trees]
+        if max(peaks) <= USABLE_SHARE * card_bytes:
+            break
+        trials = trials[: trials.index(best_trial(trials))]
+    return trials
 
 
 def _check_counts_what_runs(model: nn.Module) -> None:

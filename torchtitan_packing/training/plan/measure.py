@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,14 @@ from torchtitan_packing.data.sources.source import FileShard, Source
 from torchtitan_packing.data.store.cache import whole_corpus
 from torchtitan_packing.training.plan.data import TrainingData
 from torchtitan_packing.training.plan.defaults import Derived
-from torchtitan_packing.training.plan.forecast import DataFacts, EpochSize, LongestChat, SizeKey, size_keys
+from torchtitan_packing.training.plan.forecast import (
+    DataFacts,
+    EpochSize,
+    LongestChat,
+    SizeKey,
+    TreeTrial,
+    size_keys,
+)
 from torchtitan_packing.training.plan.kept import SHARE_PREFIXES
 from torchtitan_packing.training.plan.stages import naming_stage
 from torchtitan_packing.training.plan.trials import tree_trials
@@ -33,17 +40,19 @@ _COUNTED_TOKENS = 1 << 26
 SILENT = logging.Logger("rehearsal", logging.CRITICAL)
 
 Derive = Callable[[DataFacts], Derived]
+ChooseTrials = Callable[[DataFacts], Sequence[TreeTrial]]
 
 
 def measure_data(
-    data: TrainingData, derive: Derive, run_once: RunOnce, whole: bool
+    data: TrainingData, derive: Derive, run_once: RunOnce, whole: bool, fitting: ChooseTrials | None = None
 ) -> tuple[TrainingData, DataFacts]:
     """Returns the data with the order of each source settled, and the facts about it.
 
     What is worth measuring depends on the plan, so this works from drafts that `derive` makes of the facts
     so far. Unless `whole` is set, a source is tokenized only if some unset key depends on its size.
+    On a GPU, `fitting` gives those trials of trees for which the card has room.
     """
-    facts = _facts(data, derive, run_once, whole)
+    facts = _facts(data, derive, run_once, whole, fitting)
     if much_read := _much_read_streams(data, derive(facts)):
         sources = {
             key: source.with_order("global") if key in much_read else source
@@ -51,7 +60,7 @@ def measure_data(
         }
         data = replace(data, sources=sources)
         estimates = {key: size for key, size in facts.sizes.items() if key[0] not in much_read}
-        facts = _facts(data, derive, run_once, whole, estimates)
+        facts = _facts(data, derive, run_once, whole, fitting, estimates)
     draft = derive(facts)
     if draft.stages[0].data.epochs and (whole or draft.needs_sizes):
         facts = _with_rows_left(facts, data, draft, run_once)
@@ -63,6 +72,7 @@ def _facts(
     derive: Derive,
     run_once: RunOnce,
     whole: bool,
+    fitting: ChooseTrials | None,
     known: dict[SizeKey, EpochSize] | None = None,
 ) -> DataFacts:
     draft = derive(DataFacts())
@@ -74,6 +84,8 @@ def _facts(
         if _needs_trials(draft):
             trials = run_once(partial(tree_trials, data, derive(facts)))
             facts = replace(facts, tree_trials=trials)
+            if fitting:
+                facts = replace(facts, tree_trials=fitting(facts))
     draft = derive(facts)
 
     sizes = dict(known or {})
