@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -105,6 +106,23 @@ def test_chunks_counted_from_the_row_are_caught(mesh, monkeypatch):
     plant(monkeypatch, "chunked", misaligned)
     with pytest.raises(UserError, match="gives alone"):
         probe_isolation(build(mesh), mesh, 64)
+
+
+def test_on_a_cpu_a_long_row_is_probed_only_as_far_as_the_widest_window(mesh, monkeypatch):
+    widths = []
+
+    def without_windows(seq_lens, attn_type, **options):
+        widths.append(int(seq_lens.sum(1)[0]))
+        return mask_from_seq_lens(seq_lens, attn_type) if len(seq_lens[0]) > 2 else right(seq_lens, **options)
+
+    right = partial(mask_from_seq_lens, attn_type="sdpa")
+    model = build(
+        mesh, config=replace(small_config(attn_type="sdpa"), sliding_window=600, attention_chunk=9999)
+    )
+    monkeypatch.setattr(decoder, "mask_from_seq_lens", without_windows)
+    with pytest.raises(UserError, match="gives alone"):
+        probe_isolation(model, mesh, 2048)
+    assert 600 < max(widths) < 1200
 
 
 def test_running_positions_are_caught(mesh, monkeypatch):

@@ -21,6 +21,8 @@ from torchtitan_packing.model.spec import ModelSpec, evaluating
 from torchtitan_packing.training.distributed.mesh import Mesh, cut, join
 from torchtitan_packing.training.distributed.parallelize import reshard
 
+_PAST_THRESHOLDS = 512
+
 
 def probe_isolation(
     spec: ModelSpec, model: nn.Module, mesh: Mesh, seq_len: int, batch_size: int = 1, trees: bool = False
@@ -37,6 +39,8 @@ def probe_isolation(
     # A graph compiled without gradients, or for another shape, would be of no use to training.
     with_graph = compiled and not (attn_type == "flex" and mesh.device.type == "cpu")
     width = seq_len if compiled or mesh.cp_size > 1 else None
+    if width is None and mesh.device.type == "cpu":
+        seq_len = _length_needed(spec, seq_len)
 
     def measure(check: Callable[..., isolation.Errors], **options: bool) -> tuple[float, str | None]:
         check = partial(check, seq_len=seq_len, rows=batch_size if compiled else 1, **options)
@@ -58,6 +62,15 @@ def probe_isolation(
         f"The start-up probe found that a packed document is not isolated: {fault}. This is with "
         f"model.attn_type = {attn_type!r} on {mesh.device.type} and torch {torch.__version__}. {advice}"
     )
+
+
+def _length_needed(spec: ModelSpec, seq_len: int) -> int:
+    """A CPU has the same kernels at any length, so the row need only pass the thresholds within reach."""
+    thresholds = spec.thresholds()
+    if thresholds is None:
+        return seq_len
+    reached = [length for length in thresholds if length < seq_len]
+    return min(max(reached, default=0) + _PAST_THRESHOLDS, seq_len)
 
 
 @contextmanager
