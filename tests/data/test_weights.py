@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data.documents.test_shapes import ANSWER, ASK, save
@@ -14,7 +14,7 @@ from tests.data.migrate.test_released_chats import FORGETFUL
 from tests.data.streams import dataset, documents, rows, targets, through_json, tokenizer, write_jsonl
 from tests.released import record_weights
 from tests.training.plan.jobs import SHORT_ROWS, column, train
-from torchtitan_packing import UserError, register_transform
+from torchtitan_packing import SourceConfig, UserError, register_transform
 from torchtitan_packing.data.store import bucket, store
 
 DOCS = documents([3, 20, 5, 7, 2, 6, 11, 4])
@@ -36,7 +36,6 @@ def trained(rows_or_batches):
         is_target = labels != -100
         weights = inputs.get("loss_weights", is_target.float())
         assert weights.dtype == torch.float32 and not weights[~is_target].any()
-        assert ("loss_weights" in inputs) == bool((weights[is_target] != 1).any())
         found += zip(labels[is_target].tolist(), weights[is_target].tolist())
     return sorted(found)
 
@@ -51,16 +50,69 @@ def test_rows_with_and_without_weights_collate(tmp_path, loader, workers):
     docs = documents([8] * 6)
     weights = [1, 2, 2, 1, 1, 1]
     data = dataset(write_weighted(tmp_path / "a.jsonl", weights, docs), strategy="none", shuffle=False)
-    assert trained(loader(data, batch_size=2, num_workers=workers)) == expected(weights, docs)
+    batches = list(loader(data, batch_size=2, num_workers=workers))
+    assert trained(batches) == expected(weights, docs)
+    assert ["loss_weights" in inputs for inputs, _ in batches] == [True, True, False]
 
 
-def test_a_collate_fn_that_takes_the_first_rows_keys_cannot_drop_weights_for_long(tmp_path):
-    def collate(rows):
-        return {key: torch.stack([inputs[key] for inputs, _ in rows]) for key in rows[0][0]}
+def by_first_keys(rows):
+    inputs, labels = zip(*rows)
+    return {key: torch.stack([own[key] for own in inputs]) for key in inputs[0]}, torch.stack(labels)
 
-    path = write_weighted(tmp_path / "a.jsonl", [1, 2, 2, 1], documents([8] * 4))
-    with pytest.raises(KeyError, match="loss_weights.*default_collate"):
-        list(DataLoader(dataset(path, strategy="none", shuffle=False), batch_size=2, collate_fn=collate))
+
+def if_the_first_has_it(rows):
+    inputs, labels = zip(*rows)
+    keys = [key for key in ("loss_weights", "shared_lens") if key in inputs[0]]
+    return {key: torch.stack([own[key] for own in inputs]) for key in keys}, torch.stack(labels)
+
+
+class Copying(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return (({**inputs}, labels) for inputs, labels in self.inner)
+
+
+OWN_BATCHING = {
+    "first keys": lambda data: DataLoader(data, 2, collate_fn=by_first_keys),
+    "if the first has it": lambda data: DataLoader(data, 2, collate_fn=if_the_first_has_it),
+    "wrapper": lambda data: DataLoader(Copying(data), 2),
+}
+
+
+@pytest.mark.parametrize("order", ["global", "stream"])
+@pytest.mark.parametrize("batching", OWN_BATCHING.values(), ids=OWN_BATCHING)
+def test_batching_of_ones_own_keeps_weights_and_branches(tmp_path, batching, order):
+    docs = documents([8] * 4)
+    path = write_weighted(tmp_path / "a.jsonl", [1, 1, 1, 2], docs)
+    data = dataset(path, strategy="none", shuffle=False, order=order)
+    assert trained(batching(data)) == expected([1, 1, 1, 2], docs)
+
+    answers = [docs[0], docs[1][:6], [*docs[1][:4], 5, 6]]
+    path = write_jsonl(
+        tmp_path / "b.jsonl", [{"input_ids": a, "labels": [-100] * 2 + a[2:]} for a in answers]
+    )
+    [(inputs, labels)] = batching(dataset(path, shuffle=False, order=order, share_prefixes="tree"))
+    assert inputs["shared_lens"].sum(1).tolist() == [0, 3]
+    assert inputs["loss_weights"].sum() == sum(len(ids) - 2 for ids in answers)
+
+
+def test_a_weight_that_comes_late_in_a_stream_is_kept_or_refused(tmp_path):
+    docs = documents([8] * 4)
+    weights = [1, 1, 1, 2]
+    plain = write_weighted(tmp_path / "a.jsonl", weights[:3], docs[:3])
+    late = write_weighted(tmp_path / "b.jsonl", weights[3:], docs[3:])
+    mix = [SourceConfig(dataset=str(plain), weight=9), SourceConfig(dataset=str(late))]
+
+    def data():
+        return dataset(None, mix=mix, strategy="none", order="stream")
+
+    assert "loss_weights" not in next(iter(data()))[0]
+    for collate in None, by_first_keys, if_the_first_has_it:
+        assert trained(DataLoader(data(), 4, collate_fn=collate)) == expected(weights, docs)
+    with pytest.raises(UserError, match="loss_weights.*default_collate"):
+        list(DataLoader(Copying(data()), 4))
 
 
 @pytest.mark.parametrize("order", ["global", "stream"])

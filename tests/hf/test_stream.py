@@ -140,6 +140,51 @@ def test_steps_have_the_streams_rows_and_loss_and_resume_exactly(kind, tmp_path)
     assert seen == inputs_of(wanted[20:])
 
 
+def turns(**settings):
+    """Each record continues the one before it with new targets, so the two can merge without weights."""
+    records = []
+    for number in range(12):
+        ids = document(11, number)
+        records.append({"input_ids": ids[:6], "labels": [-100] * 3 + ids[3:6]})
+        records.append({"input_ids": ids, "labels": [-100] * 8 + ids[8:]})
+    return stream(data=datasets.Dataset.from_list(records), **settings)
+
+
+UNSHARED = PackingConfig(share_prefixes="off")
+
+
+@pytest.mark.parametrize(("looked_at", "workers"), [(0, 0), (1, 0), (0, 1)])
+def test_a_stock_trainer_replays_the_rows_that_an_earlier_release_made(tmp_path, looked_at, workers):
+    wanted = rows(turns(packing=UNSHARED))[looked_at:]
+    assert rows(turns())[looked_at:][2:4] != wanted[2:4]
+    train("stock", turns(packing=UNSHARED), tmp_path, max_steps=1, save_strategy="steps", save_steps=1)
+    data = turns()
+    rows(data, looked_at)
+    seen, _ = train("stock", data, tmp_path, True, max_steps=2, dataloader_num_workers=workers)
+    assert seen == inputs_of(wanted[2:4])
+
+
+def test_accelerate_goes_on_in_the_merged_rows_of_a_state():
+    from accelerate.data_loader import prepare_data_loader
+
+    first = turns()
+    rows(first, 2)
+    loader = torch.utils.data.DataLoader(turns(state=first.state_dict()))
+    seen = [inputs["input"][0].tolist() for inputs, _ in prepare_data_loader(loader)]
+    assert seen == inputs_of(rows(first))
+
+
+@pytest.mark.parametrize(("switch", "packing"), [(8, UNSHARED), (16, PackingConfig())])
+def test_the_mixin_merges_only_where_that_keeps_a_documents_frequencies(tmp_path, switch, packing):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": switch}
+    rope |= {"factor": 2.0, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    model = tiny_model("llama", head_dim=8, rope_parameters=rope)
+    arguments = transformers.TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True)
+    trainer = type("Streamed", (StreamMixin, transformers.Trainer), {})(model, arguments, None, turns())
+    seen = [row for batch in trainer.get_train_dataloader() for row in batch["input_ids"][:, :-1].tolist()]
+    assert list(filter(any, seen)) == inputs_of(rows(turns(packing=packing)))
+
+
 def test_finite_data_ends_the_run_and_is_evaluated_whole(tmp_path):
     wanted = rows(stream())
     settings = {"max_steps": 99, "save_strategy": "steps", "save_steps": 99, "per_device_eval_batch_size": 99}

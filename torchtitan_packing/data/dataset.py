@@ -27,8 +27,8 @@ from torchtitan_packing.data.order.state import (
     SourceState,
     with_lanes,
 )
-from torchtitan_packing.data.packing.collate import with_same_keys
-from torchtitan_packing.data.packing.rows import Tensors, row_tensors
+from torchtitan_packing.data.packing.collate import SameKeys
+from torchtitan_packing.data.packing.rows import Row, Tensors, row_tensors
 from torchtitan_packing.data.packing.settings import LossReduction, PackingConfig
 from torchtitan_packing.data.sources.applying import refuse_idle_settings
 from torchtitan_packing.data.sources.records import Counts, total_counts
@@ -47,7 +47,7 @@ class HuggingFaceTextDataset(IterableDataset):
 
     Iterating goes on from the current state. Once an iteration has reached the end of finite data, the next
     one starts from the beginning, also after its state is loaded. Where accelerate shares out the rows, it is
-    given those of all ranks.
+    given those of all ranks. Under accelerate, an unset `share_prefixes` is `off` unless a state says otherwise.
 
     Args:
         dataset_name: a registered name, a file, folder, glob or URL, a token store, a hub id, or a dataset
@@ -129,6 +129,7 @@ class HuggingFaceTextDataset(IterableDataset):
         # A resumed run reads only some of the listed files, so the whole list is kept for the next state.
         self._listed = data
         self._set(data, state or start_state(data))
+        self._has_loaded_state = state is not None
         self._epoch_calls: torch.Tensor | None = None
         """The number of calls of `set_epoch`, and the last one's epoch. Persistent workers share its memory."""
         self._calls_heeded = 0
@@ -170,6 +171,13 @@ class HuggingFaceTextDataset(IterableDataset):
         self._epoch_calls.share_memory_().copy_(torch.tensor([self._epoch_calls[0] + 1, epoch]))
         self._go_to_epoch(int(epoch))
 
+    def keep_documents_apart(self) -> None:
+        """Turns an unset `share_prefixes` off, unless a state that was loaded has settled the rows."""
+        packing = self.data.packing
+        if packing.share_prefixes is None and not self._has_loaded_state:
+            unshared = replace(self.data, packing=replace(packing, share_prefixes="off"))
+            self._restart(unshared, 0 if self._ended else self._engine.position)
+
     def __iter__(self) -> Iterator[Tensors]:
         # Every worker would have to tokenize the same stream, and the batches would depend on how many
         # there are. So the first does it all.
@@ -182,6 +190,7 @@ class HuggingFaceTextDataset(IterableDataset):
             self._restart(self.data)
         elif self._process != os.getpid():  # The engine's threads did not survive the fork.
             self._set(self.data, self.state)
+        self._keep_rows_replayable()
         self._note_reader()
         if shared_out := _rows_shared_out(self):
             return self._rows(0, 1, shared_out)
@@ -204,6 +213,7 @@ class HuggingFaceTextDataset(IterableDataset):
             tokenizer = self._listed.tokenizer.as_recorded(_tokenizer_digest_in(state_dict))
             self._listed = replace(self._listed, tokenizer=tokenizer)
             self._set(*resume(self._listed, parse_state(self._listed, state_dict, reopen), reopen))
+            self._has_loaded_state = True
         self._go_to_epoch(max(self._new_epoch() or 0, self.epoch))
         self._note_reader()
 
@@ -214,12 +224,14 @@ class HuggingFaceTextDataset(IterableDataset):
         tokenizer = tokenizer_of_stores(self._listed.tokenizer.as_verbatim(), self._listed.sources)
         self._listed = replace(self._listed, tokenizer=tokenizer)
         self._set(self._listed, from_torchtitan(self._listed, states))
+        self._has_loaded_state = True
 
     def counts(self) -> list[Counts]:
         """What became of each source's records: of one epoch in global order, or else of those read so far."""
         return total_counts([self._engine.counts(self.state)])
 
     def __getstate__(self) -> dict[str, Any]:
+        self._keep_rows_replayable()  # A spawned worker does not know who reads it.
         return self.__dict__ | {"_engine": (self.data, self.state)}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -233,11 +245,19 @@ class HuggingFaceTextDataset(IterableDataset):
         self._ended = state.ended
         self._process = os.getpid()
 
-    def _restart(self, data: OpenData) -> None:
+    def _restart(self, data: OpenData, row: int = 0) -> None:
         if self._process == os.getpid():
             self._engine.close()
-        self._set(data, start_state(data))
+        self._set(data, replace(start_state(data), row=row))
         self._note_reader()
+
+    def _keep_rows_replayable(self) -> None:
+        """accelerate, and so a stock `Trainer`, resumes by skipping a number of batches.
+
+        Nothing tells which release counted them, and earlier releases did not merge.
+        """
+        if accelerate_loader() is not None and _outermost(self) is not None:
+            self.keep_documents_apart()
 
     def _note_reader(self) -> None:
         """Notes that this process's copy of the dataset is the one that is up to date."""
@@ -258,6 +278,9 @@ class HuggingFaceTextDataset(IterableDataset):
     def _rows(self, rank: int, ranks: int, multiple: int) -> Iterator[Tensors]:
         """Empty rows bring their number to a multiple of `multiple`: accelerate would repeat the first ones."""
         given = 0
+        same_keys = SameKeys()
+        known_engine = None
+        expected: set[str] = set()
         while True:
             engine = self._engine
             data = engine.data
@@ -269,8 +292,12 @@ class HuggingFaceTextDataset(IterableDataset):
                 self._ended = True
                 return
             made = [row_tensors(row, data.seq_len, data.packing, data.vocab_size) for row in rows]
-            if multiple > 1:
-                with_same_keys([inputs for inputs, _ in made])
+            if engine is not known_engine:
+                known_engine = engine
+                expected = _expected_keys(engine)
+            if "loss_weights" not in expected and any(map(_lies_beside_weights, rows)):
+                expected.add("loss_weights")
+            same_keys.give([inputs for inputs, _ in made], expected)
             for tensors in made:
                 engine.position += ranks
                 given += 1
@@ -289,6 +316,27 @@ class HuggingFaceTextDataset(IterableDataset):
         stop = engine.position - MOST_TOKENS_UNSEEN // self.seq_len
         if stop > 0 and engine.stage.lanes > 1 and self._listed.packing.lanes is None:
             engine.scout(range(max(stop - ranks, 0), stop))
+
+
+def _expected_keys(engine: RowEngine) -> set[str]:
+    """The optional keys that some row may need. Of a stream, only the settings tell."""
+    data = engine.data
+    feeds = engine.prepare().values()
+    keys = set()
+    has_weights = any(shard.weights() is not None for feed in feeds for shard in feed.whole.corpus.shards)
+    if has_weights or data.loss_reduction == "record":
+        keys.add("loss_weights")
+    may_share = len(feeds) < len(data.sources) or any(feed.whole.counts.shared_tokens for feed in feeds)
+    if may_share and data.packing.share_prefixes in ("merge", "tree"):
+        keys.add("loss_weights")
+    if may_share and data.packing.share_prefixes == "tree":
+        keys.add("shared_lens")
+    return keys
+
+
+def _lies_beside_weights(row: Row) -> bool:
+    """Whether the block or shard that a row comes from has weights."""
+    return bool(row.weights) and any(shard.weights() is not None for shard, *_ in row.spans)
 
 
 def parse_state(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> LoaderState:
@@ -340,13 +388,18 @@ def may_wrap(outer: Any, inner: Any, attribute: str) -> bool:
     return outer is inner or not isinstance(outer, type(inner))
 
 
+def _outermost(dataset: IterableDataset) -> IterableDataset | None:
+    """What this worker, or else accelerate's loader, is reading, if that may be or wrap the dataset."""
+    outer = getattr(get_worker_info() or accelerate_loader(), "dataset", None)
+    return outer if isinstance(outer, IterableDataset) and may_wrap(outer, dataset, "dataset") else None
+
+
 def _rows_shared_out(dataset: IterableDataset) -> int | None:
     """If accelerate shares out the dataset's rows among several processes, the rows of one round."""
     accelerate = sys.modules.get("accelerate.data_loader")
     loader = accelerate_loader()
-    reader = get_worker_info() or loader
-    outer = getattr(reader, "dataset", None)
-    if not (accelerate and isinstance(outer, IterableDataset) and may_wrap(outer, dataset, "dataset")):
+    outer = _outermost(dataset)
+    if not accelerate or outer is None:
         return None
     sharer: Any = outer
     if isinstance(outer, accelerate.IterableDatasetShard):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_packing.data import unweighted
+from torchtitan_packing.data.packing.collate import OPTIONAL_KEYS, matters
 from torchtitan_packing.data.sources.columns import TOKEN_MASKS
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.segments import IGNORE_INDEX, positions_from_seq_lens
@@ -78,7 +79,7 @@ def unshifted(row: StreamRow) -> TokenizedRow:
     the last gets a column of padding to stand on. Not every model would take `shift_labels` instead.
     """
     inputs, labels = row
-    unweighted.check_batch(inputs)
+    unweighted.check_batch({key: inputs[key] for key in OPTIONAL_KEYS if matters(key, inputs, labels)})
     seq_lens = inputs["seq_lens"]
     positions = inputs.get("positions")
     if positions is not None and not torch.equal(positions, positions_from_seq_lens(seq_lens[None])[0]):

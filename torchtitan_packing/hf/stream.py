@@ -13,6 +13,7 @@ from torchtitan_packing.data.dataset import HuggingFaceTextDataset, merge_states
 from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.errors import UserError, writing
 from torchtitan_packing.hf.collators import PackedCausalLMCollator, refuse_data_parallel
+from torchtitan_packing.model.transformers import anatomy
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -84,6 +85,9 @@ class StreamMixin(Trainer):
     def _own_share(self, data: HuggingFaceTextDataset) -> HuggingFaceTextDataset:
         """Returns this process's rows. The processes of a tensor-parallel group get the same rows."""
         unweighted.check_settings(data.data)
+        # A merged document would get the RoPE frequencies of the longer one.
+        if data.seq_len > (anatomy.longest_with_fixed_frequencies(self.model) or data.seq_len):
+            data.keep_documents_apart()
         args = self.args
         own_rows = args.train_batch_size * args.gradient_accumulation_steps
         ranks = self.get_total_train_batch_size(args) // own_rows
