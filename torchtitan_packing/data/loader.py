@@ -188,15 +188,7 @@ class StepLoader:
         if self._pin_memory:
             batches = [({k: v.pin_memory() for k, v in b.items()}, y.pin_memory()) for b, y in batches]
             sources = sources and [numbers.pin_memory() for numbers in sources]
-        targets = [0] * len(data.sources)
-        weight = 0.0
-        for group, (inputs, labels) in zip(groups, batches):
-            # Counting row by row is several times as fast as along an axis.
-            counts = [int(np.count_nonzero(is_target)) for is_target in labels.numpy() != IGNORE_INDEX]
-            for row, count in zip(group, counts):
-                targets[row.source] += count + row.shared_targets
-            weights = inputs.get("loss_weights")
-            weight += sum(counts) if weights is None else float(weights.numpy().sum(dtype=np.float64))
+        targets, weight = _count_targets(groups, batches, len(data.sources))
         tokens = [0] * len(data.sources)
         epochs = [0] * len(data.sources)
         for row in filter(None, rows):
@@ -222,3 +214,22 @@ class StepLoader:
             rows,
         )
         return step, engine.state()
+
+
+def _count_targets(groups: list[list[Row]], batches: list[Tensors], sources: int) -> tuple[list[int], float]:
+    """Each source's targets, and the sum of all their weights."""
+    targets = [0] * sources
+    weight = 0.0
+    for group, (inputs, labels) in zip(groups, batches):
+        is_target_BT = labels.numpy() != IGNORE_INDEX
+        count = int(np.count_nonzero(is_target_BT))
+        if sources == 1:
+            targets[0] += count
+        else:  # Counting row by row is several times as fast as along an axis.
+            for row, is_target_T in zip(group, is_target_BT):
+                targets[row.source] += int(np.count_nonzero(is_target_T))
+        for row in group:
+            targets[row.source] += row.shared_targets
+        weights = inputs.get("loss_weights")
+        weight += count if weights is None else float(weights.numpy().sum(dtype=np.float64))
+    return targets, weight

@@ -20,7 +20,8 @@ from torchtitan_packing.data.order.lanes import RankShare, spread
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.schedule import GROUPED_RUNS, Schedule, deal, sorted_strip
 from torchtitan_packing.data.order.state import FeedState, LaneState, LoaderState, Stage
-from torchtitan_packing.data.packing.rows import Row, Span
+from torchtitan_packing.data.packing.reduction import record_scales
+from torchtitan_packing.data.packing.rows import Row
 from torchtitan_packing.data.sources.records import Counts
 from torchtitan_packing.data.store.corpus import check_spans
 
@@ -355,11 +356,15 @@ class RowEngine:
     def _rows_of(self, found: list[_Found | None]) -> list[Row]:
         pieces = [row.block.row_index.spans(row.block.row_at(row.turn)) if row else ([], []) for row in found]
         check_spans([spans for spans, _ in pieces])
-        return [self._row(*own, row) if row else Row() for own, row in zip(pieces, found)]
-
-    def _row(self, spans: list[Span], shared: list[int], found: _Found) -> Row:
-        scales = self.data.scales(spans, self.stage.sources[found.source].layout)
-        return Row(spans, found.source, found.block.state.epoch, scales, shared)
+        rows = []
+        is_by_record = self.data.loss_reduction == "record"
+        for (spans, shared), row in zip(pieces, found):
+            if row is None:
+                rows.append(Row())
+                continue
+            scales = record_scales(spans, self.stage.sources[row.source].layout) if is_by_record else ()
+            rows.append(Row(spans, row.source, row.block.state.epoch, scales, shared))
+        return rows
 
     def _has_row(self, number: int, index: int) -> bool:
         lane = self._lanes.get(number)

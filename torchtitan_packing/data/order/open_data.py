@@ -7,8 +7,7 @@ from typing import get_args
 from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.documents.tokenizer import HuggingFaceTokenizer
 from torchtitan_packing.data.packing.layout import Layout
-from torchtitan_packing.data.packing.reduction import record_scales
-from torchtitan_packing.data.packing.rows import Row, Span, Tensors, batch_tensors
+from torchtitan_packing.data.packing.rows import Row, Tensors, batch_tensors
 from torchtitan_packing.data.packing.settings import LossReduction, PackingConfig
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.errors import UserError
@@ -52,10 +51,6 @@ class OpenData:
         # The end of a wrapped row cuts a document anywhere, so its beginning may lie in another row.
         sharing = "off" if packing.strategy == "wrapped" else packing.share_prefixes or "merge_unweighted"
         return Layout(self.seq_len, packing.strategy, overflow, packing.max_documents, sharing)
-
-    def scales(self, spans: Sequence[Span], layout: Layout) -> Sequence[float]:
-        """What the loss reduction multiplies each span's weights by. It is empty if they stay as they are."""
-        return record_scales(spans, layout) if self.loss_reduction == "record" else ()
 
     def batch_tensors(self, rows: Sequence[Row]) -> Tensors:
         return batch_tensors(rows, self.seq_len, self.packing, self.vocab_size)

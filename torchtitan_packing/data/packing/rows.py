@@ -1,7 +1,7 @@
 """A row as a list of pieces of documents, and its conversion to tensors."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise, repeat
+from itertools import repeat
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -135,6 +135,17 @@ class Row:
     Each piece is a segment, unless pieces share tokens. The row's length is its number of segments.
     """
 
+    # Most rows have no weights and share nothing. They leave these as they are, which costs them no time.
+    weights: np.ndarray | None = None
+    """The shifted, scaled weight of each token that is not padding. It counts only at the targets."""
+
+    shared_targets = 0
+    """How many more targets the separate documents have than the row has labels."""
+
+    _scales: Sequence[float] = ()
+    _shared: Sequence[int] = ()
+    _shared_lens: Sequence[int] = ()
+
     def __init__(
         self,
         spans: Sequence[Span] = (),
@@ -148,69 +159,81 @@ class Row:
         self.source = source
         self.epoch = epoch
         self.spans = spans
-        self.slices: list[tuple[np.ndarray, np.ndarray]] = []
-        """Each segment's inputs and shifted labels."""
+        self.inputs: list[np.ndarray] = []
+        self.labels: list[np.ndarray] = []
+        """Joined, these are the row's inputs and shifted labels, without its padding."""
 
         self.lengths: list[int] = []
-        self.scales = scales
-        self.weights: dict[int, np.ndarray] = {}
-        """The shifted, scaled weights of those segments that have any. They count only at the targets."""
-
-        for piece, (shard, record, start, length) in enumerate(spans):
+        weights: dict[int, np.ndarray] = {}  # of the pieces that have any
+        last_shard = None
+        for shard, record, start, length in spans:
+            if shard is not last_shard:
+                (tokens, labels) = shard.arrays()
+                shard_weights = shard.weights()
+                last_shard = shard
             (begin, end) = shard.extent(record)
-            (tokens, labels) = shard.arrays()
             begin += start
             end = begin + length if length else end - 1
-            self.slices.append((tokens[begin:end], labels[begin + 1 : end + 1]))
+            if shard_weights is not None:
+                weights[len(self.lengths)] = shard_weights[begin + 1 : end + 1]
+            self.inputs.append(tokens[begin:end])
+            self.labels.append(labels[begin + 1 : end + 1])
             self.lengths.append(end - begin)
-            if (weights := shard.weights()) is not None:
-                self.weights[piece] = weights[begin + 1 : end + 1]
-        for piece, scale in enumerate(scales):
-            self.weights[piece] = self.weights.get(piece, np.ones(self.lengths[piece], np.float32)) * scale
-
-        self.shared_lens = [0] * len(spans)
-        self.shared_targets = 0
-        """How many more targets the separate documents have than the row has labels."""
-
         self._piece_lengths = self.lengths
-        self._shared = shared
-        if any(shared):
-            self._share_tokens()
+        if weights or scales or any(shared):
+            self._scales = scales
+            self._shared = shared
+            self._weigh_and_share(weights)
 
-    def _share_tokens(self) -> None:
+    def _weigh_and_share(self, given: dict[int, np.ndarray]) -> None:
+        weights = [given.get(piece, np.ones(length, np.float32)) for piece, length in enumerate(self.lengths)]
+        if self._scales:
+            weights = [own * scale for own, scale in zip(weights, self._scales)]
+        if any(self._shared):
+            self._share_tokens(weights)
+        else:
+            self.weights = np.concatenate(weights)
+
+    def _share_tokens(self, piece_weights: list[np.ndarray]) -> None:
         """Turns the pieces into segments. A token that several pieces hold gets the sum of their weights."""
         size = sum(self.lengths) - sum(self._shared)
         inputs = np.empty(size, np.int64)
         labels = np.full(size, IGNORE_INDEX, np.int64)
         weights = np.zeros(size, np.float32)
         self.lengths = []
-        self.shared_lens = []
+        shared_lens = []
         columns = np.empty(0, np.int64)  # where the last segment's document has each of its tokens
         at = 0
-        for piece, ((own_inputs, own_labels), shared) in enumerate(zip(self.slices, self._shared)):
+        pieces = zip(self.inputs, self.labels, piece_weights, self._shared)
+        for own_inputs, own_labels, own_weights, shared in pieces:
             if new := len(own_inputs) - shared:
                 if shared and shared == len(columns):  # It continues that document.
                     self.lengths[-1] += new
                 else:
                     self.lengths.append(new)
-                    self.shared_lens.append(shared)
+                    shared_lens.append(shared)
                 columns = np.append(columns[:shared], np.arange(at, at + new))
                 inputs[at : at + new] = own_inputs[shared:]
                 at += new
             targets = np.flatnonzero(own_labels != IGNORE_INDEX)
             labels[columns[targets]] = own_labels[targets]
-            weights[columns[targets]] += self.weights[piece][targets] if piece in self.weights else 1
+            weights[columns[targets]] += own_weights[targets]
             self.shared_targets += len(targets)
         self.shared_targets -= int(np.count_nonzero(labels != IGNORE_INDEX))
-        segments = [slice(*edges) for edges in pairwise(accumulate(self.lengths, initial=0))]
-        self.slices = [(inputs[segment], labels[segment]) for segment in segments]
-        self.weights = {number: weights[segment] for number, segment in enumerate(segments)}
+        self.inputs = [inputs]
+        self.labels = [labels]
+        self.weights = weights
+        self._shared_lens = shared_lens
+
+    @property
+    def shared_lens(self) -> Sequence[int]:
+        return self._shared_lens or [0] * len(self.lengths)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[Piece]:
-        pieces = zip(self.spans, self._piece_lengths, self.scales or repeat(1.0), self._shared or repeat(0))
+        pieces = zip(self.spans, self._piece_lengths, self._scales or repeat(1.0), self._shared or repeat(0))
         for (shard, record, start, _), length, scale, shared in pieces:
             (first, last) = shard.extent(record)
             (tokens, labels) = shard.arrays()
@@ -257,29 +280,36 @@ def row_tensors(
 
 def _fill(row: Row, inputs: np.ndarray, labels: np.ndarray, seq_lens: np.ndarray) -> None:
     """Padding is token 0, in a segment of its own."""
-    at = 0
-    for segment, (own_inputs, own_labels) in enumerate(row.slices):
-        seq_lens[segment] = length = len(own_inputs)
-        inputs[at : at + length] = own_inputs
-        labels[at : at + length] = own_labels
-        at += length
-    if at < len(inputs):
-        inputs[at:] = 0
-        labels[at:] = IGNORE_INDEX
-        seq_lens[len(row)] = len(inputs) - at
+    filled = sum(row.lengths)
+    segments = len(row.lengths)
+    if segments:
+        np.concatenate(row.inputs, out=inputs[:filled], casting="unsafe")
+        np.concatenate(row.labels, out=labels[:filled], casting="unsafe")
+        seq_lens[:segments] = row.lengths
+    if filled < len(inputs):
+        inputs[filled:] = 0
+        labels[filled:] = IGNORE_INDEX
+        seq_lens[segments] = len(inputs) - filled
 
 
-def _loss_weights(rows: Sequence[Row], labels: np.ndarray) -> np.ndarray | None:
-    """Of the shape of `labels`, or None if every target has the weight 1."""
-    if not any(row.weights for row in rows):
-        return None
+def _optional_tensors(
+    rows: Sequence[Row], labels: np.ndarray, seq_lens: np.ndarray
+) -> dict[str, torch.Tensor]:
+    """`loss_weights` unless every target has the weight 1, and `shared_lens` if some row has branches."""
+    found = {}
     is_target = labels != IGNORE_INDEX
     weights = is_target.astype(np.float32)
     for row, weights_T in zip(rows, weights.reshape(len(rows), -1)):
-        starts = [0, *accumulate(row.lengths)]
-        for segment, own in row.weights.items():
-            weights_T[starts[segment] : starts[segment + 1]] *= own
-    return None if np.array_equal(weights, is_target) else weights
+        if row.weights is not None:
+            weights_T[: len(row.weights)] *= row.weights
+    if not np.array_equal(weights, is_target):
+        found["loss_weights"] = torch.from_numpy(weights)
+    if any(any(row.shared_lens) for row in rows):
+        shared_lens = np.zeros_like(seq_lens)
+        for row, shared_lens_S in zip(rows, shared_lens.reshape(len(rows), -1)):
+            shared_lens_S[: len(row)] = row.shared_lens
+        found["shared_lens"] = torch.from_numpy(shared_lens)
+    return found
 
 
 def _tensors(
@@ -297,13 +327,10 @@ def _tensors(
             check_ids(piece.document, vocab_size, piece.place)
 
     batch = {"input": torch.from_numpy(inputs), "seq_lens": torch.from_numpy(seq_lens)}
-    if (weights := _loss_weights(rows, labels)) is not None:
-        batch["loss_weights"] = torch.from_numpy(weights)
-    if any(any(row.shared_lens) for row in rows):
-        shared_lens = np.zeros_like(seq_lens)
-        for row, shared_lens_S in zip(rows, shared_lens.reshape(len(rows), -1)):
-            shared_lens_S[: len(row)] = row.shared_lens
-        batch["shared_lens"] = torch.from_numpy(shared_lens)
+    for row in rows:
+        if row.weights is not None:  # A row that shares tokens has them too.
+            batch |= _optional_tensors(rows, labels, seq_lens)
+            break
     if not packing.reset_positions:
         batch["positions"] = torch.arange(inputs.shape[-1]).expand(inputs.shape).contiguous()
     elif not packing.mask_documents:
