@@ -64,8 +64,27 @@ def lay_out_sharing(
     spans: Spans, layout: Layout, read: ReadBeginnings
 ) -> tuple[Spans, np.ndarray, np.ndarray]:
     """As `lay_out`, and also how many leading tokens of each piece its row already holds."""
-    tried: list[tuple[_Families, list[list[int]]]] = []
-    for found in _ways_to_share(spans, layout, read):
+    if layout.share_prefixes != "off":
+        pieces = cut(spans, layout.seq_len)
+        compared = _compare(read(pieces), layout)
+        merged = _families(pieces, compared, np.zeros(compared.opens_segment.sum(), np.int64))
+        tried = _pack_trees(pieces, compared, layout) if layout.share_prefixes == "tree" else []
+        # Trees that save little may leave more of their rows empty than they save.
+        may_save_a_row = all(merged.lengths.sum() <= (len(rows) - 1) * layout.seq_len for _, rows in tried)
+        if may_save_a_row and (tried or merged.shared.any()):
+            tried.append((merged, _pack(merged, layout)))
+        if tried:
+            return _in_rows(*min(tried, key=lambda way: len(way[1])))
+    pieces, firsts = lay_out(spans, layout)
+    return pieces, firsts, np.zeros_like(pieces.lengths)
+
+
+def _pack_trees(
+    pieces: Spans, compared: _Compared, layout: Layout
+) -> list[tuple[_Families, list[list[int]]]]:
+    """Ways to share, each with its rows, until one fills them well."""
+    tried = []
+    for found in _ways_to_branch(pieces, compared, layout):
         if not found.shared.any():
             break
         rows = _pack(found, layout)
@@ -73,23 +92,14 @@ def lay_out_sharing(
         padding = (len(rows) - 1) * layout.seq_len - found.lengths.sum()
         if padding * _PADDING_PART <= len(rows) * layout.seq_len:
             break
-    if tried:
-        return _in_rows(*min(tried, key=lambda way: len(way[1])))
-    pieces, firsts = lay_out(spans, layout)
-    return pieces, firsts, np.zeros_like(pieces.lengths)
+    return tried
 
 
-def _ways_to_share(spans: Spans, layout: Layout, read: ReadBeginnings) -> Iterator[_Families]:
+def _ways_to_branch(pieces: Spans, compared: _Compared, layout: Layout) -> Iterator[_Families]:
     """The first way shares most. The others cut trees elsewhere, which may fill the rows better."""
-    if layout.share_prefixes == "off":
-        return
-    pieces = cut(spans, layout.seq_len)
-    compared = _compare(read(pieces), layout)
     firsts = np.flatnonzero(compared.opens_segment)
-    if layout.share_prefixes != "tree" or not len(firsts):
-        yield _families(pieces, compared, np.zeros_like(firsts))
+    if not len(firsts):
         return
-
     lengths = np.maximum.reduceat(pieces.lengths[compared.numbers], firsts)
     shorter = np.minimum(lengths, np.roll(lengths, 1))
     common = compared.common[firsts]
