@@ -217,6 +217,29 @@ def test_files_that_are_read_side_by_side_keep_their_neighbours(tmp_path, place)
     assert set(found) == {40 * 3 * 39}
 
 
+@pytest.mark.parametrize("place", ["a.jsonl", "store"])
+def test_lanes_that_read_one_file_keep_most_neighbours(tmp_path, place):
+    prompts = product(range(10, 60), range(10, 50))
+    records = [chat([*prompt, *[9] * 6, answer, 9]) for prompt in prompts for answer in range(10, 14)]
+    [source] = dataset(write_jsonl(tmp_path / "a.jsonl", records)).data.sources
+    if place == "store":
+        write_store(source, tokenizer(), tmp_path / place, 1024)
+    data = dataset(tmp_path / place, 256, share_prefixes="tree", order="stream", lanes=4)
+    rows = list(data)
+    assert trained(rows) == separate(records)
+    assert data.counts()[0].shared_tokens > 0.9 * 2000 * 3 * 7
+    assert sum(not inputs["input"].any() for inputs, _ in rows) <= 3
+
+
+def test_trees_never_take_more_rows_than_merging(tmp_path):
+    docs = []
+    for prompt in range(10, 40):
+        docs += [[prompt] * 3 + [50] * 6, [prompt] * 3 + [51] * 6, [prompt + 100] * 13, [prompt + 200] * 13]
+    path = write_jsonl(tmp_path / "a.jsonl", map(chat, docs))
+    merged, trees = (list(dataset(path, 20, share_prefixes=mode)) for mode in ("merge", "tree"))
+    assert len(trees) <= len(merged) == 60
+
+
 def test_a_streams_estimate_knows_what_its_records_share(tmp_path, monkeypatch):
     monkeypatch.setattr("torchtitan_packing.data.sources.samples._KEPT_RECORDS", 100)
     path = write_jsonl(tmp_path / "a.jsonl", answers(range(10, 310)))

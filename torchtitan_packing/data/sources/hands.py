@@ -19,6 +19,10 @@ from torchtitan_packing.data.sources.source import Source
 _STEP = 1_134_903_170
 _PERIOD = 1_836_311_903
 
+# A cut takes runs of records, since neighbours may share prefixes. Many runs in each lane keep the lanes even.
+_LONGEST_RUN = 64
+_LEAST_RUNS = 128
+
 _SLACK = 50  # A lane may be off its share by one part in this many, if that spares a cut.
 _EPOCH_TIME = 1 << 48
 
@@ -29,6 +33,7 @@ class Cut(NamedTuple):
     item: int
     low: int = 0
     high: int = _PERIOD
+    run: int = 1
 
     @property
     def share(self) -> int:
@@ -37,7 +42,7 @@ class Cut(NamedTuple):
     def part(self, chunk: int | None = None) -> Part:
         if self.share == _PERIOD:
             return Part(chunk=chunk)
-        return Part(self.low, self.high, _PERIOD, _STEP, chunk)
+        return Part(self.low, self.high, _PERIOD, _STEP, chunk, self.run)
 
 
 def read_source(source: Source, cursor: Cursor) -> Iterator[tuple[Cursor, Batch]]:
@@ -61,14 +66,24 @@ def dealt_files(source: Source, cursor: Cursor) -> Sequence[FileCursor]:
         return [FileCursor(file) for group in groups for file in group]
     deal = deal_of(source)
     # Files that joined the run together are dealt together, so that later ones move no file to another lane.
-    cuts = [
-        cut._replace(item=group[cut.item])
-        for group in groups
-        for cut in own_cuts(deal.sizes[group.start : group.stop], hand, cursor.epoch)
-    ]
+    cuts = []
+    for group in groups:
+        sizes = deal.sizes[group.start : group.stop]
+        lane_size = sum(sizes) // hand.lanes
+        for cut in own_cuts(sizes, hand, cursor.epoch):
+            file = group[cut.item]
+            run = _run(deal.sizes[file], deal.records[file], lane_size)
+            cuts.append(cut._replace(item=file, run=run))
     if hand.key is None:
         return [FileCursor(cut.item, cut.part()) for cut in sorted(cuts)]
     return _ending_together(cuts, deal.sizes, deal.records, cursor.width, hand.key)
+
+
+def _run(size: int, records: int, lane_size: int) -> int:
+    """How many records of a file a lane takes at a time."""
+    if records >= size:  # They could not be counted, and may be few.
+        return 1
+    return min(max(lane_size * records // (size * _LEAST_RUNS), 1), _LONGEST_RUN)
 
 
 def own_cuts(sizes: tuple[int, ...], hand: Hand, epoch: int) -> list[Cut]:

@@ -35,7 +35,7 @@ class RecordPosition(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Selects the records whose number times `step`, modulo `period`, lies in `[low, high)`."""
+    """Selects the runs of records whose number times `step`, modulo `period`, lies in `[low, high)`."""
 
     low: int = 0
     high: int = 1
@@ -43,6 +43,9 @@ class Part(NamedTuple):
     step: int = 1
     chunk: int | None = None
     """In a store in a bucket, the only chunk to read."""
+
+    run: int = 1
+    """The records in a run."""
 
 
 FIRST_RECORD = RecordPosition()
@@ -92,10 +95,10 @@ class BrokenRecord(Exception):
 
 
 def of_part(records: Iterator[Record], part: Part) -> Iterator[Record]:
-    low, high, period, step, _ = part
+    low, high, period, step, _, run = part
     if period == 1:
         return records
-    return (record for record in records if low <= record[0] * step % period < high)
+    return (record for record in records if low <= record[0] // run * step % period < high)
 
 
 def each_record(shards: Iterable[Shard]) -> Iterator[tuple[int, Record]]:

@@ -199,7 +199,7 @@ def stored_records(
     """The records with these offsets, numbered from `first`. `starts` splits a record into several documents."""
     inner = starts.tolist()
     for record, (begin, end) in enumerate(pairwise(offsets.tolist()), first):
-        if part.low <= record * part.step % part.period < part.high:
+        if part.low <= record // part.run * part.step % part.period < part.high:
             edges = [begin, *inner[bisect_right(inner, begin) : bisect_left(inner, end)], end]
             spans = [slice(start, stop) for start, stop in pairwise(edges) if stop - start > 1]
             documents = (
