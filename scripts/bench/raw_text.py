@@ -1,7 +1,7 @@
 """The loader on raw text with real tokenizers, once through, each turn in a new process: caches are cold.
 
 speed    tokens/s in batches of 8 rows, beside torchtitan 0.2.2's loader and Zephon's best fit
-chats    the same for chats, beside transformers' apply_chat_template, which neither masks nor packs
+chats    the same for chats in trees, beside transformers' apply_chat_template, which neither masks nor packs
 turns    seconds for one conversation of 800 turns, and for one of 3,200
 memory   peak memory at ten times the distinct text
 ids      the engine's ids beside the reference's, on all the data and on seeded odd strings
@@ -33,6 +33,7 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
+from torchtitan_packing.data.loader import StepLoader
 from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.sources.settings import ASSETS
 
@@ -54,12 +55,27 @@ ODD_PARTS = [
 Case = Callable[[], Callable[[], int]]
 
 
-def ours(data: Path, tokenizer: Path, seq_len: int, engine: Any = "auto") -> Callable[[], int]:
+def ours(data: Path, tokenizer: Path, seq_len: int) -> Callable[[], int]:
     packing = PackingConfig(order="stream", overflow="split")
+    dataset = HuggingFaceTextDataset(data, None, HuggingFaceTokenizer(tokenizer), seq_len, packing=packing)
+    return partial(step_tokens, dataset)
+
+
+def ours_with_trees(data: Path, tokenizer: Path, seq_len: int, engine: Any = "auto") -> Callable[[], int]:
+    """Shares prefixes as the trainer does. A shared token counts for each document, as it does for the peers."""
+    packing = PackingConfig(order="stream", overflow="split", share_prefixes="tree")
     dataset = HuggingFaceTextDataset(
         data, None, HuggingFaceTokenizer(tokenizer, engine=engine), seq_len, packing=packing
     )
-    return partial(step_tokens, dataset)
+
+    def read() -> int:
+        loader = StepLoader(dataset, BATCH)
+        while next(loader).has_data:
+            pass
+        [counts] = loader.own_counts()
+        return counts.tokens + counts.shared_tokens
+
+    return read
 
 
 def torchtitan(data: Path, tokenizer: Path, seq_len: int) -> Callable[[], int]:
@@ -131,10 +147,10 @@ def chats(folder: Path, args: argparse.Namespace) -> None:
         return print("chats: the reference set is absent.")
     tokenizer = from_hub(SMOLLM2)
     peers: dict[str, Case] = {
-        "engine off": partial(ours, data, tokenizer, 2048, "tokenizers"),
+        "engine off": partial(ours_with_trees, data, tokenizer, 2048, "tokenizers"),
         "apply_chat_template": partial(templated, data, tokenizer),
     }
-    compare("SmolLM2 | oasst_chat", partial(ours, data, tokenizer, 2048), peers, args)
+    compare("SmolLM2 | oasst_chat", partial(ours_with_trees, data, tokenizer, 2048), peers, args)
 
 
 def turns(folder: Path, args: argparse.Namespace) -> None:
