@@ -45,6 +45,24 @@ def test_every_piece_of_a_record_has_its_weight(tmp_path, order):
     assert trained(dataset(write_weighted(tmp_path / "a.jsonl"), order=order)) == expected()
 
 
+@pytest.mark.parametrize("name", [" Weight", "Sample Weight", "lossWeight", "loss-weights"])
+def test_a_weight_column_as_people_spell_it(tmp_path, name):
+    cells = ["", "5e-1", "-0", " 2", "TRUE", "1e0", "+3", [1] * len(DOCS[-1])]
+    lines = [f'"{ids}","{cell}"' for ids, cell in zip(DOCS, cells)]
+    (tmp_path / "a.csv").write_text("\n".join([f"input_ids,{name}", *lines]))
+    assert trained(dataset(tmp_path / "a.csv")) == expected()
+
+
+@pytest.mark.parametrize(
+    "record",
+    [{"text": "a", "weight": "0,5"}, {"messages": [ASK, ANSWER | {"weight": "0,5"}]}],
+    ids=["column", "turn"],
+)
+def test_a_decimal_comma_is_refused_with_an_example(tmp_path, record):
+    with pytest.raises(UserError, match=r"line 1: .* '0,5'.* such as 0\.5"):
+        list(dataset(write_jsonl(tmp_path / "a.jsonl", [record]), chat_template=FORGETFUL))
+
+
 @pytest.mark.parametrize("loader, workers", [(DataLoader, 0), (DataLoader, 1), (StatefulDataLoader, 1)])
 def test_rows_with_and_without_weights_collate(tmp_path, loader, workers):
     docs = documents([8] * 6)

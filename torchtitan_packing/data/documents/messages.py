@@ -19,6 +19,7 @@ from torchtitan_packing.data.sources.columns import (
     GEMINI_SYSTEM,
     SYSTEM_COLUMNS,
     TURN_FLAGS,
+    WEIGHT_RULE,
     as_weight,
     is_quoted,
     not_honoured,
@@ -323,8 +324,8 @@ def _take_weight(fields: dict[str, Any], reads_weights: bool) -> float | None:
         weight = as_weight(value)
         if weight is None or (key not in TURN_FLAGS and weight not in (0, 1)):
             raise BrokenRecord(
-                f"a message has the {key} {str(value)[:40]}, which cannot be honoured: a turn has one weight, "
-                "a finite number from 0 up"
+                f"a message has the {key} {repr(value)[:40]}, which cannot be honoured: a turn has one weight, "
+                f"{WEIGHT_RULE}"
             )
         weights.append(1 - weight if key == "masked" else weight)  # torchtune's says the opposite
     if any(weights) and not all(weights):

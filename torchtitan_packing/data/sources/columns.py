@@ -38,6 +38,7 @@ FLAG_VALUES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "
 WEIGHT_COLUMNS = ("weight", "loss_weight", "loss_weights", "loss_scale", "sample_weight")
 # Beside input_ids, these may also hold a list, with a weight for each token.
 TOKEN_WEIGHTS = (*WEIGHT_COLUMNS, "weights")
+WEIGHT_RULE = "a finite number from 0 up, such as 0.5"
 GEMINI_SYSTEM = ("system_instruction", "systeminstruction")
 SYSTEM_COLUMNS = ("system", "system_prompt", *GEMINI_SYSTEM, "instructions")
 MEDIA_NAME = re.compile(
@@ -67,6 +68,8 @@ _CONTEXT = {
     "thinking",
     "chosen",
 }
+_NO_SEPARATORS = str.maketrans("", "", " _-")
+_WEIGHTS_BY_LETTERS = {name.translate(_NO_SEPARATORS): name for name in TOKEN_WEIGHTS}
 _SWITCHES = {"true": True, "false": False}
 _MODES = {"on": True, "off": False}
 
@@ -133,7 +136,12 @@ def not_honoured(key: str, problem: str) -> BrokenRecord:
 
 
 def has_weight_column(columns: Iterable[Any]) -> bool:
-    return any(_plain(key) in TOKEN_WEIGHTS for key in columns)
+    return any(map(_weight_name, columns))
+
+
+def _weight_name(key: Any) -> str:
+    """The one of `TOKEN_WEIGHTS` that a column spells, perhaps as `Sample Weight` or `lossWeight`, if any."""
+    return _WEIGHTS_BY_LETTERS.get(_plain(key).translate(_NO_SEPARATORS), "")
 
 
 def as_weight(value: Any) -> float | None:
@@ -262,11 +270,9 @@ class Columns:
                 continue
             weight = None
             if kind == "input_ids" and isinstance(value, list):
-                values[_plain(key)] = value
+                values[_weight_name(key)] = value
             elif (weight := as_weight(value)) is None:
-                raise not_honoured(
-                    key, f"is {str(value)[:40]!r}, and a loss weight is a finite number from 0 up"
-                )
+                raise not_honoured(key, f"is {str(value)[:40]!r}, and a loss weight is {WEIGHT_RULE}")
             else:
                 values["record_weight"] *= weight
             if weight != 1:
@@ -335,7 +341,9 @@ class Columns:
             variables = tuple(key for key in unused if has_turns and key in self._template_variables())
             unused = [key for key in unused if key not in variables]
             weight_names = TOKEN_WEIGHTS if kind == "input_ids" else WEIGHT_COLUMNS
-            weights = tuple(key for key in unused if self._reads_weights and _plain(key) in weight_names)
+            weights = tuple(
+                key for key in unused if self._reads_weights and _weight_name(key) in weight_names
+            )
             unused = [key for key in unused if key not in weights]
             watched = {*TOKEN_MASKS, *(_RATINGS | _CONTEXT if has_turns else ())}
             checked = tuple(key for key in unused if _plain(key) in watched)
