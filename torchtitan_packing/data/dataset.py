@@ -336,7 +336,7 @@ def _expected_keys(engine: RowEngine) -> set[str]:
 
 def _lies_beside_weights(row: Row) -> bool:
     """Whether the block or shard that a row comes from has weights."""
-    return bool(row.weights) and any(shard.weights() is not None for shard, *_ in row.spans)
+    return row.weights is not None and any(shard.weights() is not None for shard, *_ in row.spans)
 
 
 def parse_state(listed: OpenData, stored: Mapping[str, Any], reopen: Reopen) -> LoaderState:
