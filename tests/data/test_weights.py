@@ -63,6 +63,11 @@ def test_a_decimal_comma_is_refused_with_an_example(tmp_path, record):
         list(dataset(write_jsonl(tmp_path / "a.jsonl", [record]), chat_template=FORGETFUL))
 
 
+def test_each_token_of_a_split_record_keeps_its_own_weight(tmp_path):
+    record = {"input_ids": DOCS[1], "loss_weights": DOCS[1]}
+    assert trained(dataset(write_jsonl(tmp_path / "a.jsonl", [record]))) == [(n, n) for n in DOCS[1][1:]]
+
+
 @pytest.mark.parametrize("loader, workers", [(DataLoader, 0), (DataLoader, 1), (StatefulDataLoader, 1)])
 def test_rows_with_and_without_weights_collate(tmp_path, loader, workers):
     docs = documents([8] * 6)
