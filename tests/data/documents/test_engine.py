@@ -203,6 +203,25 @@ def test_an_engine_that_goes_wrong_late_in_the_data_stops_the_stream_for_good(mo
         tok.encode("a")
 
 
+def test_threads_that_check_at_the_same_time_leave_no_gap_in_the_sample(monkeypatch):
+    plant(monkeypatch, lambda text: text.replace("zebu", "zebra"))
+    engine = Engine(reference(), "auto")
+    right = ["The old barge left at dawn. " * 4] * 100
+
+    class Overtaken(list):
+        """Another batch is encoded in the middle of this one's first check."""
+
+        def encode_batch_fast(self, texts, **options):
+            while self:
+                engine.ids(self.pop())
+            return reference().encode_batch_fast(texts, **options)
+
+    engine._reference = Overtaken([right])
+    engine.ids(right)
+    with pytest.raises(UserError, match="different ids"):
+        engine.ids(["The old zebu left at dawn. " * 4] * 2000)
+
+
 def test_the_threads_that_hold_the_word_caches_are_replaced(monkeypatch):
     threads = set()
     plant(monkeypatch, lambda text: threads.add(threading.current_thread()) or text)

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import threading
 import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
@@ -108,6 +109,21 @@ class _Fast:
         self._tokenizer = fastokens.Tokenizer.from_json_str(restated or reference.to_str())
         self._splits_at_numerals = restated is not None
         self._chars_left = 0
+        self._chars_to_check = float(_CHECK_FIRST_CHARS)
+        self._sampling = threading.Lock()
+
+    def sample(self, texts: list[str]) -> list[int]:
+        """The numbers of the texts to check. Threads take turns, or each would spend the whole allowance."""
+        numbers = []
+        with self._sampling:
+            due = self._chars_to_check
+            for number, size in enumerate(map(len, texts)):
+                due += size / _CHECK_EVERY
+                if due > 0:
+                    due -= size
+                    numbers.append(number)
+            self._chars_to_check = due
+        return numbers
 
     def ids(self, texts: list[str]) -> list[bytes | None]:
         """None for a text that is left to the reference."""
@@ -162,7 +178,6 @@ class Engine:
         self._choice = choice
         self._fast: _Fast | None = None
         self._difference: str | None = None
-        self._chars_to_check = float(_CHECK_FIRST_CHARS)
         self._logged: set[str] = set()
         self._why_not_fast = "model.tokenizer_engine says" if choice == "tokenizers" else self._start_fast()
 
@@ -233,13 +248,9 @@ class Engine:
         )
 
     def _check_some(self, texts: list[str], found: list[bytes | None]) -> None:
-        due = before = self._chars_to_check
-        for size, text, ids in zip(map(len, texts), texts, found):
-            due += size / _CHECK_EVERY
-            if due > 0:
-                due -= size
-                self._check(text, ids)
-        self._chars_to_check += due - before  # Other threads have counted meanwhile.
+        if self._fast:
+            for number in self._fast.sample(texts):
+                self._check(texts[number], found[number])
 
     def _check(self, text: str, ids: bytes | None) -> None:
         if difference := self._compare(text, ids):
