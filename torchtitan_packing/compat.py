@@ -25,6 +25,11 @@ def cpu_attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, T
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*args, **kwargs)
 
 
+def onednn_mm(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`. The public way to oneDNN copies an operand and the result."""
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+
+
 def flash_attention(*args: Any, reach: int, scale: float | None) -> tuple[Tensor, Tensor]:
     """The kernel behind a causal `varlen_attn`, with its first seven arguments. It also gives the log-sum-exp."""
     out, lse, *_ = torch.ops.aten._flash_attention_forward(

@@ -4,12 +4,14 @@ import gc
 import logging
 import os
 import re
+from contextlib import nullcontext
 
 import torch
 
 from torchtitan_packing.config import JobConfig, parse_config
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.progress import local_rank
+from torchtitan_packing.training.cpu_kernels import fast_on_cpu
 from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, connect, local_device
 from torchtitan_packing.training.distributed.stopping import StopRequest
 from torchtitan_packing.training.export.run import export_last
@@ -42,10 +44,9 @@ def _run(argv: list[str], stop: StopRequest) -> int:
         mistake = error
         config = JobConfig()
         device = torch.device("cpu")
-    if device.type == "cpu":  # With huge pages, large tensors take half as long to allocate and fill.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    tuning = fast_on_cpu() if device.type == "cpu" else nullcontext()
     try:
-        with connect(device, config.comm.init_timeout_seconds) as ranks:
+        with tuning, connect(device, config.comm.init_timeout_seconds) as ranks:
             try:
                 ranks.raise_first(mistake)
                 plan, is_complete = _plan_and_train(config, ranks, stop)
