@@ -111,7 +111,7 @@ def test_the_trainer_starts_from_a_transformers_folder(tmp_path, run, flag):
 def test_smollm2_trains_and_is_exported(tmp_path, hub_model):
     folder = hub_model("HuggingFaceTB/SmolLM2-135M", weights=True)
     flags = f"""--checkpoint.initial_load_path {folder} --checkpoint.enable --checkpoint.last_save_model_only
-        --training.steps 2 --training.global_batch_size 2 --optimizer.lr 1e-4"""
+        --training.steps 2 --training.seq_len 128 --training.global_batch_size 2 --optimizer.lr 1e-4"""
     run = train(tmp_path, flags)
     assert (
         run.lines[0]["loss"] < 7

@@ -214,7 +214,7 @@ def test_gpt2_learns_a_sentence_with_and_without_lora_and_its_exports_say_it(tmp
     data.write_text(json.dumps({"text": "The capital of France is Tokyo."}) + "\n")
     start = [
         "--checkpoint.initial_load_path",
-        hub_model("openai-community/gpt2", weights=True),
+        hub_model("distilbert/distilgpt2", weights=True),
         "--training.dataset",
         data,
     ]
