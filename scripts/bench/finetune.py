@@ -1,8 +1,8 @@
 """Fine-tunes a chat model with our trainer and with TRL's SFTTrainer, on the same conversations.
 
 Both pack, keep conversations apart, and train on the same targets for one epoch: one row a step, in float32,
-with fused AdamW and no activation checkpointing. Each runs in a new process. Only the steps are timed, and
-memory is the process's peak.
+with fused AdamW and no activation checkpointing. Each runs in a new process, and they take turns. Only the
+steps are timed, and memory is the process's peak.
 
 Conversations that are longer than a row are left out, since TRL would cut them. Of the others, the sample is a
 run of neighbours. It fills our rows to 97% or more, and sharing saves as much of it as of the whole file, to one
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing, redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +24,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from common import chat_file, in_new_process, parser, trained_steps
 from huggingface_hub import snapshot_download
+from turns import in_turns, our_trainer_taking_turns, pass_turn
 
 from torchtitan_packing import HuggingFaceTextDataset, HuggingFaceTokenizer, PackingConfig
 from torchtitan_packing.data.open import read_records
 from torchtitan_packing.data.order.engine import RowEngine
 from torchtitan_packing.data.order.start import start_state
+from torchtitan_packing.training.cpu_kernels import fast_on_cpu
 
 ALL = slice(None)
 LEAST_FILL = 0.97
@@ -67,7 +70,8 @@ def ours(model: str, data: Path, seq_len: int) -> Run:
     flags = f"""--training.seq_len {seq_len} --training.global_batch_size 1 --training.epochs 1
         --activation_checkpoint.mode none""".split()
     flags += ["--checkpoint.initial_load_path", model, "--training.dataset", str(data)]
-    steps = trained_steps(flags, data.parent / "ours")
+    with our_trainer_taking_turns():
+        steps = trained_steps(flags, data.parent / "ours")
     targets, seconds = (sum(step[key] for step in steps) for key in ("targets", "step_seconds"))
     return Run(len(steps), targets, seconds, peak_mb())
 
@@ -102,8 +106,9 @@ def trl(model: str, data: Path, seq_len: int) -> Run:
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             self.seconds -= time.perf_counter()
 
-        def on_step_end(self, *_: Any, **__: Any) -> None:
+        def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
             self.seconds += time.perf_counter()
+            pass_turn(state.global_step / state.max_steps)
 
     datasets.disable_progress_bars()
     settings = SFTConfig(
@@ -126,6 +131,11 @@ def trl(model: str, data: Path, seq_len: int) -> Run:
     with redirect_stdout(StringIO()):
         trainer.train()
     return Run(trainer.state.global_step, targets, timer.seconds, peak_mb())
+
+
+def trl_on_our_kernels(model: str, data: Path, seq_len: int) -> Run:
+    with fast_on_cpu():
+        return trl(model, data, seq_len)
 
 
 def write_chats(data: Path, chats: list[dict[str, Any]]) -> None:
@@ -182,25 +192,26 @@ def main() -> None:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a hub id"
     )
     options.add_argument("--seq-len", type=int, default=2048)
-    options.add_argument("--rows", type=int, default=3, help="of ours, which the sample fills")
+    options.add_argument("--rows", type=int, default=6, help="of ours, which the sample fills")
+    options.add_argument("--same-kernels", action="store_true", help="give TRL our tuning for CPUs too")
     args = options.parse_args()
+    theirs = trl_on_our_kernels if args.same_kernels else trl
     if not (source := args.data or chat_file(args)):
         sys.exit("error: oasst_chat is absent. Pass --data with a file whose records have messages.")
     model = args.model
     if not Path(model).exists():
         model = snapshot_download(model, allow_patterns=["*.json", "*.jinja", "model*.safetensors"])
-    runs = {}
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "chats.jsonl")
         in_new_process(write_sample, source, data, model, args.seq_len, args.rows)
-        for name, train in {"ours": ours, "TRL": trl}.items():
-            run = runs[name] = in_new_process(train, model, data, args.seq_len)
-            print(
-                f"{name:>4}: {run.steps} steps, {run.targets:,} targets, "
-                f"{run.targets / run.seconds:.1f} targets/s, {run.peak_mb:,.0f} MB",
-                flush=True,
-            )
-    own, peer = runs.values()
+        own, peer = in_turns(
+            partial(ours, model, data, args.seq_len), partial(theirs, model, data, args.seq_len)
+        )
+    for name, run in {"ours": own, "TRL": peer}.items():
+        print(
+            f"{name:>4}: {run.steps} steps, {run.targets:,} targets, "
+            f"{run.targets / run.seconds:.1f} targets/s, {run.peak_mb:,.0f} MB"
+        )
     if own.targets != peer.targets:
         sys.exit("error: The two trainers had different targets, so their speeds cannot be compared.")
     print(

@@ -13,12 +13,14 @@ import argparse
 import math
 import sys
 import tempfile
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
 from common import chat_file, in_new_process, parser, trained_steps
+from turns import in_turns, our_trainer_taking_turns
 
 from torchtitan_packing.data.open import read_records
 
@@ -60,7 +62,10 @@ def epoch_seconds(flags: list[str], folder: Path, timed_tokens: float) -> float:
     [stage] = plan.stages
     step_tokens = stage.batch.global_rows * stage.data.seq_len
     timed = math.ceil(min(timed_tokens / step_tokens, plan.steps))
-    with patch("torchtitan_packing.training.job.probe_isolation", return_value=0.0):
+    with (
+        patch("torchtitan_packing.training.job.probe_isolation", return_value=0.0),
+        our_trainer_taking_turns(),
+    ):
         steps = trained_steps([*flags, "--training.epochs", "1", "--training.steps", str(timed)], folder)
     seconds = sum(step["step_seconds"] for step in steps) / len(steps) * plan.steps
     print(
@@ -88,8 +93,10 @@ def compare(case: Case, args: argparse.Namespace, folder: Path) -> None:
     flags = ["--training.dataset", str(data), "--checkpoint.initial_load_path", str(model)]
     flags += template_flags(case)
     off = [*flags, "--packing.share_prefixes", "off"]
-    apart = in_new_process(epoch_seconds, off, folder / "off", args.timed_tokens)
-    shared = in_new_process(epoch_seconds, flags, folder / "default", args.timed_tokens)
+    apart, shared = in_turns(
+        partial(epoch_seconds, off, folder / "off", args.timed_tokens),
+        partial(epoch_seconds, flags, folder / "default", args.timed_tokens),
+    )
     print(f"  speed {apart / shared:.2f}x (goal: {case.goal:g}x)", flush=True)
 
 
