@@ -291,7 +291,7 @@ def test_a_response_answers_messages_that_end_in_a_question(tmp_path, file):
 def test_a_turns_loss_scale_is_honoured_or_refused(tmp_path):
     messages = [ASK, ANSWER | {"loss_scale": 0}, ASK, SAYS | {"loss_scale": 1.0}]
     assert turns(tmp_path, {"messages": messages}) == ["I look.<|eos|>"]
-    with pytest.raises(UserError, match="loss_scale react"):
+    with pytest.raises(UserError, match="loss_scale 'react'"):
         turns(tmp_path, chat(loss_scale="react"))
     with pytest.raises(UserError, match="one turn, and only some of them are targets"):
         turns(tmp_path, {"messages": [ASK, SAYS | {"loss": False}, calling(ABY)]}, chat_template=TEMPLATE)
