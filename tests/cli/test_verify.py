@@ -148,7 +148,12 @@ def shared_lens_ignored(patch):
 
 
 def weights_lost(patch):
-    patch.setattr(rows, "_loss_weights", lambda *_: None)
+    optional = rows._optional_tensors
+    patch.setattr(
+        rows,
+        "_optional_tensors",
+        lambda *args: {k: v for k, v in optional(*args).items() if k != "loss_weights"},
+    )
 
 
 @pytest.mark.parametrize(
