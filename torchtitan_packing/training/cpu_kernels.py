@@ -42,6 +42,8 @@ def _multiply_with_onednn(library: torch.library.Library) -> None:
     def mm(keys: Any, left: Tensor, right: Tensor) -> Tensor:
         is_plain = left.dtype == right.dtype == torch.float32 and left.ndim == right.ndim == 2
         if is_plain and left.numel() * right.shape[1] >= _LEAST_MULTIPLICATIONS:
+            if not right.T.is_contiguous():  # With gaps in this operand, oneDNN takes 1,000 times as long.
+                right = right.contiguous()
             return compat.onednn_mm(left, right)
         return own.call_boxed(keys, left, right)
 
