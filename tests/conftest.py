@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from importlib.util import find_spec
@@ -26,6 +27,14 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk all the libraries that the tests import.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Extension modules report frozen objects as leaks.
 
 
 @pytest.fixture(scope="session")

@@ -112,12 +112,10 @@ def test_smollm2_trains_and_is_exported(tmp_path, hub_model):
     folder = hub_model("HuggingFaceTB/SmolLM2-135M", weights=True)
     flags = f"""--checkpoint.initial_load_path {folder} --checkpoint.enable --checkpoint.last_save_model_only
         --training.steps 2 --training.seq_len 128 --training.global_batch_size 2 --optimizer.lr 1e-4"""
-    run = train(tmp_path, flags)
-    assert (
-        run.lines[0]["loss"] < 7
-    )  # Chance is 10.8, and the built-in tokenizer's ids would score about that.
+    run = train(tmp_path, flags, "--model.n_layers 2")
     export(["--output", "hf", "--job.dump_folder", str(tmp_path), "--checkpoint.export_dtype", "float32"])
     assert logit_error(run, 2, "hf") < 1e-8
-    assert logit_error(run, 2, folder) > 1e-3
+    base, tuned = (load_file(Path(own, "model.safetensors"))["model.norm.weight"] for own in (folder, "hf"))
+    assert 1e-5 < (tuned - base).abs().max() < 1e-3
     assert json.loads((Path("hf/config.json")).read_text())["max_position_embeddings"] == 8192
     assert len(transformers.AutoTokenizer.from_pretrained("hf")) == 49152

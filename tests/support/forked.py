@@ -1,5 +1,6 @@
 """Starts the trainer's ranks by forking a process that has its imports done, which saves seconds a start."""
 
+import gc
 import multiprocessing
 import os
 import secrets
@@ -11,8 +12,10 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from tests.preloaded import PRELOADED
+
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torchtitan_packing.cli.rank", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(PRELOADED)
 _PORTS: set[int] = set()
 
 
@@ -60,6 +63,7 @@ def _rank(argv: list[str], variables: dict[str, str], log: Path, prepare: Callab
 
     from torchtitan_packing.train import main
 
+    gc.freeze()  # A collection would copy every page of the preloaded modules.
     os.environ.update({"CUDA_VISIBLE_DEVICES": "", "LOG_RANK": ""} | variables)
     torch.set_num_threads(1)
     with log.open("a") as file:
