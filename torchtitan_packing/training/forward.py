@@ -111,6 +111,9 @@ class LossSums:
         zeros = partial(torch.zeros, dtype=torch.float64, device=mesh.device)
         self._mesh = mesh
         self._sources = sources
+        self.by_token: list[Tensor] = []
+        """That of each micro-batch. It stays on the device, and only a spike reads it."""
+
         # A model may give an auxiliary loss on some ranks only, and all must reduce the same names.
         self._sums = {"aux_loss": zeros(()), "losses": zeros(sources), "weights": zeros(sources)}
 
@@ -122,6 +125,8 @@ class LossSums:
         device = self._mesh.device
         for name, value in {"loss": loss.total, **loss.sums}.items():
             sums[name] = sums.get(name, 0) + value.detach().double()
+        if loss.by_token is not None:
+            self.by_token.append(loss.by_token)
         if sources_BT is not None and loss.by_token is not None:
             sources_N = cut(sources_BT, self._mesh).flatten()
             weights_N = cut(_weights(labels_BT, loss_weights_BT), self._mesh).flatten()

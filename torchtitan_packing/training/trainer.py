@@ -17,6 +17,7 @@ import torch
 
 from torchtitan_packing.data.loader import Step
 from torchtitan_packing.data.order.state import LoaderState
+from torchtitan_packing.training import spikes
 from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.distributed.batch_stats import BatchStats
 from torchtitan_packing.training.distributed.parallelize import clip_gradients, sum_over_replicas
@@ -211,12 +212,13 @@ class Trainer:
         parts.reporter.begin_stage(rows, seq_len, loader.dataset.source_names)
         return None
 
-    def _train_step(self, step: int, data: Step, stats: BatchStats, lr: float) -> dict[str, Any]:
+    def _train_step(
+        self, step: int, data: Step, stats: BatchStats, lr: float, sums: LossSums
+    ) -> dict[str, Any]:
         """One update. Losses are divided by the global batch's sums, so the ranks' gradients add up."""
         parts = self.parts
         parts.optimizer.zero_grad()
         _seed_dropout(self.state.seed, step, self.ranks.rank)
-        sums = LossSums(parts.batch_source.mesh, len(parts.reporter.sources))
         micro_batches = zip(data.batches, data.token_sources or repeat(None))
         for number, ((input_dict, labels), sources) in enumerate(micro_batches, 1):
             sum_over_replicas(parts.model, now=number == len(data.batches))
@@ -252,14 +254,39 @@ class Trainer:
             reporter.report_skip(step)
             return
         lr = plan.learning_rate.at(state.schedule_step)
-        figures = self._train_step(step, data, stats, lr)
+        sums = LossSums(self.parts.batch_source.mesh, len(reporter.sources))
+        figures = self._train_step(step, data, stats, lr, sums)
+        typical, recent_steps = spikes.judge(state.recent_steps, figures["loss"], figures["grad_norm"])
+        state = replace(state, recent_steps=recent_steps)
         if self.parts.balancer:
             state = replace(state, expert_counts=self.parts.balancer.counts)
         self._finish_step(replace(state, tokens_seen=state.tokens_seen + stats.tokens))
         reporter.add(stats, time.perf_counter() - started)
         self._unreported = figures | {"lr": lr, "tokens_seen": self.state.tokens_seen}
-        if reporter.is_due(step) or step == plan.steps:
+        if typical:
+            self._report_spike(self._unreported, typical, data, sums)
+        elif reporter.is_due(step) or step == plan.steps:
             self._report_step()
+
+    def _report_spike(
+        self, figures: dict[str, Any], typical: spikes.Typical, data: Step, sums: LossSums
+    ) -> None:
+        """All ranks come here together, because they judge the same reduced figures."""
+        parts = self.parts
+        step = self.state.step
+        opened = parts.loader.dataset.data
+        mesh = parts.batch_source.mesh
+        documents = spikes.worst_documents(data, sums.by_token, typical.loss, opened, mesh, self.ranks)
+        figures["spike"] = {
+            "typical_loss": typical.loss,
+            "typical_grad_norm": typical.grad_norm,
+            "documents": documents,
+        }
+        self._report_step()
+        saved_step = None
+        if parts.saver and (self.plan.start.is_own or parts.saver.last_step > parts.state.step):
+            saved_step = parts.saver.last_step
+        parts.reporter.report_spike(step, figures, spikes.advice(self.plan, step, saved_step))
 
     def _finish_step(self, state: RunState) -> None:
         loader = self.parts.loader

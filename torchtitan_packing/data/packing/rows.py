@@ -202,19 +202,17 @@ class Row:
         weights = np.zeros(size, np.float32)
         self.lengths = []
         shared_lens = []
-        columns = np.empty(0, np.int64)  # where the last segment's document has each of its tokens
-        at = 0
-        pieces = zip(self.inputs, self.labels, piece_weights, self._shared)
-        for own_inputs, own_labels, own_weights, shared in pieces:
+        held = 0  # the tokens of the last segment's document
+        pieces = zip(self.inputs, self.labels, piece_weights, self._shared, self.piece_columns())
+        for own_inputs, own_labels, own_weights, shared, columns in pieces:
             if new := len(own_inputs) - shared:
-                if shared and shared == len(columns):  # It continues that document.
+                if shared and shared == held:  # It continues that document.
                     self.lengths[-1] += new
                 else:
                     self.lengths.append(new)
                     shared_lens.append(shared)
-                columns = np.append(columns[:shared], np.arange(at, at + new))
-                inputs[at : at + new] = own_inputs[shared:]
-                at += new
+                held = len(columns)
+                inputs[columns[shared:]] = own_inputs[shared:]
             targets = np.flatnonzero(own_labels != IGNORE_INDEX)
             labels[columns[targets]] = own_labels[targets]
             weights[columns[targets]] += own_weights[targets]
@@ -224,6 +222,16 @@ class Row:
         self.labels = [labels]
         self.weights = weights
         self._shared_lens = shared_lens
+
+    def piece_columns(self) -> Iterator[np.ndarray]:
+        """For each piece, where the row holds each of its tokens."""
+        columns = np.empty(0, np.int64)  # those of the last segment's document
+        at = 0
+        for length, shared in zip(self._piece_lengths, self._shared or repeat(0)):
+            if new := length - shared:
+                columns = np.append(columns[:shared], np.arange(at, at + new))
+                at += new
+            yield columns[:length]
 
     @property
     def shared_lens(self) -> Sequence[int]:

@@ -109,6 +109,8 @@ class RunState:
     """Whether the run began with the trained weights of another run's checkpoint."""
     expert_counts: tuple[tuple[int, ...], ...] = ()
     """Each router's tokens by expert in the last step, which the next step's balancing loss uses."""
+    recent_steps: tuple[tuple[float, float], ...] = ()
+    """The loss and the gradient norm of the last steps, against which a spike stands out."""
     load_step: int = -1
     """The `checkpoint.load_step` that has already taken the run back."""
     derived: dict[str, Any] | None = None
@@ -133,6 +135,7 @@ class RunState:
             kept_steps=(),
             fine_tunes=self.fine_tunes or self.step > 0,
             expert_counts=(),
+            recent_steps=(),
             derived=None,
             steps_follow_data=False,
             data=None,

@@ -137,7 +137,7 @@ def _scalars(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, fl
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _scalars(value, f"{prefix}{key}/")
-        elif value is not None and prefix + key != "step":
+        elif value is not None and not isinstance(value, list) and prefix + key != "step":
             yield _CHART_NAMES.get(prefix + key, prefix + key), float(value)
 
 

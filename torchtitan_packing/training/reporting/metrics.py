@@ -127,6 +127,19 @@ class Reporter:
             self._data_line_due = step + DATA_LINE_EVERY
             self.report_data(counts)
 
+    def report_spike(self, step: int, figures: dict[str, Any], advice: str) -> None:
+        spike = figures["spike"]
+        lines = [
+            f"Step {step} is a spike, with loss {figures['loss']:.4f} (typical {spike['typical_loss']:.4f}) "
+            f"and grad_norm {figures['grad_norm']:.4f} (typical {spike['typical_grad_norm']:.4f}).",
+            *(
+                f"{document['place']}: loss {document['loss']:.4f} on {document['targets']:,} targets"
+                for document in spike["documents"]
+            ),
+            advice,
+        ]
+        logger.warning("%s", "\n  ".join(lines))
+
     def report_skip(self, step: int) -> None:
         logger.info("Skipped step %d, as training.skip_data_steps says.", step)
         self._write({"step": step, "skipped": True})
