@@ -78,10 +78,21 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _step(text: str) -> int | str:
+    if text == "best":
+        return text
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a step's number nor 'best'")
+    return int(text)
+
+
 def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.description = "Score a model on the validation sets, alone or under torchrun."
     parser.add_argument(
-        "--step", type=int, metavar="N", help="the newest by default; 0 is checkpoint.initial_load_path"
+        "--step",
+        type=_step,
+        metavar="N",
+        help="the newest by default; best has the lowest val_loss; 0 is checkpoint.initial_load_path",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
 
@@ -90,7 +101,12 @@ def _export(parser: argparse.ArgumentParser) -> None:
     parser.description = "Write a checkpoint as a transformers model."
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder, or its URL")
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--step", type=int, metavar="N", help="the step (default: the newest complete one)")
+    which.add_argument(
+        "--step",
+        type=_step,
+        metavar="N",
+        help="the newest complete one by default; best has the lowest val_loss",
+    )
     which.add_argument("--average", type=_steps, metavar="N,N,...", help="the mean of these steps' weights")
     parser.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, for peft")
 

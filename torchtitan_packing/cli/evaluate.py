@@ -62,9 +62,8 @@ def _evaluate(plan: Plan, inputs: Inputs, ranks: Ranks) -> dict[str, Any]:
         # The run's other degrees change no result, and need not fit these ranks.
         context = math.gcd(execution.parallelism.context_parallel_degree, ranks.size)
         mesh = build_mesh(ranks.device.type, context=context)
-        validator = Validator(
-            plan.validation, inputs.validation, BatchSource(ranks, mesh, spec), counted_ranks=1
-        )
+        settings = replace(plan.validation, counts_each_rank=False)  # These need not be the run's ranks.
+        validator = Validator(settings, inputs.validation, BatchSource(ranks, mesh, spec))
     with ranks.together():
         model = sharded_model(spec, execution, mesh, ranks.device, seed=0)
         load_tensors(plan.start, spec, model, {})

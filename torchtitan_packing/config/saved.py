@@ -1,7 +1,7 @@
 """The settings that a run saves in its dump folder at each start, with their derived values."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +17,32 @@ EARLIER_VALUES = {"packing.share_prefixes": "off", "training.loss_reduction": "t
 
 def read_saved_config(dump_folder: Path, step: int | None = None) -> dict[str, Any] | None:
     """The settings of the latest start, or of the one that trained `step`. None if the folder has no run."""
+    [config] = read_saved_configs(dump_folder, [step])
+    return config
+
+
+def read_saved_configs(dump_folder: Path, steps: Sequence[int | None]) -> list[dict[str, Any] | None]:
+    """`read_saved_config` for each of `steps`, from one reading of the files."""
     file = dump_folder / SAVED_CONFIG
     try:
         latest = json.loads(file.read_bytes())
         if not {"training", "data", "checkpoint"} <= set(latest):
             raise ValueError("it lacks a section")
         file = dump_folder / STARTS
-        if step is None or not file.exists():
-            return latest
+        if all(step is None for step in steps) or not file.exists():
+            return [latest] * len(steps)
         starts = [json.loads(line) for line in file.read_text().splitlines()]
     except (FileNotFoundError, NotADirectoryError):
-        return None
+        return [None] * len(steps)
     except StorageError:
         raise
     except ValueError as error:
         raise UserError(f"{file} is damaged: {error}. Delete it, and give the run's config.") from None
-    return next((start["config"] for start in reversed(starts) if start["after_step"] < step), latest)
+    starts.reverse()
+    return [
+        next((start["config"] for start in starts if step and start["after_step"] < step), latest)
+        for step in steps
+    ]
 
 
 def saved_settings(saved: dict[str, Any], flags: Collection[str]) -> dict[str, Any]:

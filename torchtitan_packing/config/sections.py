@@ -210,6 +210,8 @@ class Checkpoint:
     """How many checkpoints to keep. 0 keeps all."""
     keep_steps: tuple[PositiveInt, ...] = ()
     """Steps that are saved and never deleted. They do not count towards `keep_latest_k`."""
+    keep_best: bool = False
+    """Save whenever `val_loss` is the lowest so far, and keep that checkpoint until a better one is complete."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
     """Copy the state to host memory, pinned or not, and write it while training goes on."""
     last_save_model_only: bool = False
@@ -286,7 +288,7 @@ class Validation:
     freq: PositiveInt = 10
     """Training steps between validations."""
     steps: PositiveOrAuto = -1
-    """Batches that each rank scores. -1 scores the whole set."""
+    """Batches of each set that are scored, by all ranks together. -1 scores the whole set."""
     dataloader: DataLoader = DataLoader()
     overrides: dict[str, Any] = field(default_factory=dict)
 

@@ -89,7 +89,7 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
     batch_source = BatchSource(ranks, mesh, spec)
     validator = None
     if inputs.validation:
-        validator = Validator(plan.validation, inputs.validation, batch_source, counted_ranks=mesh.dp_size)
+        validator = Validator(plan.validation, inputs.validation, batch_source)
         with ranks.together():
             validator.prepare()
     state = state_in_stage(plan.state, plan, stage, data, spec, ranks)
@@ -142,7 +142,14 @@ def set_up(plan: Plan, inputs: Inputs, ranks: Ranks, stack: ExitStack) -> Parts:
     saver = None
     if plan.checkpoint.enable and not plan.checkpoint.load_only:
         saver = Saver(
-            plan.checkpoint_folder, plan.checkpoint, ranks, state.step, tokenizer_copy, plan.dump.try_upload
+            plan.checkpoint_folder,
+            plan.checkpoint,
+            ranks,
+            state.step,
+            tokenizer_copy,
+            plan.dump.try_upload,
+            plan.dump.local,
+            inputs.saved_steps,
         )
         stack.callback(saver.close)
     gc.disable()

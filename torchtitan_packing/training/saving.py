@@ -14,6 +14,7 @@ from torchtitan_packing.errors import UserError
 from torchtitan_packing.model.rounding import rounded
 from torchtitan_packing.model.shards import local_shard
 from torchtitan_packing.model.spec import saved_tensors
+from torchtitan_packing.training.checkpoint.best import is_best
 from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.checkpoint.save import saved_once
 from torchtitan_packing.training.distributed.ranks import Ranks, SharedError, groups_but, hang_up
@@ -57,6 +58,14 @@ def save(parts: Parts, progress: Progress, is_last: bool = False, deletes_old: b
             progress.loader, progress.data_state
         )
     saver.save(tensors, replace(state, data=data), once, deletes_old)
+
+
+def is_new_best(parts: Parts, step: int, ranks: Ranks) -> bool:
+    """Whether `checkpoint.keep_best` asks for a save of `step`, whose validation has just been reported."""
+    saver = parts.saver
+    if saver is None or not saver.settings.keep_best:
+        return False
+    return ranks.from_first(lambda: is_best(saver.metrics_folder, step, saver.steps))
 
 
 def save_after(error: BaseException, parts: Parts, progress: Progress, is_last: bool) -> None:

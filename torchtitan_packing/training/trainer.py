@@ -36,7 +36,7 @@ from torchtitan_packing.training.plan import Inputs, Plan, StagePlan
 from torchtitan_packing.training.plan.data import TrainingData
 from torchtitan_packing.training.reporting.metric_files import is_validated
 from torchtitan_packing.training.reporting.profiling import profiling
-from torchtitan_packing.training.saving import Progress, save, save_after
+from torchtitan_packing.training.saving import Progress, is_new_best, save, save_after
 from torchtitan_packing.training.stages import open_stage, prepare_unless_stopped, state_in_stage
 from torchtitan_packing.training.validation import Validator
 
@@ -317,6 +317,8 @@ class Trainer:
         self._report_step()  # This step may prove to be the last, whose validation must be the last line.
         if figures := validator.score(self.parts.model, self.parts.loss_of, self.stop):
             self.parts.reporter.report_validation(self.state.step, figures)
+            if is_new_best(self.parts, self.state.step, self.ranks):
+                self._save()
 
     def _validate_once(self) -> None:
         """Validates the last step taken, unless `metrics.jsonl` shows that this or an earlier start has."""

@@ -39,23 +39,17 @@ class _Sums(NamedTuple):
 
 
 class Validator:
-    """Owns the validation sets. `validation.steps` counts batches on each of `counted_ranks` ranks."""
+    """Owns the validation sets."""
 
     def __init__(
-        self,
-        settings: ValidationPlan,
-        sets: Mapping[str, OpenData],
-        batch_source: BatchSource,
-        counted_ranks: int,
+        self, settings: ValidationPlan, sets: Mapping[str, OpenData], batch_source: BatchSource
     ) -> None:
         self.settings = settings
         self.batch_source = batch_source
         mesh = batch_source.mesh
         check_row_length(settings.seq_len, mesh.cp_size, "validation.seq_len")
         self.batch = BatchShape(settings.rows * mesh.dp_size, settings.rows, 1, mesh.dp_size)
-        self.most_rows = (
-            math.inf if settings.batches is None else settings.batches * settings.rows * counted_ranks
-        )
+        self.most_rows = settings.most_rows(mesh.dp_size)
         self.sets = {
             name: HuggingFaceTextDataset.of(data, mesh.dp_rank, mesh.dp_size) for name, data in sets.items()
         }

@@ -7,7 +7,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -34,6 +34,7 @@ from torchtitan_packing.storage import (
     names_in,
     remove,
 )
+from torchtitan_packing.training.checkpoint.best import steps_to_keep
 from torchtitan_packing.training.checkpoint.folder import (
     CHECKSUM_FILE,
     FROZEN_FOLDER,
@@ -136,11 +137,16 @@ class Saver:
         step: int,
         tokenizer_files: dict[str, bytes],
         upload_metrics: Callable[[], bool],
+        metrics_folder: Path,
+        saved_steps: Iterable[int],
     ) -> None:
         self.folder = folder
         self.settings = settings
         self.tokenizer_files = tokenizer_files
         self.upload_metrics = upload_metrics
+        self.metrics_folder = metrics_folder
+        self.steps = {saved for saved in saved_steps if saved <= step}
+        """The steps of this run that were saved when the job began, and those whose save has begun since."""
         self.ranks = replace(ranks, group=new_cpu_group(PATIENCE))
         self.last_step = step
         """The last step whose save has begun."""
@@ -164,6 +170,7 @@ class Saver:
         """`once` names the frozen ones of `tensors`. `state` names the frozen weights that the job loaded."""
         self.wait()
         self.last_step = state.step
+        self.steps.add(state.step)
         with self._failing_together():
             contents = {name: tensor.detach() for name, tensor in tensors.items()}
             frozen = {name: contents.pop(name) for name in tensors if name in once}
@@ -380,7 +387,11 @@ class Saver:
         try:
             found, _ = step_folders(self.folder)
             ours = [path for step, path in found.items() if step not in kept_steps and _is_all_ours(path)]
-            for path in ours[: -self.settings.keep_latest_k]:
+            old = ours[: -self.settings.keep_latest_k]
+            if self.settings.keep_best:  # Only a complete checkpoint can take the place of the best one.
+                best = {found[step] for step in steps_to_keep(self.metrics_folder, found)}
+                old = [path for path in old if path not in best]
+            for path in old:
                 marker = mark(path)  # A kill from here on leaves a leftover, and not a damaged checkpoint.
                 (path / CHECKSUM_FILE).unlink()
                 remove(path)

@@ -113,7 +113,7 @@ def plan_preview(
 
 
 def plan_weights(
-    config: JobConfig, step: int | None, ranks: Ranks = ALONE, *, evaluates: bool = False
+    config: JobConfig, step: int | Literal["best"] | None, ranks: Ranks = ALONE, *, evaluates: bool = False
 ) -> tuple[Plan, Inputs]:
     """The plan of the model that the run saved at `step`, by default its newest. It needs no training data.
 
@@ -147,6 +147,7 @@ def _plan_training(config: JobConfig, ranks: Ranks) -> tuple[Plan, Inputs]:
     config, kept = with_kept_values(config, start.state)
     dp_size = max(ranks.size // config.parallelism.context_parallel_degree, 1)
     with ranks.together():
+        checks.check_keep_best(config)
         model = choose_model(config, start)
         checks.check_machine(model.spec, execution_of(config), ranks)
         derive_from = _deriving(config, kept, model, dp_size)

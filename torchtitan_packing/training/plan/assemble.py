@@ -9,6 +9,7 @@ from torchtitan_packing.data.open import DataSettings
 from torchtitan_packing.data.sources.source import Source
 from torchtitan_packing.training.plan.defaults import Derived
 from torchtitan_packing.training.plan.held_out import sets_key
+from torchtitan_packing.training.plan.kept import COUNTS_ALL_RANKS
 from torchtitan_packing.training.plan.model import ChosenModel
 from torchtitan_packing.training.plan.schedule import LearningRate
 from torchtitan_packing.training.plan.start import base_model
@@ -44,7 +45,7 @@ def assemble(
         learning_rate=LearningRate(
             config.optimizer.lr, config.lr_scheduler, derived.steps, holds_last_rate=derived.steps_follow_data
         ),
-        validation=validation_plan(config, sets),
+        validation=validation_plan(config, sets, counts_each_rank=COUNTS_ALL_RANKS not in derived.values),
         step=StepSettings(
             training.max_norm,
             training.z_loss,
@@ -81,7 +82,9 @@ def execution_of(config: JobConfig) -> Execution:
     )
 
 
-def validation_plan(config: JobConfig, sets: Mapping[str, Source]) -> ValidationPlan:
+def validation_plan(
+    config: JobConfig, sets: Mapping[str, Source], counts_each_rank: bool = False
+) -> ValidationPlan:
     validation = config.validation
     # A set is read once, as one lane, so any batch size and any file will do. Sharing would change which
     # documents `validation.steps` batches hold.
@@ -98,5 +101,6 @@ def validation_plan(config: JobConfig, sets: Mapping[str, Source]) -> Validation
         rows=validation.local_batch_size,
         freq=validation.freq,
         batches=None if validation.steps == -1 else validation.steps,
+        counts_each_rank=counts_each_rank,
         dataloader=validation.dataloader,
     )

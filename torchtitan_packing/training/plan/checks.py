@@ -37,6 +37,15 @@ def check_machine(spec: ModelSpec, execution: Execution, ranks: Ranks) -> None:
     attention_backend(spec, execution, ranks.device)
 
 
+def check_keep_best(config: JobConfig) -> None:
+    for key in "validation.enable", "checkpoint.enable":
+        if config.checkpoint.keep_best and not config.value(key):
+            raise UserError(
+                f"checkpoint.keep_best is on, but {key} is off. It needs a validation set, such as "
+                "validation.dataset, and checkpoints. Give the job both, or pass --checkpoint.no_keep_best."
+            )
+
+
 def check_row_lengths(derived: Derived, spec: ModelSpec) -> None:
     config = derived.config
     ranks_of_a_row = config.parallelism.context_parallel_degree

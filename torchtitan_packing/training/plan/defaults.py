@@ -15,6 +15,7 @@ from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.source import short_digest
 from torchtitan_packing.training.plan.forecast import DataFacts, LongestChat, forecast, rows_of_one_pass
 from torchtitan_packing.training.plan.kept import (
+    COUNTS_ALL_RANKS,
     GLOBAL_BATCH,
     WEIGHT_PREFIX,
     Kept,
@@ -33,7 +34,8 @@ FINE_TUNING_STEPS = 100
 FINE_TUNING_BATCH_TOKENS = 8 * MICRO_BATCH_TOKENS  # one full pass on each GPU of a node
 SEQ_LEN_MULTIPLE = 256
 
-_LOSS_REDUCTION = "training.loss_reduction"
+# A resume that omits one of these keys must not change the objective, or delete the best checkpoint.
+_KEPT_ONCE_GIVEN = ("training.loss_reduction", "checkpoint.keep_best")
 
 # The demo sets these too. They are recorded, because a resume need not name its model again.
 _KEYS_OF_THE_DEMO = (
@@ -102,8 +104,11 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
     if is_fine_tune:
         unset.set("optimizer.lr", LORA_LR if model.has_lora else FINE_TUNING_LR)
     unset.set("optimizer.lr", config.optimizer.lr)
-    if _LOSS_REDUCTION in config.given:  # A resume that omits the key must not change the objective.
-        unset.record(_LOSS_REDUCTION, config.training.loss_reduction)
+    for key in _KEPT_ONCE_GIVEN:
+        if key in config.given:
+            unset.record(key, config.value(key))
+    if not kept.has_begun:
+        unset.record(COUNTS_ALL_RANKS, True)
     is_one_pass = choose_epochs(unset, requests[0])
 
     open_lengths = sum(not own.seq_len for own in upcoming) if unset.is_open("training.seq_len") else 0
@@ -158,8 +163,10 @@ def _choose_row_length(
     training = unset.config.training
     unset.set("training.local_batch_size", _fitting_rows(training.local_batch_size, training.seq_len))
     unset.set("validation.seq_len", training.seq_len)
-    if unset.is_open("validation.local_batch_size"):  # It is not recorded, so it follows at every start.
-        rows = _fitting_rows(unset.config.training.local_batch_size, unset.config.validation.seq_len)
+    rows = _fitting_rows(unset.config.training.local_batch_size, unset.config.validation.seq_len)
+    if unset.config.validation.steps != -1 and COUNTS_ALL_RANKS in unset.values:
+        unset.set("validation.local_batch_size", rows)  # It then decides which rows are scored.
+    elif unset.is_open("validation.local_batch_size"):  # It is not recorded, so it follows at every start.
         unset.config = unset.config.with_unset({"validation.local_batch_size": rows})
 
 

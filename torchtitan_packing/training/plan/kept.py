@@ -15,6 +15,9 @@ WEIGHT_PREFIX = "training.mix.weight."
 COUNTED_STAGES = "training.stages.digest"
 """The key of a digest of the planned stages for which the steps were counted."""
 
+COUNTS_ALL_RANKS = "validation.steps.of_all_ranks"
+"""Every run records this key, except those that began when `validation.steps` counted on each rank."""
+
 SHARE_PREFIXES = "packing.share_prefixes"
 
 # The earlier releases gave the demo's values to every job without a config file, and recorded only some.

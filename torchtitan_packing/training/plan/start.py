@@ -5,13 +5,14 @@ from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 from torchtitan_packing.config.sections import CheckpointPart, JobConfig
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.model import hf_files
 from torchtitan_packing.storage import as_path
 from torchtitan_packing.training.checkpoint import folder as files
+from torchtitan_packing.training.checkpoint.best import best_first
 from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.checkpoint.load import torchtitan_state
 from torchtitan_packing.training.distributed.ranks import Ranks
@@ -61,13 +62,18 @@ def preview_start(config: JobConfig, step: int | None) -> Start:
     return Start(hf_model=base_model(config))
 
 
-def weights_start(config: JobConfig, step: int | None, ranks: Ranks, or_initial: bool) -> Start:
+def weights_start(
+    config: JobConfig, step: int | Literal["best"] | None, ranks: Ranks, or_initial: bool
+) -> Start:
     """The weights that the run saved at `step`, by default its newest.
 
     With `or_initial`, the weights that the run starts from stand in for step 0, and for a run that saved nothing.
     """
     folder = config.checkpoint_folder
-    checkpoint = find_checkpoint(folder, step, ranks, or_initial)
+    if step == "best":
+        checkpoint = _best_checkpoint(config, ranks)
+    else:
+        checkpoint = find_checkpoint(folder, step, ranks, or_initial)
     if checkpoint:
         return Start(checkpoint, frozenset({"model"}), _state_of(checkpoint), is_own=True)
     start = Start()
@@ -100,6 +106,13 @@ def find_checkpoint(folder: Path, step: int | None, ranks: Ranks, or_initial: bo
     if or_initial and step == 0 and 0 not in found:
         return None
     return files.choose_checkpoint(found, step, _checker(ranks))
+
+
+def _best_checkpoint(config: JobConfig, ranks: Ranks) -> Path | None:
+    """The undamaged checkpoint with the lowest validation loss."""
+    found = ranks.from_first(lambda: files.checkpoints(config.checkpoint_folder))
+    steps = ranks.from_first(lambda: best_first(config.dump.folder, found))
+    return files.choose_checkpoint({step: found[step] for step in reversed(steps)}, check=_checker(ranks))
 
 
 def _own_checkpoint(config: JobConfig, ranks: Ranks) -> Path | None:

@@ -105,7 +105,16 @@ class ValidationPlan:
     batches: int | None
     """How many batches of each set are scored. None scores whole sets."""
 
+    counts_each_rank: bool
+    """Whether `batches` is one rank's share, as in a run that an earlier release began."""
+
     dataloader: sections.DataLoader
+
+    def most_rows(self, dp_size: int) -> float:
+        """How many rows of each set a run on `dp_size` ranks scores."""
+        if self.batches is None:
+            return float("inf")
+        return self.batches * self.rows * (dp_size if self.counts_each_rank else 1)
 
 
 @dataclass(frozen=True)
