@@ -116,6 +116,16 @@ def test_an_old_checkpoint_that_cannot_be_deleted_costs_no_new_one(s3):
     assert list(files.checkpoints(s3.run / "checkpoint")) == [3, 4]
 
 
+def test_the_best_checkpoint_outlives_a_resume(s3, capsys):
+    flags = """--validation.enable --validation.steps 1 --validation.freq 1 --checkpoint.keep_best
+        --checkpoint.keep_latest_k 1 --checkpoint.async_mode async"""
+    run(s3, flags, "--training.steps 2")
+    run(s3, flags, "--optimizer.lr 0")  # The later steps only tie with step 2.
+    assert list(files.checkpoints(s3.run / "checkpoint")) == [2, 4]
+    assert main(["export", "--job.dump_folder", str(s3.run), "--step", "best", "--output", "hf"]) == 0
+    assert "step-2 to hf" in capsys.readouterr().out
+
+
 def test_an_unreadable_state_is_not_taken_for_a_missing_one(s3, unbroken):
     upload(unbroken.folder / "checkpoint/step-2", s3.run / "checkpoint/step-2")
     s3.fail(lambda call: call.path.endswith("/state.json"), 403)
