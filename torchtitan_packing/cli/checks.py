@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from math import ceil
@@ -16,6 +16,8 @@ from torch.utils.data import default_collate
 
 from torchtitan_packing import isolation
 from torchtitan_packing.data.dataset import HuggingFaceTextDataset
+from torchtitan_packing.data.documents.blocks import Encoded
+from torchtitan_packing.data.documents.held_out import is_held_out
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.order.start import choose_order
 from torchtitan_packing.data.packing.rows import Row, Tensors
@@ -92,7 +94,7 @@ def take_sample(data: OpenData, most_tokens: int) -> Sample:
             while room > 0 and (batch := [(file, record) for record in islice(records, 64)]):
                 count += len(batch)
                 for result in encoder.encode(batch):
-                    for document in () if isinstance(result, BrokenRecord) else result:
+                    for document in _trained_documents(result, data.held_out):
                         targets.append(_kept_targets(document, data.seq_len, overflow))
                         room -= len(document.ids)
             heads.append(_head(shard, count))
@@ -104,6 +106,12 @@ def take_sample(data: OpenData, most_tokens: int) -> Sample:
         data, sources=sources, packing=packing, epochs=1, is_preview=False, loss_reduction="token"
     )
     return Sample(sampled, *_joined(targets), cache)
+
+
+def _trained_documents(record: Encoded, fraction: float) -> Sequence[Tokens]:
+    if isinstance(record, BrokenRecord) or not record:
+        return ()
+    return () if is_held_out(np.concatenate([document.ids for document in record]), fraction) else record
 
 
 def _head(shard: Shard, count: int) -> Shard:

@@ -37,6 +37,8 @@ def summary(figures: dict[str, Any]) -> Iterator[RenderableType]:
         ("tokens lost", f"{f['lost_tokens']:,}"),
         ("records skipped", f"{f['empty']:,} empty, filtered out or with no target, {f['broken']:,} broken"),
     ]
+    if f["held_out"]:
+        lines.append(("records held out", f"{f['held_out']:,}, for validation"))
     overview = table(scope, ["", ""], lines, numbers=False)
     overview.show_header = False
     yield overview

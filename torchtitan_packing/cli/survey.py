@@ -126,7 +126,7 @@ def epoch_tokens(found: Survey, number: int) -> int | None:
         return None
     corpus = Corpus(cast(list[MappedShard], source.shards))
     layout = found.data.layout(source)
-    if found.counts[number].shared_tokens:  # The offsets do not tell what is shared.
+    if found.counts[number].shared_tokens or layout.held_out:  # The offsets tell neither.
         return None
     return sum(
         kept_spans(corpus.bounds(part), layout)[1].tokens for part in corpus.parts(range(len(source.shards)))

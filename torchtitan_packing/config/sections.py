@@ -274,7 +274,9 @@ class Validation:
     """The loss on held-out data. It is read as `[data]` says, and any key of `[data]` can be set here."""
 
     enable: bool = False
-    """Validate after step 1, at intervals, and after the last step. Naming a set turns it on."""
+    """Validate after step 1, at intervals, and after the last step. A set or a fraction turns it on."""
+    fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of each training source's records that is held out as a set. A run cannot raise it later."""
     dataset: str = "c4_validation"
     """A source, as in `training.dataset`."""
     dataset_path: str | None = None

@@ -55,6 +55,7 @@ class DataSettings:
 
     stage: int = 1
     loss_reduction: LossReduction = "token"
+    held_out: float = 0.0
 
     def with_sources(
         self, sources: Sequence[Source], tokenizer: HuggingFaceTokenizer, vocab_size: int | None
@@ -70,6 +71,7 @@ class DataSettings:
             self.stage,
             vocab_size,
             loss_reduction=self.loss_reduction,
+            held_out=self.held_out,
         )
 
 

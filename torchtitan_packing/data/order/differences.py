@@ -48,6 +48,8 @@ def differences(data: OpenData, before: Stage, now: list[SourceState], stays: di
     keys = [field.name for field in fields(PackingConfig) if field.name not in ignored]
     found = _changed("training.", vars(before), vars(data), ["seq_len", "epochs"])
     found += _changed("packing.", vars(before.packing), vars(data.packing), keys)
+    if (fraction := before.sources[0].layout.held_out) != data.held_out:
+        found.append(f"validation.fraction was {fraction:g} and is {data.held_out:g}")
     if len(before.sources) != len(now) or any(new != old for new, old in stays.items()):
         then = [source.config.name for source in before.sources]
         names = [source.config.name for source in now]

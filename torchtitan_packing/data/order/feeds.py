@@ -320,9 +320,10 @@ def reread(
 
 
 def _no_documents(source: Source, counts: Counts) -> UserError:
+    held_out = f"{counts.held_out} are held out by validation.fraction, " if counts.held_out else ""
     return UserError(
         f"{source.name} has no document to train on: {counts.empty} records are empty or have no target, "
-        f"{counts.broken} are broken, and {counts.dropped} were dropped as longer than a row."
+        f"{held_out}{counts.broken} are broken, and {counts.dropped} were dropped as longer than a row."
     )
 
 

@@ -33,6 +33,9 @@ class OpenData:
     loss_reduction: LossReduction = "token"
     """`record` divides each record's weights by its number of targets. It moves no token."""
 
+    held_out: float = 0.0
+    """The share of each source's records that is kept for validation."""
+
     def __post_init__(self) -> None:
         for key, value in (("seq_len", self.seq_len), ("epochs", self.epochs), ("data_stage", self.stage)):
             if value is not None and value < 1:
@@ -50,7 +53,7 @@ class OpenData:
         packing = self.packing
         # The end of a wrapped row cuts a document anywhere, so its beginning may lie in another row.
         sharing = "off" if packing.strategy == "wrapped" else packing.share_prefixes or "merge_unweighted"
-        return Layout(self.seq_len, packing.strategy, overflow, packing.max_documents, sharing)
+        return Layout(self.seq_len, packing.strategy, overflow, packing.max_documents, sharing, self.held_out)
 
     def batch_tensors(self, rows: Sequence[Row]) -> Tensors:
         return batch_tensors(rows, self.seq_len, self.packing, self.vocab_size)

@@ -210,7 +210,8 @@ def _kept_lengths(block: Block, layout: Layout) -> np.ndarray:
     corpus = Corpus([block])
     records = range(block.count)
     long = corpus.conversations(records, layout.seq_len) if layout.overflow == "auto" else ()
-    spans, _ = kept_spans(corpus.bounds(records), layout, [start for start, _ in long])
+    held_out = corpus.held_out(records, layout.held_out)
+    spans, _ = kept_spans(corpus.bounds(records), layout, [start for start, _ in long], held_out)
     return spans.lengths
 
 

@@ -28,9 +28,13 @@ class Layout:
     share_prefixes: Literal[SharePrefixes, "merge_unweighted"] = "off"
     """`merge_unweighted` merges only documents that have no target in common, so that no weights arise."""
 
+    held_out: float = 0.0
+    """The share of the records that `validation.fraction` keeps out of the rows."""
+
     def __repr__(self) -> str:
-        """Row indexes are named after this, and those without sharing keep the names of earlier releases."""
-        shown = (f"{key}={value!r}" for key, value in vars(self).items() if value != "off")
+        """Row indexes are named after this, and keep the names of releases that lacked the last two fields."""
+        unset = ("share_prefixes", "off"), ("held_out", 0)
+        shown = (f"{key}={value!r}" for key, value in vars(self).items() if (key, value) not in unset)
         return f"Layout({', '.join(shown)})"
 
 
@@ -54,10 +58,17 @@ class Spans(NamedTuple):
         return Spans(self.starts[which], self.lengths[which])
 
 
-def kept_spans(bounds: Bounds, layout: Layout, conversations: Sequence[int] = ()) -> tuple[Spans, Counts]:
-    """What the overflow policy leaves of each document. Those that start at `conversations` are not split."""
+def kept_spans(
+    bounds: Bounds, layout: Layout, conversations: Sequence[int] = (), held_out: Sequence[int] = ()
+) -> tuple[Spans, Counts]:
+    """What the overflow policy leaves of each document, apart from those of the records numbered in `held_out`.
+
+    The documents that start at `conversations` are not split.
+    """
     whole = Spans(bounds.documents[:-1], np.diff(bounds.documents) - 1)
     whole = whole.only(whole.lengths > 0)
+    if held_out:
+        whole = whole.only(~np.isin(bounds.record_at(whole.starts), held_out))
     is_long = whole.lengths > layout.seq_len
     is_truncated = is_long & ((layout.overflow == "truncate") | np.isin(whole.starts, conversations))
     left = np.where(is_truncated, layout.seq_len, 0 if layout.overflow == "drop" else whole.lengths)
@@ -67,6 +78,7 @@ def kept_spans(bounds: Bounds, layout: Layout, conversations: Sequence[int] = ()
         documents=len(kept.lengths),
         tokens=int(kept.lengths.sum()),
         empty=int((np.diff(bounds.records) < 2).sum()),
+        held_out=len(held_out),
         lost_tokens=int(whole.lengths.sum() - kept.lengths.sum()),
         truncated=int(is_truncated.sum()),
         **{"dropped" if layout.overflow == "drop" else "split": int((is_long & ~is_truncated).sum())},

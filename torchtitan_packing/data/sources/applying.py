@@ -32,7 +32,8 @@ def refuse_slice(config: SourceConfig) -> None:
         raise UserError(
             f"data.split is {config.split!r}, but a slice of a split cannot be read from {config.name}. "
             "Name whole splits. For a part of one, name some of its files by a glob, or save the slice with "
-            "save_to_disk. To train on less data, set training.steps."
+            "save_to_disk. To train on less data, set training.steps. To validate on a part, set "
+            "validation.fraction."
         )
 
 

@@ -200,6 +200,9 @@ class Counts:
     shared_tokens: Annotated[int, Field(exclude_if=not_)] = 0
     """Input tokens that shared prefixes saved. A 0 is not stored, so that token stores keep their bytes."""
 
+    held_out: Annotated[int, Field(exclude_if=not_)] = 0
+    """Records that `validation.fraction` keeps out of training."""
+
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*map(add, as_numbers(self), as_numbers(other)))
 

@@ -10,7 +10,7 @@ import os
 import shutil
 import socket
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -56,7 +56,7 @@ def whole_corpus(
     source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | None, seed: int, block_tokens: int
 ) -> IndexedCorpus:
     """All of a source's tokens. A source of about `block_tokens` or fewer needs no cache."""
-    key = "corpus", tokenizer.identity, vocab_size, seed if source.transform else None
+    key = _memo_key(source, tokenizer, vocab_size, seed)
     if key not in source.memo:
         size = source.size
         if size is None or size > block_tokens * (1 if source.stored else _BYTES_PER_TOKEN):
@@ -67,6 +67,20 @@ def whole_corpus(
         else:
             source.memo[key] = _in_memory(source, Encoder(source, tokenizer, vocab_size, seed))
     return source.memo[key]
+
+
+def as_tokenized(
+    source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | None, seed: int
+) -> Source:
+    """The source with its files' tokens from the cache, if `whole_corpus` has put them there."""
+    whole = source.memo.get(_memo_key(source, tokenizer, vocab_size, seed))
+    if whole and isinstance(whole.corpus.shards[0], MappedShard):
+        return replace(source, shards=whole.corpus.shards, stored=True)
+    return source
+
+
+def _memo_key(source: Source, tokenizer: HuggingFaceTokenizer, vocab_size: int | None, seed: int) -> Hashable:
+    return "corpus", tokenizer.identity, vocab_size, seed if source.transform else None
 
 
 def check_checksums(

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from torchtitan_packing.data.documents.held_out import is_held_out
 from torchtitan_packing.data.packing.layout import Bounds, Spans
 from torchtitan_packing.data.packing.rows import Span, TokenShard
 from torchtitan_packing.data.sources.files import DataFile, FileChecksum
@@ -242,6 +243,22 @@ class Corpus:
             inner.append(shard.inner_starts(own[0], own[-1]) + (tokens - own[0]))
             tokens += own[-1] - own[0]
         return Bounds(np.concatenate(records), np.sort(np.concatenate(records + inner), kind="stable"))
+
+    def held_out(self, part: range, fraction: float) -> list[int]:
+        """The records that `fraction` holds out, counted from the part's start. This reads all their tokens."""
+        found: list[int] = []
+        if not fraction:
+            return found
+        for number in range(self._shard_of(part.start), self._shard_of(part.stop - 1) + 1):
+            shard = self.shards[number]
+            first = self._firsts[number]
+            stop = min(part.stop - first, shard.count)
+            for start in range(max(part.start - first, 0), stop, _CHUNK_RECORDS):
+                offsets = shard.record_offsets(start, min(start + _CHUNK_RECORDS, stop)).tolist()
+                tokens, _ = shard.arrays()
+                extents = enumerate(pairwise(offsets), first + start - part.start)
+                found += [record for record, (a, b) in extents if is_held_out(tokens[a:b], fraction)]
+        return found
 
     def conversations(self, part: range, longer_than: int = 0) -> Iterator[tuple[int, np.ndarray]]:
         """The documents that have a prompt, longest first: each one's start, and which inputs have a target."""

@@ -169,7 +169,8 @@ class IndexedCorpus:
                 shortest_row = min(old.seq_len for old in (layout, *(old.layout for old in earlier)))
                 long = self.corpus.conversations(runs[number], shortest_row)
                 chats = [start for start, _ in long] if layout.overflow == "auto" else []
-                spans, counts = kept_spans(bounds, layout, chats)
+                held_out = self.corpus.held_out(runs[number], layout.held_out)
+                spans, counts = kept_spans(bounds, layout, chats, held_out)
                 if layout.overflow == "error" and counts.split:
                     too_long = spans.only(spans.lengths > layout.seq_len)
                     raise self._too_long(runs[number], bounds, too_long, layout)

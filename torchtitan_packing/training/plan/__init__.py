@@ -31,7 +31,7 @@ from torchtitan_packing.training.checkpoint.folder import checkpoints, saved_sta
 from torchtitan_packing.training.distributed.ranks import ALONE, Ranks
 from torchtitan_packing.training.plan import checks, finished, table
 from torchtitan_packing.training.plan.assemble import assemble, execution_of
-from torchtitan_packing.training.plan.data import TrainingData, open_data, open_sets_alone
+from torchtitan_packing.training.plan.data import TrainingData, open_data, open_sets_alone, with_held_out_sets
 from torchtitan_packing.training.plan.defaults import ModelFacts, derive, with_job_defaults
 from torchtitan_packing.training.plan.fit import fitted_if_possible, trials_that_fit
 from torchtitan_packing.training.plan.forecast import DataFacts
@@ -132,7 +132,7 @@ def plan_weights(
     if evaluates:
         with ranks.together():
             checks.check_seq_len(model.spec, "validation", derived.config.validation.seq_len)
-            sets = open_sets_alone(derived, state, ranks.from_first)
+            sets = open_sets_alone(derived, state, model.tokenizer, model.spec.vocab_size, ranks.from_first)
     plan = assemble(start, model, derived, sets)
     table.log_weights(plan, model.spec, model.tokenizer.vocab_size)
     return plan, _inputs(plan, model, None, sets)
@@ -212,6 +212,9 @@ def _plan_data(
             checks.check_row_lengths(derived, spec)
             checks.check_length(derived)
         is_finished = not is_preview and finished.is_complete(config, start, data, derived)
+    if config.validation.enable:  # This comes after tokenizing, so that it can read the cache.
+        with ranks.together():
+            sets = with_held_out_sets(data, derived, sets, ranks.from_first)
     footprint = None
     if card_bytes and not is_finished:  # Every rank comes to the same result, in the same time.
         derived, footprint = fitted_if_possible(derived, spec, card_bytes)

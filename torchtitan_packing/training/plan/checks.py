@@ -41,8 +41,8 @@ def check_keep_best(config: JobConfig) -> None:
     for key in "validation.enable", "checkpoint.enable":
         if config.checkpoint.keep_best and not config.value(key):
             raise UserError(
-                f"checkpoint.keep_best is on, but {key} is off. It needs a validation set, such as "
-                "validation.dataset, and checkpoints. Give the job both, or pass --checkpoint.no_keep_best."
+                f"checkpoint.keep_best is on, but {key} is off. It needs checkpoints, and validation.fraction "
+                "or validation.dataset. Give the job both, or pass --checkpoint.no_keep_best."
             )
 
 

@@ -1,7 +1,7 @@
 """Opens the training data of all stages once, so that each stage can hand its open sources to the next."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,19 +14,23 @@ from torchtitan_packing.data.order import resume
 from torchtitan_packing.data.order.matching import match_sources, pins_of
 from torchtitan_packing.data.order.open_data import OpenData, check_tokenizer
 from torchtitan_packing.data.order.start import start_state
-from torchtitan_packing.data.order.state import LoaderState
+from torchtitan_packing.data.order.state import LoaderState, SourceState
 from torchtitan_packing.data.sources.applying import refuse_idle_settings
 from torchtitan_packing.data.sources.settings import SourceConfig
 from torchtitan_packing.data.sources.source import Source
-from torchtitan_packing.storage import unless_gone
+from torchtitan_packing.errors import UserError
+from torchtitan_packing.storage import is_outage, unless_gone
 from torchtitan_packing.training.checkpoint.folder import RunState
 from torchtitan_packing.training.checkpoint.load import torchtitan_dataset_states
-from torchtitan_packing.training.plan import held_out
+from torchtitan_packing.training.plan import fractions, held_out
 from torchtitan_packing.training.plan.defaults import Derived
 from torchtitan_packing.training.plan.forecast import DataFacts
 from torchtitan_packing.training.plan.held_out import FileSet, files_of, saved_files
+from torchtitan_packing.training.plan.kept import TOKENS_OF_A_SET
 from torchtitan_packing.training.plan.stages import naming_stage, stage_requests
 from torchtitan_packing.training.plan.values import Start
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class TrainingData:
     opener: SourceOpener = field(repr=False)
     saved: LoaderState | None = None
     is_preview: bool = False
+    held_out_from: OpenData | None = None
+    """With `validation.fraction`, the sources of all stages."""
 
     def listed(self, settings: DataSettings) -> OpenData:
         """A stage's data with all its files, as if no stage had come before."""
@@ -76,6 +82,7 @@ def open_data(
     """Lists the training data and the validation sets, and refuses any overlap. Nothing is tokenized."""
     # A stage that is over may have to be read once more, and only the config has its credentials.
     opener = SourceOpener(run_once, _sources_of_all_stages(config))
+    fractions.check_not_raised(config.validation.fraction, start.state, start.resumes_data)
     stages = draft.stages
     pins = pins_of(sources_in(start.state.data if start.resumes_data else None))
     sources: dict[SourceConfig, Source] = {}
@@ -102,12 +109,73 @@ def open_data(
     # A stage that is over may be the one that needed a setting, and an earlier release let any setting pass.
     if len(stages) == len(stage_requests(config)) and not draft.kept.is_of_earlier_release:
         refuse_idle_settings([*sources.values(), *sets.values()])
-    return _with_saved_orders(data, stages[0].data), sets
+    data = _with_saved_orders(data, stages[0].data)
+    if config.validation.fraction:
+        data = with_held_out_sources(data, draft, start.state, sets)
+    return data, sets
 
 
-def open_sets_alone(draft: Derived, state: RunState, run_once: RunOnce) -> dict[str, Source]:
-    """The validation sets for a checkpoint's weights, whose training data need not be there any more."""
+def with_held_out_sources(
+    data: TrainingData, draft: Derived, state: RunState, named_sets: Mapping[str, Source]
+) -> TrainingData:
+    """Fills in `held_out_from`. The stages that are over count too, so that a resume scores the same sets."""
     config = draft.config
+    saved = sources_in(state.data)
+    sources = {}
+    for key in dict.fromkeys(source.unweighted for source in _sources_of_all_stages(config)):
+        if source := data.sources.get(key) or _open_unless_gone(key, data.opener, saved):
+            [sources[key]] = held_out.keep_apart([source], named_sets, (), held_out.sets_key(config))
+    tokenizer = tokenizer_of_stores(data.tokenizer, sources.values())
+    settings = replace(draft.stages[0].data, mix=tuple(sources))
+    opened = settings.with_sources(list(sources.values()), tokenizer, data.vocab_size)
+    if state.data and saved:  # Each source gets the files that the run began with.
+        _, matched = match_sources(opened, LoaderState.from_dict(state.data), True, data.opener.reopen)
+        opened = replace(opened, sources=matched)
+    fractions.check_read_alike(opened, saved)
+    return replace(data, held_out_from=opened)
+
+
+def _open_unless_gone(
+    config: SourceConfig, opener: SourceOpener, saved: Sequence[SourceState]
+) -> Source | None:
+    try:
+        return opener.open([config], pins_of(saved))[0]
+    except UserError as error:
+        if is_outage(error):
+            raise
+        logger.warning("The held-out records of %s are not scored. %s", config.name, error)
+        return None
+
+
+def with_held_out_sets(
+    data: TrainingData, draft: Derived, named_sets: Mapping[str, Source], run_once: RunOnce
+) -> dict[str, Source]:
+    """The named sets, and then one for each source. A preview reads no records for them."""
+    if (opened := data.held_out_from) is None:
+        return dict(named_sets)
+    sources = fractions.name_sources(opened, named_sets)
+    records: dict[str, fractions.Records] = {name: [] for name in sources}
+    if not data.is_preview:
+        most_tokens = draft.values[TOKENS_OF_A_SET]
+        records = run_once(lambda: fractions.collect_records(opened, sources, most_tokens))
+    if not (records or named_sets):
+        raise UserError(
+            f"validation.fraction is {opened.held_out:g}, and no held-out record was found, so there is nothing "
+            "to score. Raise it, or name validation.dataset."
+        )
+    return {**named_sets, **{name: fractions.as_set(sources[name], own) for name, own in records.items()}}
+
+
+def open_sets_alone(
+    draft: Derived,
+    state: RunState,
+    tokenizer: HuggingFaceTokenizer,
+    vocab_size: int | None,
+    run_once: RunOnce,
+) -> dict[str, Source]:
+    """The validation sets for a checkpoint's weights. Only a fraction needs the training data to be there."""
+    config = draft.config
+    fractions.check_not_raised(config.validation.fraction, state)
     opener = SourceOpener(run_once)
     trained = list(saved_files(sources_in(state.data)))
     sets = held_out.open_sets(config, opener, FileSet(trained) if draft.kept.is_of_earlier_release else None)
@@ -116,7 +184,10 @@ def open_sets_alone(draft: Derived, state: RunState, run_once: RunOnce) -> dict[
         with unless_gone():
             sources = opener.open(_sources_of_all_stages(config))
     held_out.keep_apart(sources, sets, trained, held_out.sets_key(config))
-    return sets
+    if not config.validation.fraction:
+        return sets
+    data = with_held_out_sources(TrainingData({}, tokenizer, vocab_size, opener), draft, state, sets)
+    return with_held_out_sets(data, draft, sets, run_once)
 
 
 def _sources_of_all_stages(config: JobConfig) -> list[SourceConfig]:

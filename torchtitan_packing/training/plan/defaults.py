@@ -14,9 +14,12 @@ from torchtitan_packing.data.open import DataSettings
 from torchtitan_packing.data.sources.settings import ReadOptions, SourceConfig
 from torchtitan_packing.data.sources.source import short_digest
 from torchtitan_packing.training.plan.forecast import DataFacts, LongestChat, forecast, rows_of_one_pass
+from torchtitan_packing.training.plan.fractions import tokens_of_a_set
 from torchtitan_packing.training.plan.kept import (
     COUNTS_ALL_RANKS,
+    FRACTION,
     GLOBAL_BATCH,
+    TOKENS_OF_A_SET,
     WEIGHT_PREFIX,
     Kept,
     Unset,
@@ -34,8 +37,9 @@ FINE_TUNING_STEPS = 100
 FINE_TUNING_BATCH_TOKENS = 8 * MICRO_BATCH_TOKENS  # one full pass on each GPU of a node
 SEQ_LEN_MULTIPLE = 256
 
-# A resume that omits one of these keys must not change the objective, or delete the best checkpoint.
-_KEPT_ONCE_GIVEN = ("training.loss_reduction", "checkpoint.keep_best")
+# A resume that omits one of these keys must not change the objective, delete the best checkpoint, or train on
+# the held-out records.
+_KEPT_ONCE_GIVEN = ("training.loss_reduction", "checkpoint.keep_best", FRACTION)
 
 # The demo sets these too. They are recorded, because a resume need not name its model again.
 _KEYS_OF_THE_DEMO = (
@@ -109,6 +113,9 @@ def derive(config: JobConfig, kept: Kept, model: ModelFacts, facts: DataFacts, d
             unset.record(key, config.value(key))
     if not kept.has_begun:
         unset.record(COUNTS_ALL_RANKS, True)
+    if config.validation.fraction:
+        sources = {source.unweighted for request in requests for source in request.mix}
+        unset.set(TOKENS_OF_A_SET, tokens_of_a_set(len(sources)))
     is_one_pass = choose_epochs(unset, requests[0])
 
     open_lengths = sum(not own.seq_len for own in upcoming) if unset.is_open("training.seq_len") else 0

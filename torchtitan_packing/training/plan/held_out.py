@@ -78,7 +78,9 @@ def open_sets(config: JobConfig, opener: SourceOpener, trained: FileSet | None =
     """
     validation = config.validation
     only = ValidationSet(dataset=validation.dataset, dataset_path=validation.dataset_path)
-    sets = {}
+    sets: dict[str, Source] = {}
+    if validation.fraction and not (validation.sets or validation.dataset or validation.dataset_path):
+        return sets
     for entry in validation.sets or [only]:
         # A registered name's own options win over [data], whose `split` would make it the training data.
         registered = DATASETS.get(entry.dataset.lower())

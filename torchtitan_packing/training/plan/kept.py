@@ -20,6 +20,11 @@ COUNTS_ALL_RANKS = "validation.steps.of_all_ranks"
 
 SHARE_PREFIXES = "packing.share_prefixes"
 
+FRACTION = "validation.fraction"
+
+TOKENS_OF_A_SET = "validation.fraction.tokens"
+"""The key of the bound on the set of each source, which stays when sources join the run."""
+
 # The earlier releases gave the demo's values to every job without a config file, and recorded only some.
 _EARLIER_DEMO = {
     "model.flavor": "tiny",
@@ -79,7 +84,15 @@ def with_kept_values(config: JobConfig, state: RunState) -> tuple[JobConfig, Kep
     kept = Kept(values, is_of_earlier_release, state.step, state.global_batch_size, state.steps_follow_data)
     # Whether a run keeps its trees depends on its other settings, so `derive` decides that.
     lasting = {key: value for key, value in values.items() if key != SHARE_PREFIXES}
-    return config.with_unset(_config_values(lasting)), kept
+    return _with_fraction(config.with_unset(_config_values(lasting))), kept
+
+
+def _with_fraction(config: JobConfig) -> JobConfig:
+    """A fraction turns validation on, and takes the place of the default set."""
+    if not config.validation.fraction:
+        return config
+    config = config.with_unset({"validation.enable": True})
+    return config if config.validation.dataset_path else config.with_unset({"validation.dataset": ""})
 
 
 def _config_values(values: dict[str, Any]) -> dict[str, Any]:

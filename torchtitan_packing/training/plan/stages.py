@@ -39,6 +39,7 @@ class StageRequest:
             epochs=config.training.epochs,
             stage=self.data_stage,
             loss_reduction=config.training.loss_reduction,
+            held_out=config.validation.fraction,
         )
 
 

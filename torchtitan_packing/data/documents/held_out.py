@@ -1,0 +1,90 @@
+"""Decides which records `validation.fraction` holds out, and collects a bounded set of them.
+
+The hash is of a record's tokens, which are all that a token store or a Megatron pair has of it. A loader state
+names rows by number, so `is_held_out` must never change.
+"""
+
+import zlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtitan_packing.data.documents.blocks import Block, BlockReader
+from torchtitan_packing.data.documents.encoder import Encoder
+from torchtitan_packing.data.sources.reading import Cursor, FileCursor
+from torchtitan_packing.data.sources.records import Tokens
+from torchtitan_packing.data.sources.source import Source
+
+_FILES_AT_ONCE = 32
+_TURN_TOKENS = 1 << 16
+# A rare fraction ends the search after this many times the set's size, if a few records have been found by then.
+_READ_PER_HELD_OUT = 64
+_FEW_RECORDS = 8
+_MOST_READ_TOKENS = 1 << 30
+
+
+class Collected(NamedTuple):
+    records: list[tuple[Tokens, ...]]
+    tokens: int
+    is_whole: bool
+    """Whether the source was read to its end, so that these are all of its held-out records."""
+
+
+def is_held_out(tokens: np.ndarray, fraction: float) -> bool:
+    """`tokens` are those of all the documents of one record. A smaller fraction holds out a subset."""
+    crc = zlib.crc32(np.ascontiguousarray(tokens, "<i4").data)
+    # A CRC is linear, so similar records would get related values. A multiplication spreads them.
+    spread = (crc ^ crc >> 16) * 0x9E3779B97F4A7C15 % 2**64
+    return len(tokens) > 1 and spread < fraction * 2**64
+
+
+def collect(source: Source, encoder: Encoder, fraction: float, most_tokens: int) -> Collected:
+    """The first held-out records of files from all over the source, up to about `most_tokens`.
+
+    Only numbers of tokens decide how far each file is read, so a text and its store give the same records.
+    """
+    records: list[tuple[Tokens, ...]] = []
+    tokens = 0
+    read = 0
+    for block in _in_turns(source, encoder):
+        for number, (begin, end) in enumerate(pairwise(block.offsets.tolist())):
+            if is_held_out(block.tokens[begin:end], fraction):
+                if tokens >= most_tokens:
+                    return Collected(records, tokens, is_whole=False)
+                records.append(_documents(block[number : number + 1]))
+                tokens += end - begin
+        read += block.size
+        has_enough = len(records) >= _FEW_RECORDS and read > _READ_PER_HELD_OUT * most_tokens
+        if has_enough or read > _MOST_READ_TOKENS:
+            return Collected(records, tokens, is_whole=False)
+    return Collected(records, tokens, is_whole=True)
+
+
+def _in_turns(source: Source, encoder: Encoder) -> Iterator[Block]:
+    """Reads some files in turn. Files that joined in a later data stage are left out, so the set stays."""
+    cursors = (Cursor(files=(FileCursor(file),)) for file in _spread_out(source.file_groups[0]))
+    waiting = (BlockReader(source, encoder.block, cursor, None) for cursor in cursors)
+    readers = deque(islice(waiting, _FILES_AT_ONCE))
+    while readers:
+        reader = readers.popleft()
+        if block := reader.take(_TURN_TOKENS):
+            readers.append(reader)
+            yield block
+        else:
+            readers.extend(islice(waiting, 1))
+
+
+def _spread_out(files: Sequence[int]) -> list[int]:
+    """Sorts by the reversed bits of the numbers, so that any beginning of the list covers all of it evenly."""
+    return sorted(files, key=lambda file: f"{file:032b}"[::-1])
+
+
+def _documents(record: Block) -> tuple[Tokens, ...]:
+    """These are copies, which let the block go. They have no weights, because validation uses none."""
+    edges = record.lengths.cumsum()[:-1]
+    ids = np.split(record.tokens.copy(), edges)
+    labels = ids if record.labels is None else np.split(record.labels.copy(), edges)
+    return tuple(map(Tokens, ids, labels))
