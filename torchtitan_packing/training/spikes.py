@@ -37,7 +37,7 @@ _HARMLESS_NORM = 2.0
 # Turns the median deviation of the difference of two normal values into the standard deviation of one.
 _TO_STANDARD = 1.4826 / math.sqrt(2)
 _NAMED_DOCUMENTS = 5
-_SEARCHED_BYTES = 1 << 25
+_SEARCHED_BYTES = 1 << 30
 
 
 class Typical(NamedTuple):
@@ -130,7 +130,7 @@ def _worst(pieces: Iterable[_Score], typical_loss: float, data: OpenData) -> lis
 
 
 def _place(origin: _Origin, data: OpenData) -> str:
-    """The cache keeps no lines. All ranks wait for this, so only a small local file is searched for one."""
+    """The cache keeps no lines. All ranks wait for this, so only a local file of limited size is searched."""
     source, file, record, line = origin
     shard = next((shard for shard in data.sources[source].shards if shard.name == file), None)
     if not line and isinstance(shard, FileShard) and shard.size <= _SEARCHED_BYTES and not is_url(file):

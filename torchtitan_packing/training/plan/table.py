@@ -97,7 +97,7 @@ def _derived_values(plan: Plan, given: frozenset[str]) -> list[str]:
     keys = [key for key in values if key in settings() and key not in given]
     if not plan.validation.sets:
         keys = [key for key in keys if not key.startswith("validation.")]
-    return [f"{key} = {values[key]}" for key in keys if values[key] != settings()[key].default]
+    return [f"{key} = {values[key]}" for key in keys if values[key] not in (settings()[key].default, "")]
 
 
 def _under(name: str, values: list[str]) -> Iterator[Line]:
