@@ -67,7 +67,8 @@ def split_data(args, folder, seq_len):
     file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     tokenizer = fit_tokenizer(texts, folder)
     documents = tokenizer.encode_batch(sorted(held_out), add_bos=True, add_eos=True)
-    return Data(file, [torch.tensor(ids[: seq_len + 1]) for ids in documents], tokenizer, seq_len)
+    rows = [torch.tensor(ids[: seq_len + 1], dtype=torch.int64) for ids in documents]
+    return Data(file, rows, tokenizer, seq_len)
 
 
 def backward(model, batch):

@@ -7,23 +7,30 @@ The data is GSM8K's first records, and its last ones are held out. Every loss co
 import argparse
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 
-from common import ROOT
+from common import ROOT, in_new_process
 from safetensors.torch import load_file, save_file
 
+from torchtitan_packing.cli.main import main as run_command
 from torchtitan_packing.data.open import read_records
+from torchtitan_packing.train import main as train
 
 
-def command(*words: object) -> str:
-    line = [sys.executable, "-m", "torchtitan_packing", *map(str, words)]
-    result = subprocess.run(line, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return result.stdout
+def output_of(name: str, flags: list[str]) -> str:
+    with redirect_stdout(StringIO()) as output, redirect_stderr(StringIO()) as log:
+        status = train(flags) if name == "train" else run_command([name, *flags])
+    if status:
+        sys.exit(output.getvalue() + log.getvalue())
+    return output.getvalue()
+
+
+def command(name: str, *flags: object) -> str:
+    return in_new_process(output_of, name, list(map(str, flags)))
 
 
 def write_chats(file: Path, records: list[dict[str, str]]) -> None:
@@ -57,6 +64,10 @@ def main() -> None:
         "--records", type=int, default=48, help="how many to train on; half as many are held out"
     )
     args = parser.parse_args()
+    if not Path(args.data).exists():
+        parser.error(
+            f"{args.data} is absent. Pass --data with a file whose records have a question and an answer."
+        )
     records = list(read_records(args.data))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -80,7 +91,7 @@ def main() -> None:
             for output in "default", "again":
                 command("export", *job, "--output", run / output)
             command("export", *job, "--output", run / "nearest", "--checkpoint.export_dtype", "float32")
-            round_to_nearest(run / "nearest")
+            in_new_process(round_to_nearest, run / "nearest")
 
             [checkpoint] = run.glob("checkpoint/step-*")
             trained = loss_of(checkpoint, held_out)

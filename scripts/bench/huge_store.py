@@ -5,6 +5,7 @@ The rank runs in a process of its own, once from the start and once from the mer
 
 import argparse
 import json
+import math
 import multiprocessing
 import sys
 import time
@@ -67,16 +68,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seq-len", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument(
+        "--window", type=float, default=1e8, help="consecutive tokens whose chunks are counted"
+    )
     options = parser.parse_args()
     chunk_records = (1 << 20) // ComputedStore.record_tokens
     server = ComputedStore(HuggingFaceTokenizer("builtin"), PARTS, CHUNKS_OF_A_PART, chunk_records)
     print(f"{PARTS * CHUNKS_OF_A_PART << 20:,} tokens")
     with server.serving():
-        window = 100_000_000 // options.seq_len
+        window = math.ceil(options.window / options.seq_len)
         places, state = all_ranks(options.seq_len, (2 * window // RANKS + 1) * RANKS, chunk_records)
-        starts = range(0, len(places) - window, window // 20)
+        starts = range(0, len(places) - window, math.ceil(window / 20))
         fewest = min(len(set().union(*places[start : start + window])) for start in starts)
-        print(f"100M consecutive tokens come from at least {fewest} chunks")
+        print(f"{options.window:,.0f} consecutive tokens come from at least {fewest} chunks")
         print(
             f"the state of {len(state['lanes'])} lanes has {len(json.dumps(state)) / 1e6:.2f} MB", flush=True
         )

@@ -90,7 +90,7 @@ def one_epoch(path: Path, order: Any, tokenizer_path: str, repeats: int) -> tupl
     states = [dataset.state_dict() for row, _ in enumerate(dataset) if row % 100 == 0]
     peak = peak_mb()
     seconds = []
-    late = states[len(states) // 4 : -1]
+    late = states[len(states) // 4 : -1] or states  # A short text has only one state.
     for state in late[:: max(len(late) // (2 * repeats), 1)]:
         started = time.perf_counter()
         resumed = HuggingFaceTextDataset(path, None, tokenizer, SEQ_LEN, packing=packing, state=state)

@@ -15,10 +15,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from tests.support.memory import peak_megabytes
 from torchtitan_packing.segments import mask_from_seq_lens, positions_from_seq_lens
 
-# Rows, row length, and the goal for the ratio of speeds.
-CASES = [(8, 2048, 5), (2, 8192, 30)]
-LONG_ROW = 131072
-BATCHES = 30
+# The goal for the ratio of speeds at a row length.
+GOALS = {2048: 5, 8192: 30}
 LISTS = [
     f"{full}{side}_{part}"
     for full in ("", "full_")
@@ -37,8 +35,8 @@ def peer_mask(document_BT: Tensor) -> BlockMask:
     return compiled_create_block_mask(same_document, rows, None, length, length, device="cpu")
 
 
-def compare(documents: list[list[int]], rows: int, seq_len: int) -> dict[str, float]:
-    seq_lens = [batch["seq_lens"] for batch, _ in packed_batches(documents, rows, seq_len, BATCHES)]
+def compare(documents: list[list[int]], rows: int, seq_len: int, batches: int) -> dict[str, float]:
+    seq_lens = [batch["seq_lens"] for batch, _ in packed_batches(documents, rows, seq_len, batches)]
     indices = [(positions_from_seq_lens(lengths) == 0).cumsum(1, dtype=torch.int32) for lengths in seq_lens]
     for lengths, document_BT in zip(seq_lens, indices):
         ours, theirs = mask_from_seq_lens(lengths), peer_mask(document_BT)
@@ -46,26 +44,33 @@ def compare(documents: list[list[int]], rows: int, seq_len: int) -> dict[str, fl
             if not torch.equal(getattr(ours, name), getattr(theirs, name)):
                 raise SystemExit(f"{name} differs from create_block_mask's at {rows} x {seq_len}")
     runs = {"ours": lambda n: mask_from_seq_lens(seq_lens[n]), "peer": lambda n: peer_mask(indices[n])}
-    return medians(seconds_by_turns(runs, BATCHES))
+    return medians(seconds_by_turns(runs, batches))
 
 
 def main() -> None:
-    documents = web_documents(parser(__doc__).parse_args())
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; medians of {BATCHES} batches")
-    for rows, seq_len, goal in CASES:
-        seconds = compare(documents, rows, seq_len)
+    options = parser(__doc__)
+    options.add_argument("--seq-len", type=int, nargs="+", default=list(GOALS))
+    options.add_argument("--tokens", type=int, default=16384, help="in a batch, or one row if that is longer")
+    options.add_argument("--batches", type=int, default=30)
+    options.add_argument("--long-row", type=int, default=131072, help="the row whose memory is measured")
+    args = options.parse_args()
+    documents = web_documents(args)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; medians of {args.batches} batches")
+    for seq_len in args.seq_len:
+        rows = max(args.tokens // seq_len, 1)
+        seconds = compare(documents, rows, seq_len, args.batches)
+        goal = f" (goal {GOALS[seq_len]}x)" if seq_len in GOALS else ""
         print(
             f"{rows} x {seq_len}: ours {seconds['ours'] * 1e3:.2f} ms, compiled create_block_mask "
-            f"{seconds['peer'] * 1e3:.2f} ms, {seconds['peer'] / seconds['ours']:.1f}x (goal {goal}x), "
+            f"{seconds['peer'] * 1e3:.2f} ms, {seconds['peer'] / seconds['ours']:.1f}x{goal}, "
             "same block lists"
         )
-    seq_lens = packed_batches(documents, 1, LONG_ROW, 1)[0][0]["seq_lens"]
+    seq_lens = packed_batches(documents, 1, args.long_row, 1)[0][0]["seq_lens"]
     megabytes = peak_megabytes(lambda: mask_from_seq_lens(seq_lens))
     start = time.perf_counter()
     mask_from_seq_lens(seq_lens)
-    print(
-        f"1 x {LONG_ROW}: {(time.perf_counter() - start) * 1e3:.0f} ms, peak {megabytes:.0f} MB (goal 200 MB)"
-    )
+    milliseconds = (time.perf_counter() - start) * 1e3
+    print(f"1 x {args.long_row}: {milliseconds:.0f} ms, peak {megabytes:.0f} MB (goal 200 MB)")
 
 
 if __name__ == "__main__":

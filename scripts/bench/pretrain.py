@@ -5,7 +5,9 @@ loss and Muon. Both have the same sizes, batch and shape of schedule, and for ea
 weights. Each tunes its learning rate on seed 0. The target is what the peer reaches after `--steps`. We train
 shorter runs, each with a whole schedule of its own, and interpolate between them. Time runs from the first
 batch to the last update, so it leaves out our tokenizing, which comes first.
-It takes about 4 minutes on one core.
+
+The default takes about 4 minutes on one core. Runs so short barely leave the loss's first plateau, which inflates
+the ratios, so raise `--steps` before you rely on them. Published gains of Muon are much smaller at scale.
 """
 
 import json

@@ -58,11 +58,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--transformers4", required=True, metavar="DIR")
     parser.add_argument("--converter", type=Path, metavar="FILE")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     args = parser.parse_args()
+    models = {name: MODELS[name] for name in args.models}
     with tempfile.TemporaryDirectory() as root:
         data, exports = Path(root, "data.jsonl"), {}
         data.write_text(json.dumps({"text": PROMPT + ANSWER}) + "\n")
-        for name, hub_id in MODELS.items():
+        for name, hub_id in models.items():
             for way, flags in WAYS.items():
                 output = exports[f"{name}, {way}"] = f"{root}/{name}-{way}"
                 job = [*JOB.split(), *flags.split(), "--job.dump_folder", f"{output}-run"]
@@ -82,7 +84,7 @@ def main() -> int:
             print(f"{name}: the logits differ by {error:.0e}, and the text is {text!r}", flush=True)
             if args.converter:
                 print(f"  llama.cpp: {in_llama_cpp(folder, args)}", flush=True)
-        for name, hub_id in MODELS.items() if args.converter else ():
+        for name, hub_id in models.items() if args.converter else ():
             base = shutil.copytree(model_folder(hub_id, "model.safetensors"), f"{root}/{name}")
             print(f"{name}, as released, in llama.cpp: {in_llama_cpp(base, args)}", flush=True)
     return 0 if agree else 1

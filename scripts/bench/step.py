@@ -22,6 +22,7 @@ from torchtitan_packing.model.loss import chunked_cross_entropy
 
 # Rows a batch, batches timed, and the goal for the ratio of speeds.
 CASES = {2048: (2, 5, 1.1), 8192: (1, 3, 1.5)}
+OTHER_LENGTHS = (1, 3, 1)
 
 
 def our_step(model: Decoder, batches: list[Batch], turn: int = 0) -> None:
@@ -39,7 +40,7 @@ def titan_step(model: Transformer, batches: list[Batch], turn: int = 0) -> None:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--seq-len", type=int, nargs="+", choices=CASES, default=list(CASES))
+    options.add_argument("--seq-len", type=int, nargs="+", default=list(CASES))
     options.add_argument("--batches", type=int, help="batches to time at each length")
     options.add_argument("--cpu-time", action="store_true", help="use processor time, for a busy machine")
     args = options.parse_args()
@@ -50,7 +51,7 @@ def main() -> None:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     print(f"{'rows':>10} {'':>11} {'tokens/s':>9} {'peak MB':>8}")
     for seq_len in args.seq_len:
-        rows, count, goal = CASES[seq_len]
+        rows, count, goal = CASES.get(seq_len, OTHER_LENGTHS)
         batches = packed_batches(documents, rows, seq_len, args.batches or count)
         # torchtitan's trainer cuts the RoPE table to the row length like this.
         llama3_args["debugmodel"].max_seq_len = seq_len

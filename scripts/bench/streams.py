@@ -64,6 +64,7 @@ CASES = {
     "64": Case(64, 8192),
     "1,024": Case(1024, 1024),
 }
+PEER = Case(64, 512)
 
 
 def peak_mb() -> float:
@@ -99,7 +100,7 @@ def _ours(folder: Path, tokenizer_path: str, case: Case) -> Figures:
     return figures._replace(shares_tokenized=tokenized / tokens)
 
 
-def _torchtitan(folder: Path, tokenizer_path: str, ranks: int) -> Figures:
+def _torchtitan(folder: Path, tokenizer_path: str, case: Case) -> Figures:
     """It streams the files as it does C4's. Each rank reads only its own, at the same rate on any number."""
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     os.environ["HF_DATASETS_CACHE"] = str(folder.parent / "cache")
@@ -114,8 +115,11 @@ def _torchtitan(folder: Path, tokenizer_path: str, ranks: int) -> Figures:
     text_datasets.DATASETS["web"] = DatasetConfig(str(folder), load, lambda record: record["text"])
     tokenizer = TitanTokenizer(tokenizer_path)
     started = time.perf_counter()
-    dataset = text_datasets.HuggingFaceTextDataset("web", None, tokenizer, SEQ_LEN, ranks // 2, ranks, True)
-    return _timed((labels.numel() for _, labels in StatefulDataLoader(dataset, BATCH)), 512, started)[0]
+    dataset = text_datasets.HuggingFaceTextDataset(
+        "web", None, tokenizer, SEQ_LEN, case.ranks // 2, case.ranks, True
+    )
+    batches = StatefulDataLoader(dataset, BATCH)
+    return _timed((labels.numel() for _, labels in batches), case.rows, started)[0]
 
 
 def write_web(folder: Path, documents: list[str]) -> Path:
@@ -221,7 +225,16 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--only", choices=CASES, nargs="+", default=list(CASES))
     arguments.add_argument("--repeats", type=int, default=3)
+    arguments.add_argument(
+        "--rows",
+        type=int,
+        help=f"timed in each case, a multiple of {2 * BATCH}. Few rows only check the script",
+    )
     options = arguments.parse_args()
+
+    def sized(case: Case) -> Case:
+        return case._replace(rows=options.rows or case.rows)
+
     tokenizer_path = str(tokenizer_folder(options))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([BatchSource.__module__])
@@ -229,9 +242,9 @@ def main() -> None:
         web = write_web(Path(folder), texts(options))
         runs: dict[str, list[Figures]] = {name: [] for name in ("torchtitan, 64", *options.only)}
         for _ in range(options.repeats):
-            runs["torchtitan, 64"].append(pool.apply(_torchtitan, (web, tokenizer_path, 64)))
+            runs["torchtitan, 64"].append(pool.apply(_torchtitan, (web, tokenizer_path, sized(PEER))))
             for name in options.only:
-                runs[name].append(pool.apply(_ours, (web, tokenizer_path, CASES[name])))
+                runs[name].append(pool.apply(_ours, (web, tokenizer_path, sized(CASES[name]))))
     medians = {name: Figures(*map(statistics.median, zip(*own))) for name, own in runs.items()}
     peer = medians["torchtitan, 64"]
     print(

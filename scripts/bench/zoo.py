@@ -228,6 +228,7 @@ def run_types(task: str, files: list[Path], jobs: int) -> None:
             print(
                 f"{file.stem}: {', '.join(f'{way} {outcome(text)}' for way, text in result.items() if text)}"
             )
+    gc.unfreeze()  # Extension modules report frozen objects as leaks.
 
 
 def outcome(text: str) -> str:
