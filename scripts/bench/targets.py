@@ -29,8 +29,9 @@ def typical_step(share: float, args: argparse.Namespace) -> tuple[float, int]:
             for _ in range(DOCUMENTS_PER_ROW * (args.steps + 1)):
                 ids = generator.choices(range(args.vocab_size), k=length)
                 print(json.dumps({"input_ids": ids, "labels": [-100] * context + ids[context:]}), file=file)
-        flags = f"""--model.flavor debugmodel --model.vocab_size {args.vocab_size} --activation_checkpoint.mode none
-            --training.steps {args.steps + 1} --training.seq_len {args.seq_len} --training.local_batch_size 1"""
+        flags = f"""--model.flavor debugmodel --model.vocab_size {args.vocab_size} --training.local_batch_size 1
+            --training.steps {args.steps + 1} --training.seq_len {args.seq_len}
+            --activation_checkpoint.mode none"""
         with our_trainer_taking_turns():
             _, *steps = trained_steps([*flags.split(), "--training.dataset", str(data)], Path(folder, "run"))
     return statistics.median(step["step_seconds"] for step in steps), steps[0]["targets"]

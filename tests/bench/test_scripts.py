@@ -5,10 +5,10 @@ import json
 import multiprocessing
 import os
 import re
-import runpy
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -28,7 +28,11 @@ def run_here(name, flags, variables):
         os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
     sys.path.insert(0, str(SCRIPTS))
     sys.argv = [name, *flags.split()]
-    runpy.run_path(str(SCRIPTS / name), run_name="__main__")
+    script = ModuleType("__main__")
+    script.__file__ = str(SCRIPTS / name)
+    # What a script's workers return is pickled under the second name, which runpy would not set.
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = script
+    exec(compile((SCRIPTS / name).read_text(), script.__file__, "exec"), vars(script))
 
 
 def run(name, flags, **variables):
@@ -37,7 +41,7 @@ def run(name, flags, **variables):
     context.set_forkserver_preload(PRELOADED)
     process = context.Process(target=run_here, args=(name, flags, {**os.environ, **variables}))
     process.start()
-    assert wait_for([process], 600) == [0], Path("errors").read_text()[-4000:]
+    assert wait_for([process], 300) == [0], Path("errors").read_text()[-4000:]
     return Path("output").read_text()
 
 
@@ -132,6 +136,13 @@ def test_isolate():
     assert numbers("#% padding", output)[0] > 0
 
 
+def test_loader(torchtitan):
+    speeds = numbers(r"\| # \| [\d.]+× \|", run("loader.py", f"{TEXT} --only speed --repeats 1"))
+    assert len(speeds) == 6
+    in_global_order, streamed, mixed = numbers("# rows", run("loader.py", f"{TEXT} --only fill"))
+    assert in_global_order == streamed == mixed / 25
+
+
 def test_loading():
     output = run("loading.py", "--layers 1 --ranks 2")
     [whole] = numbers("weights take # MB", output)
@@ -164,6 +175,13 @@ def test_pretrain(torchtitan):
     assert Path("plot.png").stat().st_size
 
 
+def test_raw_text(torchtitan):
+    output = run("raw_text.py", f"{TEXT} --only speed memory ids --repeats 1")
+    assert re.search(r"\| ours .* \| torchtitan ", output)
+    assert numbers("#× the distinct text", output) == [1, 10]
+    assert numbers(r"fastokens \| # of", output) == [0]
+
+
 def test_shared_prefixes(tiny_model):
     write_chats()
     output = run("shared_prefixes.py", "--model model --data records.jsonl --timed-tokens 1")
@@ -177,6 +195,18 @@ def test_step(torchtitan):
     [theirs] = numbers(r"torchtitan +\d+ +#", output)
     [ours] = numbers(r"ours +\d+ +#", output)
     assert 24 < ours < 1.5 * theirs  # The weights alone take 24 MB.
+
+
+def test_stragglers():
+    output = run("stragglers.py", "--shared absent --tokenizer builtin --rows 16 --steps 0")
+    as_they_come, balanced, grouped = numbers(r"8 x 2 \| 1 \| # \| # \| #", output)
+    assert as_they_come > max(balanced, grouped) >= 1
+
+
+def test_streams(torchtitan):
+    output = run("streams.py", f"{TEXT} --only 64 --repeats 1 --rows 16")
+    theirs, ours = numbers("#%", output)
+    assert theirs == 100 and ours > 99
 
 
 def test_targets():
