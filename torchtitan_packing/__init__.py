@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from torchtitan_packing.segments import positions_from_attention_mask as positions_from_attention_mask
     from torchtitan_packing.segments import positions_from_seq_lens as positions_from_seq_lens
 
+__version__ = "0.4.0"
+
 _MODULES = {
     "Decoder": "model.decoder.model",
     "DecoderConfig": "model.decoder.config",

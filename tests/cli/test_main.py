@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,15 @@ def test_help_does_not_import_torch(command):
 def test_every_exported_name_can_be_imported():
     assert all(getattr(torchtitan_packing, name).__name__ == name for name in torchtitan_packing.__all__)
     assert not hasattr(torchtitan_packing, "no_such_name")
+
+
+def test_the_version_is_the_changelogs_newest(capsys):
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    newest = re.search(r"^## (\S+)", changelog, re.MULTILINE)[1]
+    with pytest.raises(SystemExit, match="^0$"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"torchtitan-packing {newest}\n"
+    assert torchtitan_packing.__version__ == newest
 
 
 def test_train_refuses_a_number_of_ranks_that_is_none(monkeypatch, capsys):

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.training.launch import ENVIRONMENT, PATIENCE, documents, flags_for, train, write_records
 from tests.training.test_trainer import mean_loss, model_from
-from torchtitan_packing import HuggingFaceTokenizer, UserError
+from torchtitan_packing import HuggingFaceTokenizer, UserError, __version__
 from torchtitan_packing.cli.main import main
 from torchtitan_packing.config import parse_config
 
@@ -129,6 +129,7 @@ def test_the_folder_keeps_the_config_the_log_and_each_start(run):
     assert first["config"]["training"]["steps"] == 3 and torch.__version__.startswith(
         first["versions"]["torch"]
     )
+    assert first["versions"]["torchtitan-packing"] == __version__
     assert json.loads((run.folder / "job_config.json").read_text())["training"]["steps"] == 7
     log = (run.folder / "train.log").read_text()
     assert log.count("step:  1 ") == 2 and log.count("step:  7 ") == 2  # training and validation

@@ -188,6 +188,13 @@ def test_sources_shares_epochs_and_losses_are_reported(tmp_path):
     assert re.search(r"small.jsonl: 2\d.\d% of the tokens, epoch \d+.*empty \d+, truncated \d+", run.output)
 
 
+def test_the_log_does_not_pass_prepared_tokens_off_as_trained_ones(tmp_path):
+    data = write_records(tmp_path / "data.jsonl", documents(500))
+    run = train(tmp_path, f"--training.dataset {data} --training.steps 1")
+    [prepared] = re.findall(r"Prepared, whether or not yet trained on: .*tokens ([\d,]+)", run.output)
+    assert int(prepared.replace(",", "")) > 10 * run.lines[-1]["tokens_seen"]
+
+
 def slow_down_the_loader():
     make_step = StepLoader._step
     StepLoader._step = lambda *args: time.sleep(0.3) or make_step(*args)

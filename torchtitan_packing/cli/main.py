@@ -6,6 +6,7 @@ import logging
 import sys
 from functools import partial
 
+from torchtitan_packing import __version__
 from torchtitan_packing.cli import train
 from torchtitan_packing.cli.arguments import COMMANDS, parser_of
 from torchtitan_packing.config.parse import parse_command_config
@@ -34,6 +35,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="torchtitan-packing", description="Each command takes the trainer's config file and flags."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

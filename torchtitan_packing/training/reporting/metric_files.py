@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from torchtitan_packing import __version__
 from torchtitan_packing.config.saved import SAVED_CONFIG, STARTS
 from torchtitan_packing.config.sections import Metrics
 from torchtitan_packing.errors import UserError, writing
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 # The packages that can change a token, a row or a gradient.
-_PACKAGES = "torchtitan-packing torch triton tokenizers fastokens jinja2 numpy datasets transformers peft"
+_PACKAGES = "torch triton tokenizers fastokens jinja2 numpy datasets transformers peft"
 
 
 def record_start(folder: Path, config: dict[str, Any], ranks: Ranks, step: int, seed: int) -> None:
@@ -34,7 +35,7 @@ def record_start(folder: Path, config: dict[str, Any], ranks: Ranks, step: int, 
         "seed": seed,
         "ranks": ranks.size,
         "device": torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu",
-        "versions": {"python": platform.python_version()}
+        "versions": {"python": platform.python_version(), "torchtitan-packing": __version__}
         | {name: package.version for name, package in installed.items() if package},
         "config": config,
     }

@@ -160,7 +160,10 @@ class Reporter:
             share = figures.pop("share")
             epoch = figures.pop("epoch")
             read = ", ".join(f"{key} {count:,}" for key, count in figures.items() if count)
-            line = f"Data {name}: {share:.1%} of the tokens, epoch {epoch}. Read so far: {read}."
+            line = (
+                f"Data {name}: {share:.1%} of the tokens, epoch {epoch}. "
+                f"Prepared, whether or not yet trained on: {read}."
+            )
             if self._data_lines.get(name) != line and any(self._tokens):
                 self._data_lines[name] = line
                 logger.info("%s", line)
