@@ -31,6 +31,10 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*
 GUIDES = [ROOT / "README.md", *sorted(ROOT.glob("docs/recipes/*.md"))]
 CONFIGS = sorted(ROOT.glob("configs/**/*.toml"))
 
+MOST_WORDS = 20_000
+# The heading from which a script writes the page.
+GENERATED_FROM = {"config.md": "# Config reference", "models.md": "## Every type"}
+
 STEP_DIVISOR = 50
 # As in `steps = 300`, `keep_steps = [200]`, `--step 200`, `step-200` and `--average 100,200`.
 STEP_NUMBERS = re.compile(r"((?:steps?|interval|freq|average)(?: = \[?|[ =-]))(\d[\d_]*(?:(?:, ?| )\d+)*)")
@@ -90,6 +94,20 @@ def test_every_page_that_the_code_names_exists():
     files = [*CONFIGS, *ROOT.glob("scripts/**/*.py"), *ROOT.glob("torchtitan_packing/**/*.py")]
     links = {link for file in files for link in re.findall(r"docs/[\w/-]+\.md(?:#[\w-]+)?", file.read_text())}
     assert links and [link for link in links if not leads_somewhere(link, ROOT / "README.md")] == []
+
+
+def prose(page):
+    """The page without its tables, if a script writes those."""
+    text = page.read_text()
+    if page.name not in GENERATED_FROM:
+        return text
+    written, heading, generated = text.partition(GENERATED_FROM[page.name])
+    return written + heading + re.sub(r"^\|.*", "", generated, flags=re.MULTILINE)
+
+
+def test_the_manual_stays_short():
+    words = {page.name: len(prose(page).split()) for page in PAGES if page.name != "CHANGELOG.md"}
+    assert sum(words.values()) < MOST_WORDS, words
 
 
 def test_a_broken_link_would_be_found(tmp_path):

@@ -10,6 +10,9 @@ start weighs most. Each of the two is watched in turn:
 2. It is run alone, which may differ by rounding.
 
 A row with branches gets both tests, and a third: a branch must move when the tokens that it shares change.
+
+The check runs in `eval()` mode, in which Mamba 2's fused scan starts a new chunk for each document. In training,
+documents share chunks, which changes only the rounding.
 """
 
 import math

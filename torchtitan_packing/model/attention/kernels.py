@@ -1,4 +1,9 @@
-"""The kernel behind a backend. For varlen on CUDA, torch brings FlashAttention 2, and can take a newer one."""
+"""The kernel behind a backend. For varlen on CUDA, torch brings FlashAttention 2, and can take a newer one.
+
+`auto` prefers varlen because, in MagiAttention's published charts for packed documents at 8K on an H100,
+FlashAttention 3 is about 2.7 times as fast as FlexAttention, and FlashAttention 2 about 1.7 times. In a whole
+step on web text, attention is so small a part that FlexAttention and FlashAttention 2 take the same time.
+"""
 
 import logging
 from itertools import product

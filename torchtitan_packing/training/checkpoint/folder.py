@@ -1,6 +1,6 @@
 """Checkpoints as files: finding them, checking them, and reading what they say of the run.
 
-Nothing here needs a process group. docs/checkpoints.md states the format.
+Nothing here needs a process group. docs/formats.md states the format.
 """
 
 import hashlib
