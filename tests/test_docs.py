@@ -106,7 +106,7 @@ def prose(page):
 
 
 def test_the_manual_stays_short():
-    words = {page.name: len(prose(page).split()) for page in PAGES if page.name != "CHANGELOG.md"}
+    words = {page: len(prose(page).split()) for page in PAGES if page.name != "CHANGELOG.md"}
     assert sum(words.values()) < MOST_WORDS, words
 
 
