@@ -47,8 +47,10 @@ def sums(rng: random.Random) -> str:
 def chat(rng: random.Random) -> list[dict[str, str]]:
     berth = rng.randrange(len(BOATS))
     answer = f"Harbour office here. Your {BOATS[berth]} goes to berth {berth + 1}. Over."
+    question = rng.choice(QUESTIONS).format(BOATS[berth])
+    crew = rng.randint(2, 99)  # Chats must differ, since validation.fraction keeps duplicates on one side.
     return [
-        {"role": "user", "content": rng.choice(QUESTIONS).format(BOATS[berth])},
+        {"role": "user", "content": f"We are {crew} aboard. {question}"},
         {"role": "assistant", "content": answer},
     ]
 

@@ -1,4 +1,8 @@
-"""Finds the tokens of a run that its base model may never have learnt."""
+"""Finds the tokens of a run that its base model may never have learnt.
+
+Those are the tokens that the base model's tokenizer lacks, its added tokens other than white space, and the
+special tokens in the chat template or in the first 16 records of the 8 largest sources.
+"""
 
 from typing import Any
 
