@@ -56,6 +56,8 @@ class OpenBlock(NamedTuple):
 
 
 def block_tokens(stage: Stage, source: SourceState) -> int:
+    """A block has `packing.window_rows` rows, and fewer for a light source, for long rows and in many lanes."""
+
     def tokens(rows: int, longest_row: int) -> int:
         rows = max(int(rows * min(source.share / _FULL_SHARE, 1)), min(rows, _LEAST_BLOCK_ROWS))
         return rows * min(stage.seq_len, longest_row)

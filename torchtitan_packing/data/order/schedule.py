@@ -102,7 +102,8 @@ def sorted_strip(
 ) -> dict[int, int]:
     """Reorders the rows of `group` that lie where `row` does in their runs, so that a run has rows of like cost.
 
-    Returns, for each of those rows, the row that takes its place. That is always one of the same kind.
+    Returns, for each of those rows, the row that takes its place. That is always one of the same kind, so
+    the weights of a mix hold.
     """
     strips = -(-run_rows // _STRIP_ROWS)
     strip = row % run_rows * strips // run_rows

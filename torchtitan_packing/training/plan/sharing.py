@@ -1,7 +1,7 @@
 """What an unset `packing.share_prefixes` becomes, and how much room an unset row length leaves for trees.
 
 Both follow from trials, in which a sample of the data is laid out in rows. On a GPU, `fit.py` leaves out those
-that would not fit the card.
+that would not fit the card. `inspect` knows no card before the run's first start, and so keeps them all.
 """
 
 from collections.abc import Callable, Sequence
