@@ -1,11 +1,16 @@
+import atexit
 import gc
 import logging
 import os
+import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests.support.forked import python_command
 
 # The GPU report runs its tests on machines that lack hypothesis.
 if find_spec("hypothesis"):
@@ -21,6 +26,15 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+# With more ranks than cores, a thread of gloo's that wakes up takes the core from the one whose lock it needs,
+# and then spins. Under this policy, which child processes inherit, it waits for its turn.
+if sys.platform == "linux":
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection():
+    gc.disable()  # The imports make many objects and little garbage.
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -31,10 +45,9 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Every full collection would otherwise walk all the libraries that the tests import.
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()  # Extension modules report frozen objects as leaks.
+    gc.set_threshold(20_000)  # At the default of 700, collecting takes a fifth of a test that compiles.
+    gc.enable()
+    atexit.register(gc.unfreeze)  # Extension modules report frozen objects as leaks.
 
 
 @pytest.fixture(scope="session")
@@ -61,10 +74,23 @@ def hub_model():
     return fetch
 
 
+@pytest.fixture(scope="session")
+def python(tmp_path_factory):
+    """A `python` command with torch and transformers imported already. Signals do not reach what it runs."""
+    with python_command(tmp_path_factory.mktemp("python")) as command:
+        yield command
+
+
+@pytest.fixture(scope="session")
+def working_folders(tmp_path_factory):
+    """These have a parent of their own, as pytest lists all of its temporary folders to number a new one."""
+    return tmp_path_factory.mktemp("cwd")
+
+
 @pytest.fixture(autouse=True)
-def empty_working_folder(tmp_path_factory, monkeypatch):
+def empty_working_folder(working_folders, monkeypatch):
     """No test sees what a run has left in the checkout, such as `outputs/`."""
-    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.chdir(tempfile.mkdtemp(dir=working_folders))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).resolve().parents[1]), prepend=os.pathsep)
 
 

@@ -23,6 +23,8 @@ MEMORY_LIMIT = 6 * 2**30  # A full-size job that is run by mistake fails, and sp
 
 
 def run_as_python(arguments):
+    if arguments[0] == "-u":  # torchrun gives this to its ranks.
+        arguments = arguments[1:]
     first, *rest = arguments
     sys.path.insert(0, os.getcwd() if first.startswith("-") else os.path.dirname(os.path.abspath(first)))
     sys.argv = rest if first in ("-m", "-c") else arguments
@@ -62,9 +64,9 @@ class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
     request_queue_size = 64
 
 
-def serve(address):
+def serve(address, announce=lambda: print("listening", flush=True)):
     with Server(address, Command) as server:
-        print("listening", flush=True)
+        announce()
         for module in PRELOADED:
             importlib.import_module(module)
         # torchrun reads the call stack for its event log, which takes a second with so many modules loaded.

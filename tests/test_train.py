@@ -32,7 +32,7 @@ def ended(folder, *jobs):
     return Run(folder, statuses, "".join(log.read_text() for _, log in jobs), metrics(folder))
 
 
-def test_sigterm_to_torchrun_saves_and_the_script_resumes_bit_for_bit(tmp_path, unbroken):
+def test_sigterm_to_torchrun_saves_and_the_script_resumes_bit_for_bit(tmp_path, unbroken, python):
     log = tmp_path / "log"
     # Steps without end, so that the signal cannot come too late; the schedule is the unbroken run's.
     process = spawn(
@@ -48,7 +48,8 @@ def test_sigterm_to_torchrun_saves_and_the_script_resumes_bit_for_bit(tmp_path, 
 
     script = [ROOT / "scripts/run_train.sh", *flags_for(tmp_path, [JOB, "--validation.no_enable"])]
     demo = str(ROOT / "torchtitan_packing/assets/demo.toml")
-    run = ended(tmp_path, (spawn(script, log, NGPU="2", LOG_RANK="0,1", CONFIG_FILE=demo), log))
+    process = spawn(script, log, NGPU="2", LOG_RANK="0,1", CONFIG_FILE=demo, PYTHON_EXEC=python)
+    run = ended(tmp_path, (process, log))
     assert run.statuses == [0] and "[rank1]" in run.output and "on 2 cpu rank(s)" in run.output, run.output
     assert run.exact == unbroken.exact and not differing(run.tensors(30), unbroken.tensors(30))
 
@@ -68,7 +69,7 @@ def test_the_script_ends_a_mistake_with_one_message(tmp_path):
     assert run.statuses == [1] and "absent.toml cannot be read" in launch.only_error(run.output)
 
 
-def test_two_nodes_train_with_hsdp_and_resume(tmp_path, unbroken):
+def test_two_nodes_train_with_hsdp_and_resume(tmp_path, unbroken, python):
     flags = f"{JOB} --parallelism.data_parallel_replicate_degree 2 --lr_scheduler.total_steps 30"
     flags += " --training.local_batch_size 1"
     train(tmp_path, flags, "--training.steps 2", ranks=4)
@@ -77,7 +78,8 @@ def test_two_nodes_train_with_hsdp_and_resume(tmp_path, unbroken):
     )
     logs = [tmp_path / f"node{node}.log" for node in range(2)]
     commands = [
-        torchrun(tmp_path, flags, "--training.steps 4", options=f"{options}{node}") for node in range(2)
+        torchrun(tmp_path, flags, "--training.steps 4", python=python, options=f"{options}{node}")
+        for node in range(2)
     ]
     run = ended(tmp_path, *((spawn(command, log), log) for command, log in zip(commands, logs)))
     assert run.statuses == [0, 0] and "after step 2" in run.output and run.saved == ["step-2", "step-4"], (

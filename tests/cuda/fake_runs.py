@@ -38,6 +38,7 @@ def train(flags, ranks=1, fault=None):
     steps, log = [], io.StringIO()
     advance, probe = trainer.Trainer._advance, job.probe_isolation
     gc.collect()
+    gc.freeze()  # Later collections need not walk the libraries and the compiler's caches again.
     left_by_earlier_runs = DEVICE.live
 
     def watched(self, step, data, *rest):

@@ -3,9 +3,11 @@
 Triton's interpreter then runs the very kernels that a GPU would compile. `launch.call` imports it first of all.
 """
 
+import gc
 import os
 
 os.environ["TRITON_INTERPRET"] = "1"
+gc.set_threshold(100_000)  # The imports and the compiler make many objects and little garbage.
 
 # ruff: noqa: E402
 import importlib

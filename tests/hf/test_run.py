@@ -1,5 +1,4 @@
 import json
-import os
 import runpy
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import pytest
 import torch
 
 from tests.hf.models import CHAT_TEMPLATE, SEP, document, tiny_model, tiny_tokenizer, transformers
+from tests.training.launch import launcher
 from torchtitan_packing import UserError
 from torchtitan_packing.hf import PackedCausalLMCollator, trainer
 from torchtitan_packing.hf import run as run_module
@@ -309,7 +309,8 @@ def test_an_attention_that_drops_the_mask_is_refused(run, monkeypatch):
 
 # A thread of gloo's that outlives the script aborts the process now and then, on a busy machine.
 WITHOUT_LEFT_THREADS = """
-import pathlib, runpy, sys
+import datasets, pathlib, runpy, sys
+datasets.config.HF_DATASETS_CACHE = sys.argv.pop(1)
 try:
     runpy.run_path(sys.argv.pop(1), run_name="__main__")
 finally:
@@ -317,18 +318,16 @@ finally:
 """
 
 
-def test_the_script_on_two_ranks_counts_every_target_once(folder, tmp_path):
+def test_the_script_on_two_ranks_counts_every_target_once(folder, tmp_path, python):
     flags = (
         "--model_name_or_path llama --train_file text.jsonl --validation_file text.jsonl --packing --use_cpu "
         "--do_train --do_eval --max_steps 1 --learning_rate 0 --packing_seq_length 40 "
         "--per_device_train_batch_size 1 --gradient_accumulation_steps 2 --per_device_eval_batch_size 3 "
         "--logging_steps 1"  # or train_loss is only the first rank's share
     )
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    script = ["--no-python", sys.executable, "-c", WITHOUT_LEFT_THREADS, SCRIPTS / "run_clm.py"]
-    command = [*launcher, *script, *flags.split(), "--output_dir", tmp_path]
-    environment = os.environ | {"HF_DATASETS_CACHE": str(tmp_path / "cache"), "OMP_NUM_THREADS": "1"}
-    subprocess.run(command, cwd=folder, env=environment, check=True, timeout=300)
+    script = ["--no-python", python, "-c", WITHOUT_LEFT_THREADS, tmp_path / "cache", SCRIPTS / "run_clm.py"]
+    command = [*launcher(python), *script, *flags.split(), "--output_dir", tmp_path]
+    subprocess.run(command, cwd=folder, check=True, timeout=300)
     metrics = json.loads((tmp_path / "all_results.json").read_text())
     expected = loss_alone(tiny_model("llama"))
     assert metrics["eval_targets"] == TARGETS

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from tests.data.streams import plain, rows
 from tests.hf.models import CHAT_TEMPLATE, PAD, SEP, document, tiny_model, tiny_tokenizer, transformers
+from tests.training.launch import launcher
 from torchtitan_packing import HuggingFaceTextDataset, PackingConfig, SourceConfig, UserError
 from torchtitan_packing.hf import PackedCausalLMCollator, StreamMixin, isolate
 
@@ -251,9 +252,8 @@ def one_of_two_ranks(folder):
     (folder / f"{rank}.json").write_text(json.dumps(found))
 
 
-def test_two_processes_see_each_row_once_and_resume_on_one(tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    subprocess.run([*launcher, "-m", "tests.hf.test_stream", tmp_path], check=True, timeout=600)
+def test_two_processes_see_each_row_once_and_resume_on_one(tmp_path, python):
+    subprocess.run([*launcher(python), "-m", "tests.hf.test_stream", tmp_path], check=True, timeout=600)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     model, finite, endless = tiny_model("llama"), rows(stream()), rows(stream(**LANES), 16)
     assert len(finite) % 6

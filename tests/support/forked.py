@@ -4,18 +4,24 @@ import gc
 import multiprocessing
 import os
 import secrets
+import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
-from tests.preloaded import PRELOADED
+from tests import preloaded
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(PRELOADED)
+_CONTEXT.set_forkserver_preload([*preloaded.PRELOADED, "s3fs"])
+# Libraries read these as they are imported, which is in the server.
+_ON_ONE_CORE = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 _PORTS: set[int] = set()
 
 
@@ -41,9 +47,27 @@ def start_ranks(
     processes: list[BaseProcess] = []
     for rank in range(ranks):
         variables = world | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
-        processes.append(_CONTEXT.Process(target=_rank, args=(argv, variables, log, prepare), daemon=True))
-        processes[-1].start()
+        processes.append(_fork(_rank, argv, variables, log, prepare))
     return processes
+
+
+@contextmanager
+def python_command(folder: Path) -> Iterator[str]:
+    """Gives the path of a program that stands in for `python`. tests/preloaded.py says how it differs."""
+    address = str(folder / "socket")
+    program = folder / "python"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -IS "{preloaded.__file__}" "{address}" "$@"\n')
+    program.chmod(0o755)
+    reader, writer = _CONTEXT.Pipe(duplex=False)
+    with writer:
+        server = _fork(_serve, address, writer)
+    with reader:
+        group = reader.recv()
+    try:
+        yield str(program)
+    finally:
+        os.killpg(group, signal.SIGKILL)
+        server.join()
 
 
 def wait_for(processes: list[BaseProcess], seconds: float) -> list[int | None]:
@@ -58,13 +82,27 @@ def wait_for(processes: list[BaseProcess], seconds: float) -> list[int | None]:
     return statuses
 
 
+def _fork(function: Callable[..., None], *args: Any) -> BaseProcess:
+    with mock.patch.dict(os.environ, _ON_ONE_CORE):
+        forkserver.ensure_running()
+    process = _CONTEXT.Process(target=function, args=args, daemon=True)
+    process.start()
+    return process
+
+
+def _serve(address: str, writer: Any) -> None:
+    os.setpgrp()  # One signal then ends the server and any command that hangs.
+    multiprocessing.current_process().daemon = False  # A command may start processes of its own.
+    preloaded.serve(address, announce=lambda: writer.send(os.getpgrp()))
+
+
 def _rank(argv: list[str], variables: dict[str, str], log: Path, prepare: Callable[[], None] | None) -> None:
     import torch
 
     from torchtitan_packing.train import main
 
     gc.freeze()  # A collection would copy every page of the preloaded modules.
-    os.environ.update({"CUDA_VISIBLE_DEVICES": "", "LOG_RANK": ""} | variables)
+    os.environ.update(_ON_ONE_CORE | {"LOG_RANK": ""} | variables)
     torch.set_num_threads(1)
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)

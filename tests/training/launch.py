@@ -22,6 +22,7 @@ PATIENCE = 240
 SMALL = "--debug.seed 1 --training.seq_len 32 --training.steps 6 --packing.window_rows 8"
 # These hold whatever the data and the model.
 AS_IN_THE_DEMO = "--checkpoint.no_enable --lr_scheduler.warmup_steps 5 --metrics.log_freq 1"
+TWO_RANKS = "--standalone --nproc_per_node=2"
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -105,9 +106,13 @@ def spawn(command, log, **variables):
         return subprocess.Popen(command, stdout=file, stderr=file, cwd=ROOT, env=ENVIRONMENT | variables)
 
 
-def torchrun(folder, *flags, options="--standalone --nproc_per_node=2"):
-    command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
-    return [*command, "-m", "torchtitan_packing.train", *flags_for(folder, flags)]
+def launcher(python=sys.executable, options=TWO_RANKS):
+    """The start of a torchrun command, in which `python` runs both torchrun and its ranks."""
+    return ["env", f"PYTHON_EXEC={python}", python, "-m", "torch.distributed.run", *options.split()]
+
+
+def torchrun(folder, *flags, python=sys.executable, options=TWO_RANKS):
+    return [*launcher(python, options), "-m", "torchtitan_packing.train", *flags_for(folder, flags)]
 
 
 def wait_for_text(log, text):

@@ -65,7 +65,7 @@ def flags_of(root, case, ranks=1):
 
 
 def run_all(commands, ports):
-    """Importing transformers costs more than these runs, so one process makes them all."""
+    """One process makes all of these runs, so that torch's caches are filled only once."""
     last_port = os.environ.get("MASTER_PORT", "")
     for flags, port in zip(commands, ports):
         os.environ["MASTER_PORT"] = str(port)
@@ -219,7 +219,7 @@ def test_gpt2_learns_a_sentence_with_and_without_lora_and_its_exports_say_it(tmp
         data,
     ]
     short = "--training.seq_len 16 --training.global_batch_size 1 --training.steps 6"
-    short += " --lr_scheduler.warmup_steps 1"
+    short += " --lr_scheduler.warmup_steps 1 --model.overrides {n_layer=1}"
     saving = "--lr_scheduler.decay_ratio 0 --checkpoint.enable --checkpoint.last_save_model_only"
     ways = {"full": "--optimizer.lr 2e-4", "lora": "--optimizer.lr 5e-3 --lora.rank 8"}
     train_all(

@@ -4,14 +4,13 @@ import json
 import math
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.training.launch import ENVIRONMENT, PATIENCE, documents, flags_for, train, write_records
+from tests.training.launch import ENVIRONMENT, PATIENCE, documents, flags_for, launcher, train, write_records
 from tests.training.test_trainer import mean_loss, model_from
 from torchtitan_packing import HuggingFaceTokenizer, UserError, __version__
 from torchtitan_packing.cli.main import main
@@ -144,9 +143,9 @@ def test_evaluate_gives_the_runs_own_figures_and_charts_them(run, flags, capsys)
         assert (last.step, last.value) == (7, pytest.approx(line["sets"]["sums"]["bits_per_byte"]))
 
 
-def test_evaluate_scores_the_same_rows_on_any_number_of_ranks(run, flags, capsys):
+def test_evaluate_scores_the_same_rows_on_any_number_of_ranks(run, flags, capsys, python):
     limited = "--step 2 --validation.steps 3 --validation.seq_len 8 --metrics.no_enable_tensorboard"
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    command = launcher(python)
     command += ["-m", "torchtitan_packing", "evaluate", "--json", *flags_for(flags[0], [flags[1], limited])]
     environment = ENVIRONMENT | {"PYTHONPATH": os.environ["PYTHONPATH"]}
     two = json.loads(subprocess.check_output(command, env=environment, timeout=PATIENCE))

@@ -1,9 +1,6 @@
 """FSDP, HSDP and context parallelism on real ranks, against one plain model with each document alone."""
 
-import os
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -33,17 +30,11 @@ def check_step(name, results):
         assert results[1]["positions"] == [*range(6, 17), *range(11, 16)]
 
 
-def test_every_arrangement_equals_one_plain_model(tmp_path, monkeypatch, subtests):
+def test_every_arrangement_equals_one_plain_model(tmp_path, monkeypatch, subtests, python):
     # With 3 heads, the shards of 4 ranks end inside a head.
     pretrained = lively(plain_config(dim=48, n_heads=3, n_kv_heads=1))
     export_hf(pretrained.state_dict(), DecoderSpec(pretrained.config), tmp_path / "hf", context_length=64)
-    subprocess.run(
-        [sys.executable, "-m", "tests.training.many_ranks", tmp_path],
-        cwd=Path(__file__).parents[3],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        check=True,
-        timeout=600,
-    )
+    subprocess.run([python, "-m", "tests.training.many_ranks", tmp_path], check=True, timeout=600)
     ranks = {size: [torch.load(tmp_path / f"{size}-{rank}.pt") for rank in range(size)] for size in (2, 4)}
 
     monkeypatch.setattr(shards, "_BLOCK", BLOCK)

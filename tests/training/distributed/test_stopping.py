@@ -1,7 +1,6 @@
 import os
 import pty
 import signal
-import subprocess
 import sys
 from functools import partial
 
@@ -9,7 +8,8 @@ import pytest
 import torch
 from torch.distributed.launcher import LaunchConfig
 
-from tests.training.launch import PATIENCE, ROOT, attempt, differing, only_error, train
+from scripts.bench import chaos
+from tests.training.launch import attempt, differing, only_error, train
 from torchtitan_packing.training import job, trainer
 from torchtitan_packing.training.checkpoint.folder import read_state
 from torchtitan_packing.training.distributed.stopping import StopRequest, stopping_signals
@@ -126,7 +126,6 @@ def test_a_non_finite_step_stops_the_run_and_can_be_skipped(tmp_path, what):
     assert differing(run.tensors(3), run.tensors(2)) == ["train_state.step"]
 
 
-def test_chaos_in_short():
-    command = [sys.executable, ROOT / "scripts/bench/chaos.py", "--kills", "3"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
-    assert result.returncode == 0 and "targets: yes" in result.stdout, result.stdout + result.stderr
+def test_chaos_in_short(capsys):
+    assert chaos.main(["--kills", "3"]) == 0
+    assert "targets: yes" in capsys.readouterr().out

@@ -88,7 +88,7 @@ RUNS = [
 
 
 def make_all_runs(root):
-    """Importing transformers costs more than these runs, so one process does that and forks their ranks."""
+    """One process imports the model's code, and forks the ranks of each run."""
     from transformers.models.qwen3_moe import modeling_qwen3_moe  # noqa: F401
 
     multiprocessing.current_process().daemon = False
