@@ -40,6 +40,10 @@ class Command(socketserver.StreamRequestHandler):
     def handle(self):
         for number, stream in enumerate(socket.recv_fds(self.request, 1, 3)[1]):
             os.dup2(stream, number)
+        # The old objects remember what kind of file they had, such as one that can seek.
+        sys.stdin = os.fdopen(0, closefd=False)
+        sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)
+        sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
         arguments, environment, folder = json.loads(self.rfile.readline())
         os.environ.clear()
         os.environ.update(environment)

@@ -34,19 +34,35 @@ STEP = (
 )
 STEP += " --lr_scheduler.total_steps 4 --lr_scheduler.warmup_steps 1"
 CONTEXT = "--parallelism.context_parallel_degree=2"
+
+
+def two_layers(model_type, folder, **fields):
+    """Saves a model with the first two of its tiny config's layers, which have every kind among them."""
+    if kinds := getattr(tiny_config(model_type), "layer_types", None):
+        assert set(kinds[:2]) == set(kinds)
+        fields["layer_types"] = kinds[:2]
+    save(model_type, folder, num_hidden_layers=2, **fields)
+
+
 # What is saved, and the flags that the run adds. Those of [parallelism] are for its two ranks.
 CASES = {
-    "qwen3_moe": (partial(save, "qwen3_moe", router_aux_loss_coef=0.0), "--activation_checkpoint.mode full"),
+    "qwen3_moe": (
+        partial(two_layers, "qwen3_moe", router_aux_loss_coef=0.0),
+        "--activation_checkpoint.mode full",
+    ),
     "qwen3_5": (partial(save_multimodal, "qwen3_5"), ""),
-    "gemma2": (partial(save, "gemma2", final_logit_softcapping=2.0, attn_logit_softcapping=1.0), CONTEXT),
-    "sinks": (partial(save, "gpt_oss", router_aux_loss_coef=0.0, num_key_value_heads=1), CONTEXT),
+    "gemma2": (
+        partial(two_layers, "gemma2", final_logit_softcapping=2.0, attn_logit_softcapping=1.0),
+        CONTEXT,
+    ),
+    "sinks": (partial(two_layers, "gpt_oss", router_aux_loss_coef=0.0, num_key_value_heads=1), CONTEXT),
     "gemma3": (partial(save_multimodal, "gemma3"), ""),
-    "cohere2": (partial(save, "cohere2"), "--parallelism.data_parallel_replicate_degree=2"),
-    "lfm2": (partial(save, "lfm2"), "--activation_checkpoint.mode full"),
+    "cohere2": (partial(two_layers, "cohere2"), "--parallelism.data_parallel_replicate_degree=2"),
+    "lfm2": (partial(two_layers, "lfm2"), "--activation_checkpoint.mode full"),
     "context": (partial(save, "qwen3"), CONTEXT),
-    "bloom": (partial(save, "bloom"), ""),
-    "unpacked": (partial(save, "bloom"), "--packing.strategy none"),
-    "lora": (partial(save, "llama"), "--lora.rank 4 --lora.targets q_proj,mlp.up_proj"),
+    "bloom": (partial(save, "bloom", n_layer=2), ""),
+    "unpacked": (partial(save, "bloom", n_layer=2), "--packing.strategy none"),
+    "lora": (partial(two_layers, "llama"), "--lora.rank 4 --lora.targets q_proj,mlp.up_proj"),
     "lora_experts": (partial(save, "deepseek_v3", num_hidden_layers=2), "--lora.rank 4"),
 }
 
@@ -153,9 +169,9 @@ def test_lora_trains_only_its_targets_and_its_adapter_equals_the_merged_model(ro
     changed = differing(
         *(load_file(folder / "model.safetensors") for folder in (merged, root / "lora/start"))
     )
-    assert len(changed) == 8 and {name.split(".")[-2] for name in changed} == {"q_proj", "up_proj"}
+    assert len(changed) == 4 and {name.split(".")[-2] for name in changed} == {"q_proj", "up_proj"}
     assert (
-        len(load_file(adapter / "adapter_model.safetensors")) == 16 and not (adapter / "config.json").exists()
+        len(load_file(adapter / "adapter_model.safetensors")) == 8 and not (adapter / "config.json").exists()
     )
     base = load(PeftConfig.from_pretrained(adapter).base_model_name_or_path)
     tokens = torch.arange(20)[None]

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import subprocess
 
 import pytest
@@ -145,10 +144,8 @@ def test_evaluate_gives_the_runs_own_figures_and_charts_them(run, flags, capsys)
 
 def test_evaluate_scores_the_same_rows_on_any_number_of_ranks(run, flags, capsys, python):
     limited = "--step 2 --validation.steps 3 --validation.seq_len 8 --metrics.no_enable_tensorboard"
-    command = launcher(python)
-    command += ["-m", "torchtitan_packing", "evaluate", "--json", *flags_for(flags[0], [flags[1], limited])]
-    environment = ENVIRONMENT | {"PYTHONPATH": os.environ["PYTHONPATH"]}
-    two = json.loads(subprocess.check_output(command, env=environment, timeout=PATIENCE))
+    words = ["-m", "torchtitan_packing", "evaluate", "--json", *flags_for(flags[0], [flags[1], limited])]
+    two = json.loads(subprocess.check_output([*launcher(python), *words], env=ENVIRONMENT, timeout=PATIENCE))
     one = evaluate(capsys, *flags, limited)
     assert one["step"] == 2 and 2 * 16 < one["val_targets"] <= 2 * 24
     assert two["sets"] == {name: pytest.approx(figures) for name, figures in one["sets"].items()}
