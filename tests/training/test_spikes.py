@@ -3,11 +3,13 @@ import random
 import shlex
 import shutil
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.bucket import s3_server
 from tests.training.launch import train
 from tests.training.test_trainer import model_from
 from torchtitan_packing.cli.main import main
@@ -143,3 +145,43 @@ def test_the_logged_flags_skip_the_step(tmp_path, run, flags):
     again = train(tmp_path, flags, words_after(run, "To skip it, train again with:"))
     assert [line["step"] for line in again.lines if "skipped" in line] == [2, the_spike(run)["step"]]
     assert again.column("spike") == []
+
+
+def test_the_flags_name_a_regular_checkpoint_and_not_one_that_was_only_the_best(tmp_path, flags):
+    held_out = tmp_path / "held_out.jsonl"
+    held_out.write_text(json.dumps({"input_ids": DOCUMENTS[0]}))
+    best = f"--validation.dataset {held_out} --validation.freq 1 --checkpoint.keep_best"
+    run = train(tmp_path / "run", flags, best, "--checkpoint.interval 7")
+    assert words_after(run, "To skip it, train again with:")[-2:] == ["--checkpoint.load_step", "7"]
+
+
+def test_without_a_checkpoint_the_flags_repeat_the_run_from_its_start(tmp_path, flags):
+    flags += f" --checkpoint.interval 100 --checkpoint.folder {tmp_path}/elsewhere"
+    first = train(tmp_path / "run", flags, "--debug.seed 5")
+    advice = words_after(first, "To skip it, train again with:")
+    again = train(Path(advice[advice.index("--job.dump_folder") + 1]), flags, advice)
+    assert again.lines[0]["loss"] == first.lines[0]["loss"] and again.column("spike") == []
+
+
+def test_a_cached_text_and_a_store_in_a_bucket_give_the_place_in_the_text(tmp_path, flags, capsys):
+    def first_place(flags):
+        capsys.readouterr()
+        assert main(["inspect", *flags.split(), "--step", "13", "--json"]) == 0
+        [first, *_] = json.loads(capsys.readouterr().out)["documents"]
+        return first["file"].rpartition("/")[2], first["record"], first["line"]
+
+    flags += f" --model.flavor tiny --training.seq_len 32 --job.dump_folder {tmp_path}"
+    file, record, line = first_place(flags)
+    assert (file, line) == ("data.jsonl", record + 1)
+    data = Path(flags.split()[1])
+    (tmp_path / "text").mkdir()
+    lines = data.read_text().splitlines(keepends=True)
+    (tmp_path / "text/a.jsonl").write_text("".join(lines[:11]))
+    (tmp_path / "text/b.jsonl").write_text("".join(lines[11:]))
+    with s3_server() as server:
+        store = f"{server.new_bucket()}/store"
+        assert main(["tokenize", "--training.dataset", str(tmp_path / "text"), "--output", store]) == 0
+        file, record, line = first_place(f"{flags} --training.dataset {store}")
+        assert file == "b.jsonl" and line is None
+    streamed = f"{flags} --training.dataset {tmp_path}/text --packing.order stream"
+    assert first_place(streamed)[:2] == (file, record)

@@ -54,7 +54,7 @@ def _epoch(
 
 def _step(plan: Plan, inputs: Inputs, options: argparse.Namespace, progress: Callable[[int], None]) -> Result:
     data, rows = rows_of_step(plan, inputs, options.step, progress)
-    pieces = [{"row": n, **describe(piece, data)} for n, row in enumerate(rows, 1) for piece in row]
+    pieces = describe(rows, data)
     targets = sum(piece.targets for row in rows for piece in row)
     skipped = options.step in plan.step.skip_data_steps
     title = f"Step {options.step}{' (skipped)' if skipped else ''}: {len(rows)} rows, {targets:,} targets"

@@ -17,6 +17,7 @@ from torchtitan_packing.data.order.resume import resume
 from torchtitan_packing.data.order.start import start_state
 from torchtitan_packing.data.order.state import LoaderState
 from torchtitan_packing.data.packing.rows import Piece, Row
+from torchtitan_packing.data.store.origins import Origin, traced
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.checkpoint.folder import saved_states
 from torchtitan_packing.training.plan import Inputs, Plan, StagePlan
@@ -112,14 +113,24 @@ def _logged(metrics: Path, step: int) -> dict[str, Any]:
     return min(records, key=lambda record: abs(record["step"] - step), default={})
 
 
-def describe(piece: Piece, data: OpenData) -> dict[str, Any]:
+def describe(rows: Sequence[Row], data: OpenData) -> list[dict[str, Any]]:
+    """An entry for each piece of the rows."""
+    pieces = [(number, piece) for number, row in enumerate(rows, 1) for piece in row]
+    origins = [Origin(piece.source, piece.file, piece.record, piece.line) for _, piece in pieces]
+    return [
+        {"row": number, **_describe(piece, origin, data)}
+        for (number, piece), origin in zip(pieces, traced(origins, data.sources))
+    ]
+
+
+def _describe(piece: Piece, origin: Origin, data: OpenData) -> dict[str, Any]:
     document, start, length = piece[:3]
     ids = document.ids[start : start + length + 1].tolist()
     return {
         "source": data.sources[piece.source].name,
-        "file": piece.file,
-        "record": piece.record + 1,
-        "line": piece.line or None,
+        "file": origin.file,
+        "record": origin.record + 1,
+        "line": origin.line or None,
         "epoch": piece.epoch + 1,
         "first_token": start,
         "tokens": length,

@@ -36,8 +36,17 @@ class Progress:
     """This rank's part of its state after that batch."""
 
 
-def save(parts: Parts, progress: Progress, is_last: bool = False, deletes_old: bool = True) -> None:
-    """Saves `progress`, unless that has been tried. It uses no process group but the saver's."""
+def save(
+    parts: Parts,
+    progress: Progress,
+    is_last: bool = False,
+    deletes_old: bool = True,
+    best_after: int | None = None,
+) -> None:
+    """Saves `progress`, unless that has been tried. It uses no process group but the saver's.
+
+    `best_after` is that of `RunState`.
+    """
     saver = parts.saver
     state = progress.state
     if saver is None or saver.last_step == state.step:
@@ -57,7 +66,7 @@ def save(parts: Parts, progress: Progress, is_last: bool = False, deletes_old: b
         data = replace(parts.batch_source, ranks=saver.ranks).whole_state(
             progress.loader, progress.data_state
         )
-    saver.save(tensors, replace(state, data=data), once, deletes_old)
+    saver.save(tensors, replace(state, data=data, best_after=best_after), once, deletes_old)
 
 
 def is_new_best(parts: Parts, step: int, ranks: Ranks) -> bool:

@@ -4,22 +4,20 @@ import math
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice, pairwise, takewhile
+from itertools import chain, pairwise
 from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchtitan_packing.config.sections import Checkpoint
 from torchtitan_packing.data.loader import Step
 from torchtitan_packing.data.order.open_data import OpenData
 from torchtitan_packing.data.packing.rows import Row
 from torchtitan_packing.data.sources.records import place
-from torchtitan_packing.data.sources.source import FileShard
-from torchtitan_packing.errors import UserError
+from torchtitan_packing.data.store.origins import Origin, traced
 from torchtitan_packing.quoting import shown
-from torchtitan_packing.storage import is_url
 from torchtitan_packing.training.distributed.mesh import Mesh, join
 from torchtitan_packing.training.distributed.ranks import Ranks
 from torchtitan_packing.training.plan import Plan
@@ -37,7 +35,6 @@ _HARMLESS_NORM = 2.0
 # Turns the median deviation of the difference of two normal values into the standard deviation of one.
 _TO_STANDARD = 1.4826 / math.sqrt(2)
 _NAMED_DOCUMENTS = 5
-_SEARCHED_BYTES = 1 << 30
 
 
 class Typical(NamedTuple):
@@ -95,15 +92,8 @@ def worst_documents(
     return ranks.from_first(lambda: _worst(chain.from_iterable(of_all_ranks), typical_loss, data))
 
 
-class _Origin(NamedTuple):
-    source: int
-    file: str
-    record: int
-    line: int
-
-
 class _Score(NamedTuple):
-    origin: _Origin
+    origin: Origin
     weighted_loss: float
     weight: float
     targets: int
@@ -112,42 +102,39 @@ class _Score(NamedTuple):
 def _scores(row: Row, losses_T: np.ndarray) -> Iterator[_Score]:
     for piece, columns in zip(row, row.piece_columns()):
         if piece.weight:
-            origin = _Origin(piece.source, piece.file, piece.record, piece.line)
+            origin = Origin(piece.source, piece.file, piece.record, piece.line)
             yield _Score(origin, float(losses_T[columns] @ piece.weights), piece.weight, piece.targets)
 
 
 def _worst(pieces: Iterable[_Score], typical_loss: float, data: OpenData) -> list[dict[str, Any]]:
     """The pieces of one record count together, whichever rows and ranks they were in."""
-    sums: dict[_Origin, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    sums: dict[Origin, np.ndarray] = defaultdict(lambda: np.zeros(3))
     for piece in pieces:
         sums[piece.origin] += piece[1:]
     records = [_Score(origin, *own.tolist()) for origin, own in sums.items()]
     records.sort(key=lambda record: (typical_loss * record.weight - record.weighted_loss, record.origin))
+    worst = records[:_NAMED_DOCUMENTS]
+    origins = traced([record.origin for record in worst], data.sources)
     return [
-        {"place": _place(origin, data), "loss": weighted_loss / weight, "targets": int(targets)}
-        for origin, weighted_loss, weight, targets in records[:_NAMED_DOCUMENTS]
+        {"place": shown(place(*origin[1:])), "loss": weighted_loss / weight, "targets": int(targets)}
+        for origin, (_, weighted_loss, weight, targets) in zip(origins, worst)
     ]
 
 
-def _place(origin: _Origin, data: OpenData) -> str:
-    """The cache keeps no lines. All ranks wait for this, so only a local file of limited size is searched."""
-    source, file, record, line = origin
-    shard = next((shard for shard in data.sources[source].shards if shard.name == file), None)
-    if not line and isinstance(shard, FileShard) and shard.size <= _SEARCHED_BYTES and not is_url(file):
-        lines = takewhile(bool, (line for _, _, line, _ in shard.records()))  # A table has none.
-        with suppress(UserError, OSError):  # The run itself no longer needs the file.
-            line = next(islice(lines, record, None), 0)
-    return shown(place(file, record, line))
-
-
-def advice(plan: Plan, step: int, saved_step: int | None) -> str:
-    """How to inspect and skip `step`. `saved_step` is the run's last checkpoint, if it has one."""
+def advice(plan: Plan, step: int, saved_step: int) -> str:
+    """How to inspect and skip `step`. `saved_step` is the checkpoint to go back to, or 0 for the run's start."""
     folder = plan.job.dump_folder
     inspect = ["torchtitan-packing", "inspect", "--job.dump_folder", folder, "--step", str(step)]
     skipped = sorted({*plan.step.skip_data_steps, step})
     skip = ["--training.skip_data_steps", ",".join(map(str, skipped))]
-    if saved_step is not None:
+    if saved_step:
         skip += ["--checkpoint.load_step", str(saved_step)]
-    elif plan.checkpoint.enable and not plan.checkpoint.load_only:  # Its later checkpoints would be resumed.
-        skip += ["--job.dump_folder", f"{folder.rstrip('/')}-skip-{step}"]
+    else:
+        skip += ["--debug.seed", str(plan.state.seed)]
+        if (
+            plan.checkpoint.enable and not plan.checkpoint.load_only
+        ):  # Its later checkpoints would be resumed.
+            skip += ["--job.dump_folder", f"{folder.rstrip('/')}-skip-{step}"]
+            if plan.checkpoint.folder != Checkpoint.folder:
+                skip += ["--checkpoint.folder", Checkpoint.folder]
     return f"To inspect it: {shlex.join(inspect)}\n  To skip it, train again with: {shlex.join(skip)}"

@@ -91,6 +91,11 @@ class Trainer:
         self._unreported: dict[str, Any] | None = None
         """The last step's figures, unless they have been reported."""
 
+        self._regular_step = self.state.step if plan.start.is_own else 0
+        """The last step that was saved, and not only for being the best so far. 0 if there is none."""
+        if plan.start.is_own and self.state.best_after is not None:
+            self._regular_step = self.state.best_after
+
         self._is_updating = False
         """Whether the weights have begun to change, and `progress` does not describe them yet."""
 
@@ -283,10 +288,7 @@ class Trainer:
             "documents": documents,
         }
         self._report_step()
-        saved_step = None
-        if parts.saver and (self.plan.start.is_own or parts.saver.last_step > parts.state.step):
-            saved_step = parts.saver.last_step
-        parts.reporter.report_spike(step, figures, spikes.advice(self.plan, step, saved_step))
+        parts.reporter.report_spike(step, figures, spikes.advice(self.plan, step, self._regular_step))
 
     def _finish_step(self, state: RunState) -> None:
         loader = self.parts.loader
@@ -305,20 +307,24 @@ class Trainer:
     def _after_step(self, step: int) -> None:
         parts = self.parts
         settings = self.plan.checkpoint
-        if parts.validator and parts.validator.is_due(step):
-            self._validate(parts.validator)
+        is_best = False
+        if parts.validator and parts.validator.is_due(step) and self._validate(parts.validator):
+            is_best = is_new_best(parts, step, self.ranks)
         is_first = step == 1 and settings.enable_first_step_checkpoint
         if step % settings.interval == 0 or step in settings.keep_steps or is_first:
             self._save()
+        elif is_best and not self._is_at_last_step():  # The last step is saved anyway.
+            save(parts, self.progress, best_after=self._regular_step)
         if step % self.plan.step.gc_freq == 0:
             gc.collect()
 
-    def _validate(self, validator: Validator) -> None:
+    def _validate(self, validator: Validator) -> bool:
+        """Returns False if the job was told to stop before the scoring was done."""
         self._report_step()  # This step may prove to be the last, whose validation must be the last line.
-        if figures := validator.score(self.parts.model, self.parts.loss_of, self.stop):
+        figures = validator.score(self.parts.model, self.parts.loss_of, self.stop)
+        if figures:
             self.parts.reporter.report_validation(self.state.step, figures)
-            if is_new_best(self.parts, self.state.step, self.ranks):
-                self._save()
+        return bool(figures)
 
     def _validate_once(self) -> None:
         """Validates the last step taken, unless `metrics.jsonl` shows that this or an earlier start has."""
@@ -329,6 +335,8 @@ class Trainer:
 
     def _save(self) -> None:
         save(self.parts, self.progress, self._is_at_last_step())
+        if self.parts.saver:
+            self._regular_step = self.state.step
 
     def _is_at_last_step(self) -> bool:
         return self.state.step == self.last_step

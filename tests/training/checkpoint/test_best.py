@@ -128,3 +128,9 @@ def test_without_the_key_the_best_is_among_the_checkpoints_that_are_kept_and_who
 )
 def test_it_needs_validation_and_checkpoints(job, key):
     assert f"checkpoint.keep_best is on, but {key} is off" in refusal(job, BEST)
+
+
+def test_steps_that_were_once_the_best_take_no_place_of_the_regular_ones(losses):
+    job = f"{JOB} {BEST} --checkpoint.interval 3 --checkpoint.keep_latest_k 3"
+    losses += [8.0, 7.0, 6.0, 5.0, 4.0, 3.0, 2.0, 9.0]
+    assert train(job, "--training.steps 8") == 0 and saved() == [3, 6, 7, 8]

@@ -17,8 +17,12 @@ from torchtitan_packing.config import parse_config
 from torchtitan_packing.data.documents import held_out
 from torchtitan_packing.data.order.engine import RowEngine
 from torchtitan_packing.data.order.start import start_state
+from torchtitan_packing.data.sources.files import FileChecksum
+from torchtitan_packing.data.sources.source import SourceIdentity
+from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.distributed.ranks import ALONE
 from torchtitan_packing.training.plan import fractions, plan_preview, plan_training
+from torchtitan_packing.training.plan.split_sources import SplitSource, check_read_alike
 
 FRACTION = f"{SHORT_ROWS} --validation.fraction 0.25"
 ONE_PASS = f"{FRACTION} --training.epochs 1"
@@ -232,3 +236,55 @@ def test_two_ranks_score_what_one_does(tmp_path):
 @pytest.mark.parametrize("value", ["1", "5", "-0.1", "nan"])
 def test_it_is_a_share_below_one(value):
     assert "validation.fraction" in refusal(f"--validation.fraction {value}")
+
+
+WEIGHTS_ONLY = "--checkpoint.last_save_model_only"
+EVALUATE = "evaluate --job.dump_folder outputs"
+
+
+def test_the_reading_is_remembered_without_a_loader_state(monkeypatch):
+    Path("a.jsonl").write_text("".join(f'{{"text": "A {n}", "title": "a {n}"}}\n' for n in range(60)))
+    job = f"{STEPS} --validation.fraction 0.25 --training.dataset a.jsonl {WEIGHTS_ONLY}"
+    titles = "--data.text_column title"
+    stop_after(monkeypatch, 1)
+    assert train(job) == 0
+    assert "in two ways" in refusal(job, titles, "--checkpoint.exclude_from_loading dataloader")
+    assert train(job) == 0
+    assert "in two ways" in refusal(EVALUATE, titles, command=main)
+
+
+def test_new_files_change_no_set_of_a_later_stage_or_of_a_weights_only_checkpoint(monkeypatch):
+    write("a.jsonl", 40)
+    texts("b/1.jsonl", range(50))
+    job = f"{STEPS} --validation.fraction 0.25 --training.dataset a.jsonl {WEIGHTS_ONLY}"
+    job += " --training.stages [{start_step=3,mix=[{dataset='b'}]}]"
+    stop_after(monkeypatch, 1)
+    assert train(job) == 0
+    texts("b/2.jsonl", range(50, 100))
+    assert train(job) == 0
+    texts("b/0.jsonl", range(100, 150))
+    assert len(set(column("val_targets"))) == 1
+    assert report("evaluate", "--job.dump_folder outputs")["val_loss"] == column("val_loss")[-1]
+
+
+def test_a_file_may_be_in_two_sources_unless_its_transform_draws_other_numbers_there():
+    register_transform("upper", lambda record, rng: {"text": record["text"].upper()})
+    register_transform("noisy", lambda record, rng: {"text": f"{record['text']} {rng.randrange(100)}"})
+    for part in range(3):
+        texts(f"web/{part}.jsonl", range(part * 40, part * 40 + 40))
+    both = "--training.mix [{dataset='web'},{dataset='web/[02].jsonl'}]"
+    assert "in two ways" in refusal(ONE_PASS, both, "--data.transform noisy")
+    trained, sets = sides(both.replace("[02]", "1"), "--data.transform upper")
+    assert set(sets["web/1.jsonl"]) < set(sets["web"]) and set(trained).isdisjoint(sets["web"])
+
+
+def test_remote_files_are_not_taken_for_each_other_by_their_size_alone():
+    def entry(name, column):
+        identity = SourceIdentity(
+            "t", {"format": "json", "text_column": column}, (name,), (FileChecksum(99),)
+        )
+        return SplitSource((name,), identity)
+
+    check_read_alike([entry("web-0.jsonl", "text"), entry("code-0.jsonl", "content")])
+    with pytest.raises(UserError, match="in two ways"):
+        check_read_alike([entry("web-0.jsonl", "text"), entry("en/web-0.jsonl", "content")])

@@ -41,15 +41,22 @@ def is_held_out(tokens: np.ndarray, fraction: float) -> bool:
     return len(tokens) > 1 and spread < fraction * 2**64
 
 
-def collect(source: Source, encoder: Encoder, fraction: float, most_tokens: int) -> Collected:
-    """The first held-out records of files from all over the source, up to about `most_tokens`.
+def spread_out(files: int) -> tuple[int, ...]:
+    """The files' numbers, sorted by their reversed bits, so that any beginning of the list covers them evenly."""
+    return tuple(sorted(range(files), key=lambda file: f"{file:032b}"[::-1]))
+
+
+def collect(
+    source: Source, files: Sequence[int], encoder: Encoder, fraction: float, most_tokens: int
+) -> Collected:
+    """The first held-out records of these files of the source, up to about `most_tokens`.
 
     Only numbers of tokens decide how far each file is read, so a text and its store give the same records.
     """
     records: list[tuple[Tokens, ...]] = []
     tokens = 0
     read = 0
-    for block in _in_turns(source, encoder):
+    for block in _in_turns(source, files, encoder):
         for number, (begin, end) in enumerate(pairwise(block.offsets.tolist())):
             if is_held_out(block.tokens[begin:end], fraction):
                 if tokens >= most_tokens:
@@ -63,9 +70,9 @@ def collect(source: Source, encoder: Encoder, fraction: float, most_tokens: int)
     return Collected(records, tokens, is_whole=True)
 
 
-def _in_turns(source: Source, encoder: Encoder) -> Iterator[Block]:
-    """Reads some files in turn. Files that joined in a later data stage are left out, so the set stays."""
-    cursors = (Cursor(files=(FileCursor(file),)) for file in _spread_out(source.file_groups[0]))
+def _in_turns(source: Source, files: Sequence[int], encoder: Encoder) -> Iterator[Block]:
+    """Reads the first files in turn. When one ends, the next takes its place."""
+    cursors = (Cursor(files=(FileCursor(file),)) for file in files)
     waiting = (BlockReader(source, encoder.block, cursor, None) for cursor in cursors)
     readers = deque(islice(waiting, _FILES_AT_ONCE))
     while readers:
@@ -75,11 +82,6 @@ def _in_turns(source: Source, encoder: Encoder) -> Iterator[Block]:
             yield block
         else:
             readers.extend(islice(waiting, 1))
-
-
-def _spread_out(files: Sequence[int]) -> list[int]:
-    """Sorts by the reversed bits of the numbers, so that any beginning of the list covers all of it evenly."""
-    return sorted(files, key=lambda file: f"{file:032b}"[::-1])
 
 
 def _documents(record: Block) -> tuple[Tokens, ...]:

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from glob import has_magic
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import ClassVar
@@ -104,6 +105,9 @@ class BucketShard:
 
     dtype: str
     part: StorePart
+    text_files: tuple[str, ...]
+    """The files that the part was made of, named as if they lay in the store."""
+
     run: range | None = None
     """Earlier releases cut a part into runs of chunks, and numbered the records of each run from 0."""
 
@@ -223,8 +227,12 @@ def open_bucket_store(url: str) -> tuple[Manifest, list[BucketShard]]:
             f"The token store {url} is unfinished, damaged, or older than version 3, the first that can be read "
             f"from a bucket ({error}). Run tokenize again, or copy an older store to a local folder."
         ) from None
-    parts = enumerate(manifest.parts)
-    shards = [BucketShard(f"{url}/{number}", manifest.dtype, part) for number, part in parts if part.chunks]
+    names = (f"{url}/{name}" for name in manifest.identity.names)
+    shards = []
+    for number, part in enumerate(manifest.parts):
+        text_files = tuple(islice(names, len(part.records)))
+        if part.chunks:
+            shards.append(BucketShard(f"{url}/{number}", manifest.dtype, part, text_files))
     if not shards:
         raise UserError(f"The token store {url} holds no record.")
     return manifest, shards

@@ -111,6 +111,10 @@ class RunState:
     """Each router's tokens by expert in the last step, which the next step's balancing loss uses."""
     recent_steps: tuple[tuple[float, float], ...] = ()
     """The loss and the gradient norm of the last steps, against which a spike stands out."""
+    split_sources: tuple[dict[str, Any], ...] = ()
+    """The sources that `validation.fraction` has split, as `plan/split_sources.py` describes them."""
+    best_after: int | None = None
+    """If the step was saved only for being the best so far: the last step saved for another reason, or 0."""
     load_step: int = -1
     """The `checkpoint.load_step` that has already taken the run back."""
     derived: dict[str, Any] | None = None
@@ -136,6 +140,8 @@ class RunState:
             fine_tunes=self.fine_tunes or self.step > 0,
             expert_counts=(),
             recent_steps=(),
+            split_sources=(),
+            best_after=None,
             derived=None,
             steps_follow_data=False,
             data=None,

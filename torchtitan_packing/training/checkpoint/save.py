@@ -45,6 +45,7 @@ from torchtitan_packing.training.checkpoint.folder import (
     VERSION_KEY,
     FrozenWeights,
     RunState,
+    checked_state,
     format_checksums,
     frozen_checksums,
     read_checksums,
@@ -387,10 +388,16 @@ class Saver:
         try:
             found, _ = step_folders(self.folder)
             ours = [path for step, path in found.items() if step not in kept_steps and _is_all_ours(path)]
-            old = ours[: -self.settings.keep_latest_k]
+            once_best = []
+            best = set()
             if self.settings.keep_best:  # Only a complete checkpoint can take the place of the best one.
-                best = {found[step] for step in steps_to_keep(self.metrics_folder, found)}
-                old = [path for path in old if path not in best]
+                once_best = [path for path in ours if _is_saved_only_as_best(path)]
+                best = {
+                    found[max(found)],
+                    *(found[step] for step in steps_to_keep(self.metrics_folder, found)),
+                }
+            regular = [path for path in ours if path not in once_best]
+            old = [path for path in regular[: -self.settings.keep_latest_k] + once_best if path not in best]
             for path in old:
                 marker = mark(path)  # A kill from here on leaves a leftover, and not a damaged checkpoint.
                 (path / CHECKSUM_FILE).unlink()
@@ -398,6 +405,11 @@ class Saver:
                 marker.unlink()
         except OSError as error:
             logger.warning("Could not delete an old checkpoint in %s: %s.", self.folder, error)
+
+
+def _is_saved_only_as_best(checkpoint: Path) -> bool:
+    state = checked_state(checkpoint)
+    return state is not None and state.best_after is not None
 
 
 def _is_all_ours(checkpoint: Path) -> bool:

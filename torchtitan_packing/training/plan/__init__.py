@@ -39,6 +39,7 @@ from torchtitan_packing.training.plan.kept import Kept, with_kept_values
 from torchtitan_packing.training.plan.measure import Derive, measure_data
 from torchtitan_packing.training.plan.model import ChosenModel, choose_model
 from torchtitan_packing.training.plan.peak import Footprint
+from torchtitan_packing.training.plan.split_sources import SPLIT_SOURCES
 from torchtitan_packing.training.plan.start import preview_start, training_start, weights_start
 from torchtitan_packing.training.plan.tokenizer import check_exported_ids
 from torchtitan_packing.training.plan.values import Plan, StagePlan, Start
@@ -219,6 +220,9 @@ def _plan_data(
     if card_bytes and not is_finished:  # Every rank comes to the same result, in the same time.
         derived, footprint = fitted_if_possible(derived, spec, card_bytes)
     plan = assemble(start, model, derived, sets, is_finished)
+    if data.split:
+        stored = tuple(SPLIT_SOURCES.dump_python(data.split.remembered, mode="json"))
+        plan = replace(plan, state=replace(plan.state, split_sources=stored))
     return plan, replace(_inputs(plan, model, data, sets), footprint=footprint)
 
 

@@ -27,6 +27,7 @@ from torchtitan_packing.training.plan.defaults import Derived
 from torchtitan_packing.training.plan.forecast import DataFacts
 from torchtitan_packing.training.plan.held_out import FileSet, files_of, saved_files
 from torchtitan_packing.training.plan.kept import TOKENS_OF_A_SET
+from torchtitan_packing.training.plan.split_sources import remember
 from torchtitan_packing.training.plan.stages import naming_stage, stage_requests
 from torchtitan_packing.training.plan.values import Start
 
@@ -45,8 +46,8 @@ class TrainingData:
     opener: SourceOpener = field(repr=False)
     saved: LoaderState | None = None
     is_preview: bool = False
-    held_out_from: OpenData | None = None
-    """With `validation.fraction`, the sources of all stages."""
+    split: fractions.HeldOut | None = None
+    """What `validation.fraction` applies to, if it is set."""
 
     def listed(self, settings: DataSettings) -> OpenData:
         """A stage's data with all its files, as if no stage had come before."""
@@ -118,7 +119,7 @@ def open_data(
 def with_held_out_sources(
     data: TrainingData, draft: Derived, state: RunState, named_sets: Mapping[str, Source]
 ) -> TrainingData:
-    """Fills in `held_out_from`. The stages that are over count too, so that a resume scores the same sets."""
+    """Fills in `split`. The stages that are over count too, so that a resume scores the same sets."""
     config = draft.config
     saved = sources_in(state.data)
     sources = {}
@@ -131,8 +132,7 @@ def with_held_out_sources(
     if state.data and saved:  # Each source gets the files that the run began with.
         _, matched = match_sources(opened, LoaderState.from_dict(state.data), True, data.opener.reopen)
         opened = replace(opened, sources=matched)
-    fractions.check_read_alike(opened, saved)
-    return replace(data, held_out_from=opened)
+    return replace(data, split=fractions.HeldOut(opened, *remember(opened, state.split_sources)))
 
 
 def _open_unless_gone(
@@ -151,19 +151,20 @@ def with_held_out_sets(
     data: TrainingData, draft: Derived, named_sets: Mapping[str, Source], run_once: RunOnce
 ) -> dict[str, Source]:
     """The named sets, and then one for each source. A preview reads no records for them."""
-    if (opened := data.held_out_from) is None:
+    if (split := data.split) is None:
         return dict(named_sets)
-    sources = fractions.name_sources(opened, named_sets)
-    records: dict[str, fractions.Records] = {name: [] for name in sources}
+    numbers = fractions.name_sources(split, named_sets)
+    records: dict[str, fractions.Records] = {name: [] for name in numbers}
     if not data.is_preview:
         most_tokens = draft.values[TOKENS_OF_A_SET]
-        records = run_once(lambda: fractions.collect_records(opened, sources, most_tokens))
+        records = run_once(lambda: fractions.collect_records(split, numbers, most_tokens))
     if not (records or named_sets):
         raise UserError(
-            f"validation.fraction is {opened.held_out:g}, and no held-out record was found, so there is nothing "
-            "to score. Raise it, or name validation.dataset."
+            f"validation.fraction is {split.data.held_out:g}, and no held-out record was found, so there "
+            "is nothing to score. Raise it, or name validation.dataset."
         )
-    return {**named_sets, **{name: fractions.as_set(sources[name], own) for name, own in records.items()}}
+    sets = {name: fractions.as_set(split.data.sources[numbers[name]], own) for name, own in records.items()}
+    return {**named_sets, **sets}
 
 
 def open_sets_alone(

@@ -1,24 +1,21 @@
 """Turns `validation.fraction` into a validation set for each training source, and refuses what would leak."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from itertools import count, permutations
-from typing import Any
+from itertools import count
+from typing import NamedTuple
 
 from torchtitan_packing.data.dataset import sources_in
 from torchtitan_packing.data.documents.held_out import collect
-from torchtitan_packing.data.documents.transforms import identify
 from torchtitan_packing.data.order.open_data import OpenData
-from torchtitan_packing.data.order.state import SourceState
 from torchtitan_packing.data.sources.records import Tokens
 from torchtitan_packing.data.sources.source import LoaderShard, Source
 from torchtitan_packing.data.store.cache import as_tokenized
 from torchtitan_packing.errors import UserError
 from torchtitan_packing.training.checkpoint.folder import RunState
-from torchtitan_packing.training.plan.held_out import File, FileSet
 from torchtitan_packing.training.plan.kept import FRACTION
+from torchtitan_packing.training.plan.split_sources import SplitSource
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +24,17 @@ _TOKENS_OF_ALL_SETS = 1 << 22
 _LEAST_TOKENS_OF_A_SET = 1 << 16
 
 Records = list[tuple[Tokens, ...]]
+
+
+class HeldOut(NamedTuple):
+    data: OpenData
+    """The sources of all stages."""
+
+    entries: list[SplitSource]
+    """One for each of those sources."""
+
+    remembered: tuple[SplitSource, ...]
+    """All that the run has split so far, for its checkpoints."""
 
 
 def tokens_of_a_set(sources: int) -> int:
@@ -50,42 +58,12 @@ def check_not_raised(fraction: float, state: RunState, resumes_data: bool = Fals
         )
 
 
-def check_read_alike(data: OpenData, saved: Sequence[SourceState]) -> None:
-    """A record's tokens decide its side, so a file that is read in two ways would have records on both."""
-    texts = [source.identity for source in saved]
-    for source in data.sources:
-        texts += source.made_of or [identify(source, data.tokenizer, data.packing.seed)]
-    readings: dict[str, dict[str, Any]] = {}
-    files: dict[str, list[File]] = defaultdict(list)
-    for text in texts:
-        # A store itself has no reading, and one of version 1 or 2 has only a digest of its text's.
-        if text.reading and "digest" not in text.reading:
-            reading = {key: value for key, value in text.effective_reading.items() if key != "format"}
-            key = repr(sorted(reading.items()))
-            readings[key] = reading
-            files[key] += map(File, text.names, text.files)
-    known = {key: FileSet(own) for key, own in files.items()}
-    for one, other in permutations(files, 2):
-        if shared := next((file for file in files[one] if file in known[other]), None):
-            keys = {*readings[one], *readings[other]}
-            changed = sorted(key for key in keys if readings[one].get(key) != readings[other].get(key))
-            raise UserError(
-                f"The run reads {shared.name} in two ways, which differ in data.{' and data.'.join(changed)}. "
-                "validation.fraction decides by a record's tokens, so a record could be both trained on and "
-                "scored. Read the file in one way, or set validation.fraction to 0 and name validation.dataset."
-            )
-
-
-def name_sources(data: OpenData, taken: Collection[str]) -> dict[str, Source]:
-    """The sources by the names of their sets. Those that give the same records, as a text and its store do,
-    count once."""
-    named: dict[str, Source] = {}
-    seen = set()
-    for source in data.sources:
-        text = source.origin or identify(source, data.tokenizer, data.packing.seed)
-        if text.digest() not in seen:
-            seen.add(text.digest())
-            named[next(name for name in _names(source) if name not in named and name not in taken)] = source
+def name_sources(held_out: HeldOut, taken: Collection[str]) -> dict[str, int]:
+    """Each source's number, by the name of its set. A text and its store, which have one entry, count once."""
+    named: dict[str, int] = {}
+    for number, (source, entry) in enumerate(zip(held_out.data.sources, held_out.entries)):
+        if all(held_out.entries[other] is not entry for other in named.values()):
+            named[next(name for name in _names(source) if name not in named and name not in taken)] = number
     return named
 
 
@@ -96,13 +74,15 @@ def _names(source: Source) -> Iterator[str]:
     yield from (f"{source.name} ({number})" for number in count(2))
 
 
-def collect_records(data: OpenData, sources: dict[str, Source], most_tokens: int) -> dict[str, Records]:
+def collect_records(held_out: HeldOut, numbers: dict[str, int], most_tokens: int) -> dict[str, Records]:
     """The records of each set. A source of which nothing is held out has no set."""
+    data = held_out.data
     fraction = data.held_out
     sets = {}
-    for name, source in sources.items():
-        readable = as_tokenized(source, data.tokenizer, data.vocab_size, data.packing.seed)
-        found = collect(readable, data.encoder(readable), fraction, most_tokens)
+    for name, number in numbers.items():
+        source = as_tokenized(data.sources[number], data.tokenizer, data.vocab_size, data.packing.seed)
+        files = held_out.entries[number].scored_files
+        found = collect(source, files, data.encoder(source), fraction, most_tokens)
         if not found.records:
             logger.warning(
                 "validation.fraction holds out no record of %s, so that source is not scored.", name
