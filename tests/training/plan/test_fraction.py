@@ -155,7 +155,8 @@ def test_a_run_cannot_hold_out_what_it_may_have_trained_on(first, second, monkey
     stop_after(monkeypatch, 1)
     assert train(job, f"--validation.fraction {first}") == 0
     raised = f"--validation.fraction {second}"
-    for flags in "", "--training.data_stage 2", "--checkpoint.exclude_from_loading dataloader":
+    afresh = "--checkpoint.exclude_from_loading dataloader"
+    for flags in "", "--training.data_stage 2", afresh, f"{afresh},train_state":
         assert f"held out only {first:g}" in refusal(job, raised, flags)
     assert f"held out only {first:g}" in refusal("evaluate --job.dump_folder outputs", raised, command=main)
 

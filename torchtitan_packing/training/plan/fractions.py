@@ -46,7 +46,7 @@ def check_not_raised(fraction: float, state: RunState, resumes_data: bool = Fals
     """Even a source that is new to the run may repeat records that the run has trained on."""
     if saved := sources_in(state.data):
         before = min(source.layout.held_out for source in saved)
-    elif state.step or resumes_data:
+    elif state.step or state.derived or resumes_data:
         before = (state.derived or {}).get(FRACTION, 0)
     else:
         return
