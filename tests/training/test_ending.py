@@ -192,6 +192,13 @@ def test_a_signal_in_a_validation_exports_nothing_and_the_resume_validates(tmp_p
     assert (tmp_path / "checkpoint/step-5/hf/config.json").exists()
 
 
+def test_a_run_whose_last_validation_is_cut_short_is_not_complete(tmp_path):
+    flags = f"{JOB} --validation.freq 9"
+    stopped = train(tmp_path, flags, ranks=2, prepare=partial(on_rank_1, Validator, "score", 5, terminate))
+    assert "Told to stop before step 5 was validated" in stopped.output and "complete" not in stopped.output
+    assert train(tmp_path, flags).lines[-1].keys() >= {"val_loss"}
+
+
 def tokenize_slowly_on_rank_0(seconds):
     prepare, calls = StepLoader.prepare, count()
 

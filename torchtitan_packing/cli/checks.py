@@ -111,7 +111,9 @@ def take_sample(data: OpenData, most_tokens: int) -> Sample:
 def _trained_documents(record: Encoded, fraction: float) -> Sequence[Tokens]:
     if isinstance(record, BrokenRecord) or not record:
         return ()
-    return () if is_held_out(np.concatenate([document.ids for document in record]), fraction) else record
+    tokens = np.concatenate([document.ids for document in record])
+    labels = np.concatenate([document.labels for document in record])
+    return () if is_held_out(tokens, labels, fraction) else record
 
 
 def _head(shard: Shard, count: int) -> Shard:

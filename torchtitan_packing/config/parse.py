@@ -157,9 +157,10 @@ def _config(base: dict[str, Any], flags: dict[str, Any], given: set[str]) -> Job
     for tables in ("training.mix", "validation.sets"):
         section = tables.partition(".")[0]
         if values[tables] and {f"{section}.dataset", f"{section}.dataset_path"} & flags.keys():
+            file = flags.get("job.config_file")
             raise UserError(
-                f"The command line names a dataset, but {tables} replaces it. Add --{tables} '[]' "
-                "to use that dataset alone."
+                f"The command line names a dataset, but {tables} replaces it. Add --{tables} '[]' to use that "
+                f"dataset alone{f', or leave out the config file {file}' if file else ''}."
             )
     mixes = {
         stage.start_step: table.get("mix", []) for stage, table in zip(values["training.stages"], stages)

@@ -124,8 +124,11 @@ class Trainer:
         parts = self.parts
         self._report_step()
         with explaining_memory(plan, stage, parts.spec.attn_type):
-            if not self.was_stopped:
-                self._validate_once()
+            if not self.was_stopped and not self._validate_once():
+                self.was_stopped = True
+                ending = (
+                    f"Told to stop before step {self.state.step} was validated. The same command does that."
+                )
             self._save()
         if parts.saver:
             parts.saver.wait()
@@ -326,12 +329,13 @@ class Trainer:
             self.parts.reporter.report_validation(self.state.step, figures)
         return bool(figures)
 
-    def _validate_once(self) -> None:
-        """Validates the last step taken, unless `metrics.jsonl` shows that this or an earlier start has."""
+    def _validate_once(self) -> bool:
+        """Like `_validate` for the last step taken, unless this or an earlier start has validated that."""
         validator = self.parts.validator
         step = self.state.step
         if validator and step and not self.ranks.from_first(lambda: is_validated(self.plan.dump.local, step)):
-            self._validate(validator)
+            return self._validate(validator)
+        return True
 
     def _save(self) -> None:
         save(self.parts, self.progress, self._is_at_last_step())

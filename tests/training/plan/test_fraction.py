@@ -82,8 +82,24 @@ def test_every_kind_of_source_and_order_splits_the_same_records_alike():
 
 
 def test_a_record_stays_on_its_side_in_every_release():
-    held = [n for n in range(40) if held_out.is_held_out(np.arange(n, n + 5), 0.25)]
+    held = [n for n in range(40) if held_out.is_held_out(np.arange(n, n + 5), None, 0.25)]
     assert held == [7, 8, 15, 19, 21, 23, 34]
+
+
+def test_conversations_that_share_an_answer_stay_together():
+    def conversation(tree, branch):
+        """A greeting that all have, an answer that a tree has, and an answer of its own."""
+        turns = [[10], [11] * 5, [20 + tree], [12] * 40, [13], [200 + branch] * 3]
+        labels = [label if n % 2 else -100 for n, turn in enumerate(turns) for label in turn]
+        return json.dumps({"input_ids": sum(turns, []), "labels": labels}) + "\n"
+
+    Path("chats.jsonl").write_text("".join(conversation(t, b) for t in range(60) for b in range(4)))
+    tokenize("chats.jsonl", "store")
+    for dataset in "chats.jsonl", "store":
+        trained, sets = sides(f"--training.dataset {dataset} --training.seq_len 64")
+        trees = [{document[6] for document in side} for side in (trained, sets[dataset])]
+        assert trees[0].isdisjoint(trees[1]) and 8 < len(trees[1]) < 25
+        assert len(trained) + len(sets[dataset]) == 240
 
 
 def test_the_documents_of_one_record_stay_together():

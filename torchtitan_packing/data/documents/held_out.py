@@ -17,7 +17,9 @@ from torchtitan_packing.data.documents.encoder import Encoder
 from torchtitan_packing.data.sources.reading import Cursor, FileCursor
 from torchtitan_packing.data.sources.records import Tokens
 from torchtitan_packing.data.sources.source import Source
+from torchtitan_packing.segments import IGNORE_INDEX
 
+_OPENING_TARGETS = 32
 _FILES_AT_ONCE = 32
 _TURN_TOKENS = 1 << 16
 # A rare fraction ends the search after this many times the set's size, if a few records have been found by then.
@@ -33,12 +35,28 @@ class Collected(NamedTuple):
     """Whether the source was read to its end, so that these are all of its held-out records."""
 
 
-def is_held_out(tokens: np.ndarray, fraction: float) -> bool:
-    """`tokens` are those of all the documents of one record. A smaller fraction holds out a subset."""
-    crc = zlib.crc32(np.ascontiguousarray(tokens, "<i4").data)
+def is_held_out(tokens: np.ndarray, labels: np.ndarray | None, fraction: float) -> bool:
+    """The arrays are those of all the documents of one record. A smaller fraction holds out a subset."""
+    deciding = tokens if labels is None else tokens[: _end_of_opening(labels)]
+    crc = zlib.crc32(np.ascontiguousarray(deciding, "<i4").data)
     # A CRC is linear, so similar records would get related values. A multiplication spreads them.
     spread = (crc ^ crc >> 16) * 0x9E3779B97F4A7C15 % 2**64
     return len(tokens) > 1 and spread < fraction * 2**64
+
+
+def _end_of_opening(labels: np.ndarray) -> int:
+    """Where the first answer ends with which a conversation has had a few targets. Plain text is one answer.
+
+    Conversations that branch off after it have those targets in common, so they must fall on one side. A short
+    answer does not count, because all of a source's conversations may begin with the same greeting.
+    """
+    is_context = labels == IGNORE_INDEX
+    targets = np.flatnonzero(~is_context)
+    if len(targets) < _OPENING_TARGETS:
+        return len(labels)
+    inside = int(targets[_OPENING_TARGETS - 1])
+    later_context = np.flatnonzero(is_context[inside:])
+    return inside + int(later_context[0]) if len(later_context) else len(labels)
 
 
 def spread_out(files: int) -> tuple[int, ...]:
@@ -58,7 +76,8 @@ def collect(
     read = 0
     for block in _in_turns(source, files, encoder):
         for number, (begin, end) in enumerate(pairwise(block.offsets.tolist())):
-            if is_held_out(block.tokens[begin:end], fraction):
+            labels = None if block.labels is None else block.labels[begin:end]
+            if is_held_out(block.tokens[begin:end], labels, fraction):
                 if tokens >= most_tokens:
                     return Collected(records, tokens, is_whole=False)
                 records.append(_documents(block[number : number + 1]))

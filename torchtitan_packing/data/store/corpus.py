@@ -255,9 +255,11 @@ class Corpus:
             stop = min(part.stop - first, shard.count)
             for start in range(max(part.start - first, 0), stop, _CHUNK_RECORDS):
                 offsets = shard.record_offsets(start, min(start + _CHUNK_RECORDS, stop)).tolist()
-                tokens, _ = shard.arrays()
-                extents = enumerate(pairwise(offsets), first + start - part.start)
-                found += [record for record, (a, b) in extents if is_held_out(tokens[a:b], fraction)]
+                tokens, labels = shard.arrays()
+                for record, (begin, end) in enumerate(pairwise(offsets), first + start - part.start):
+                    own_labels = None if labels is tokens else labels[begin:end]
+                    if is_held_out(tokens[begin:end], own_labels, fraction):
+                        found.append(record)
         return found
 
     def conversations(self, part: range, longer_than: int = 0) -> Iterator[tuple[int, np.ndarray]]:

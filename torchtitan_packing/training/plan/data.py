@@ -161,7 +161,8 @@ def with_held_out_sets(
     if not (records or named_sets):
         raise UserError(
             f"validation.fraction is {split.data.held_out:g}, and no held-out record was found, so there "
-            "is nothing to score. Raise it, or name validation.dataset."
+            "is nothing to score. Raise it, or name validation.dataset. Records that are equal, or that begin "
+            "with the same long answer, are held out together or not at all."
         )
     sets = {name: fractions.as_set(split.data.sources[numbers[name]], own) for name, own in records.items()}
     return {**named_sets, **sets}
