@@ -84,7 +84,14 @@ def compile_for_each_shape(function: Callable[..., Any], **options: Any) -> Call
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_A_FUNCTION)
     # transformers' blocks have side effects, such as noting their kernels, that recomputing need not repeat.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    # Before it compiles again, torch looks up the last graph's tensors to say which of them are now one.
+    # Older releases crash if one is gone, as the gathered keys are when a plain row follows a tree.
+    torch._dynamo.guards.recompilation_reason_for_no_tensor_aliasing_guard = _two_inputs_are_one
     return torch.compile(function, dynamic=False, **options)
+
+
+def _two_inputs_are_one(guard_manager: Any, scope: Any) -> list[str]:
+    return ["Two inputs that were separate tensors are now the same one"]
 
 
 def after_backward(function: Callable[[], None]) -> None:
