@@ -155,7 +155,8 @@ from torch.distributed.elastic.multiprocessing import PContext
 from torch.distributed.launcher import LaunchConfig
 from torchtitan_packing.training import launch
 
-del LaunchConfig.shutdown_timeout
+if hasattr(LaunchConfig, "shutdown_timeout"):
+    del LaunchConfig.shutdown_timeout
 LocalElasticAgent._shutdown = lambda self, signal=None, **_: self._pcontext.close(signal)
 PContext.close.__defaults__ = (None, 0)  # in place of 30 seconds
 sys.exit(launch.main(sys.argv[1:]))

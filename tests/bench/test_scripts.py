@@ -21,7 +21,6 @@ TEXT = "--shared absent --data builtin --max-records 60 --tokenizer builtin"
 
 def run_here(name, flags, variables):
     os.environ.update(variables | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"})
-    sys.modules["torch"].set_num_threads(1)
     gc.freeze()  # A collection would copy every page of the preloaded modules.
     multiprocessing.set_start_method("fork", force=True)
     for number, file in (1, "output"), (2, "errors"):

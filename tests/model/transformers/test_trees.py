@@ -1,5 +1,7 @@
 """Isolated transformers models on rows whose documents share prefixes."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,12 +54,12 @@ def test_a_branch_has_the_logits_and_gradients_of_its_whole_document(model_type,
         ("lfm2", {}, "auto", "Lfm2ShortConv layers"),
         ("bloom", {}, "auto", "no document boundaries"),
         ("llama4_text", {}, "auto", "Llama4TextAttention layers"),
-        ("deepseek_v32", {}, "auto", "Indexer layers"),
+        ("deepseek_v32", {}, "auto", "Indexer layers|no document boundaries"),  # by transformers' release
         ("gpt2", {}, "auto", "attn_pdrop = 0.1"),
         ("dbrx", {"attn_config": {"rope_theta": 1e4, "attn_pdrop": 0.2}}, "auto", "dropout = 0.2"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "auto", "RotaryEmbedding"),
         ("phimoe", {"rope_parameters": YARN | {"short_mscale": 1.0, "long_mscale": 2.0}}, "auto", "Rotary"),
-        ("falcon", {}, "auto", "mask of its own"),
+        ("falcon", {}, "auto", "mask of its own|FalconAttention layers"),
         ("gemma4_unified", {}, "auto", "mask of its own"),  # The wrapper of its text model asks for that.
         ("gemma2", {}, "sdpa", "attn_logit_softcapping = 50.0"),
     ],
@@ -65,10 +67,11 @@ def test_a_branch_has_the_logits_and_gradients_of_its_whole_document(model_type,
 def test_a_model_that_cannot_take_trees_says_why_and_refuses_them(
     tmp_path, model_type, fields, attn_type, reason
 ):
-    assert reason in fresh(model_type, tmp_path, fields, overrides={"attn_type": attn_type}).why_no_trees()
+    why = fresh(model_type, tmp_path, fields, overrides={"attn_type": attn_type}).why_no_trees()
+    assert re.search(reason, why)
     model = tiny_model(model_type, **fields)
     isolate(model, attn_type)
-    with pytest.raises(UserError, match=f"shared_lens.*{reason}"):
+    with pytest.raises(UserError, match=f"shared_lens.*({reason})"):
         model(**TREES)
 
 
