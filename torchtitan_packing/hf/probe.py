@@ -29,9 +29,9 @@ _CRASHES = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, 
 def check_isolation(model: Any, collator: Collator, seq_len: int | None = None) -> None:
     """Raise `UserError` unless a document that `collator` packs gives the logits that it gives alone.
 
-    `seq_len` is the run's row length. By default, the test rows are longer than the model's attention windows.
-    Call this on the device, dtype and attention implementation of the run, before the model is sharded. It
-    leaves weights, gradients and random state as they were.
+    `seq_len` is the run's row length. By default, the test rows are longer than the model's attention windows
+    of up to 16,384 tokens. Call this on the device, dtype and attention implementation of the run, before the
+    model is sharded. It leaves weights, gradients and random state as they were.
     """
     import transformers
 
